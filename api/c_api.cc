@@ -82,6 +82,18 @@ neap_status WriteSized(Result* out, Fill&& fill) {
   });
 }
 
+neap_status Transfer(neap_node* node, uint16_t port, neap_peer peer, bool write,
+                     const neap_cookie* cookie, uint64_t offset, const neap_segment* local,
+                     size_t segment_count, const neap_transfer_options* options) {
+  neap_transfer_options known{};
+  if (cookie == nullptr || local == nullptr || !ReadSized(options, known)) {
+    return NEAP_INVALID_ARGUMENT;
+  }
+  return Change(node, nullptr, [&](Engine& engine) {
+    return engine.Transfer(port, peer, write, {*cookie, offset}, {local, segment_count}, known);
+  });
+}
+
 absl::Status CopyOut(const std::string& text, char** out) {
   *out = strdup(text.c_str());
   if (*out == nullptr) throw std::bad_alloc();
@@ -259,6 +271,44 @@ void neap_flush(neap_node* node) {
     Unwrap(node)->Flush();
     return NEAP_OK;
   });
+}
+
+neap_status neap_buffer_allocate(neap_node* node, size_t size, void** data) {
+  if (data == nullptr) return NEAP_INVALID_ARGUMENT;
+  return Change(node, nullptr, [&](Engine& engine) { return engine.AllocateBuffer(size, *data); });
+}
+
+neap_status neap_buffer_register(neap_node* node, void* data, size_t size) {
+  return Change(node, nullptr, [&](Engine& engine) { return engine.RegisterBuffer({data, size}); });
+}
+
+neap_status neap_buffer_release(neap_node* node, void* data) {
+  return Change(node, nullptr, [&](Engine& engine) { return engine.ReleaseBuffer(data); });
+}
+
+neap_status neap_expose(neap_node* node, neap_peer peer, void* data, size_t size, uint32_t flags,
+                        neap_cookie* cookie) {
+  if (cookie == nullptr) return NEAP_INVALID_ARGUMENT;
+  return Change(node, nullptr, [&](Engine& engine) {
+    return engine.Expose(peer, {data, size}, flags, *cookie);
+  });
+}
+
+neap_status neap_revoke(neap_node* node, neap_peer peer, const neap_cookie* cookie) {
+  if (cookie == nullptr) return NEAP_INVALID_ARGUMENT;
+  return Change(node, nullptr, [&](Engine& engine) { return engine.Revoke(peer, *cookie); });
+}
+
+neap_status neap_read(neap_node* node, uint16_t port, neap_peer peer, const neap_cookie* cookie,
+                      uint64_t offset, const neap_segment* into, size_t segment_count,
+                      const neap_transfer_options* options) {
+  return Transfer(node, port, peer, /*write=*/false, cookie, offset, into, segment_count, options);
+}
+
+neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const neap_cookie* cookie,
+                       uint64_t offset, const neap_segment* from, size_t segment_count,
+                       const neap_transfer_options* options) {
+  return Transfer(node, port, peer, /*write=*/true, cookie, offset, from, segment_count, options);
 }
 
 neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {

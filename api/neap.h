@@ -61,7 +61,10 @@ enum {
   NEAP_CLOSED = 70,
   NEAP_NOT_FOUND = 71,
   NEAP_NOT_BOUND = 72,
-  NEAP_INTERNAL = 73
+  NEAP_INTERNAL = 73,
+  NEAP_BAD_COOKIE = 74,
+  NEAP_NOT_ALLOWED = 75,
+  NEAP_FORKED = 76
 };
 
 typedef int32_t neap_error_class;
@@ -193,6 +196,10 @@ typedef struct neap_port_options {
   /* The most memory that its queued and kept messages may hold. Default: a quarter of the budget.
    * It is never below the reserve. */
   uint64_t queue_limit_bytes;
+  /* Names of keys in the profile's security.key_file. If there are any, messages from a peer that
+   * proved another key fail as NEAP_NOT_ALLOWED. They are read during the call only. */
+  const char* const* keys;
+  size_t key_count;
 } neap_port_options;
 
 /* Binds `*port`, or a free port if that is 0, and stores its number. `options` may be NULL. Owner.
@@ -241,10 +248,11 @@ NEAP_API neap_status neap_peer_reset_link(neap_node* node, neap_peer peer);
 typedef struct neap_peer_info {
   uint32_t size;
   uint32_t linked;    /* nonzero while a link is up */
-  char address[64];   /* the one dialled, or the one that the peer came from */
+  char address[64];   /* of the latest link: the one dialled, or that the peer came from */
   char transport[16]; /* of the latest link: "shm", "verbs" or "tcp"; empty before the first */
   char name[64];      /* as the peer declares it; printable ASCII */
   uint64_t reconnects;
+  char key[64]; /* this node's name for the key that the peer proved; empty if it needs none */
 } neap_peer_info;
 
 /* Works until the poll after the one that reported PEER_DOWN. Owner. */
@@ -282,12 +290,95 @@ NEAP_API neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, u
                                const neap_segment* payload, size_t segment_count,
                                const neap_send_options* options);
 
-/* Gives up every send from `port` to `peer` with this tag. Their outcomes come without waiting for
- * the peer. NEAP_NOT_FOUND if all have one already. Owner. */
+/* Gives up every send, read and write from `port` to `peer` with this tag. Their outcomes come
+ * without waiting for the peer. NEAP_NOT_FOUND if all have one already. Owner. */
 NEAP_API neap_status neap_cancel(neap_node* node, uint16_t port, neap_peer peer, uint64_t tag);
 
 /* Transmits what is queued, leaving the current batch valid. Owner. */
 NEAP_API void neap_flush(neap_node* node);
+
+/* ---- Buffers --------------------------------------------------------------------------------- */
+
+/* Any memory can be borrowed, exposed, read into or written from. That of a buffer is quicker on
+ * RDMA, because the adapter keeps it registered. Where too little memory may be locked, it is
+ * copied instead. */
+
+/* Takes a page-aligned buffer from the chunks plugin. Its bytes are not cleared. It counts against
+ * the budget, but never against a reserve, and goes with the node. Owner. */
+NEAP_API neap_status neap_buffer_allocate(neap_node* node, size_t size, void** data);
+
+/* Makes a buffer of the application's own memory, which lies outside the budget. It must be
+ * writable, overlap no other buffer, and stay mapped until it is released. Owner. */
+NEAP_API neap_status neap_buffer_register(neap_node* node, void* data, size_t size);
+
+/* Frees or unregisters the buffer that starts at `data`, and revokes what is exposed of it. Every
+ * send, read and write that uses it must have had its outcome. Owner. */
+NEAP_API neap_status neap_buffer_release(neap_node* node, void* data);
+
+/* ---- One-sided reads and writes -------------------------------------------------------------- */
+
+/* Opens one range to one peer. Opaque: copy it into a datagram as it is. */
+typedef struct neap_cookie {
+  unsigned char bytes[32];
+} neap_cookie;
+
+enum {
+  NEAP_EXPOSE_READ = 1,
+  NEAP_EXPOSE_WRITE = 2,
+  /* The first valid operation uses the cookie up. The range is revoked when that is over, which is
+   * before its attached datagram arrives. */
+  NEAP_EXPOSE_ONCE = 4
+};
+
+/* Lets `peer` read or write these bytes, over whatever links, until they are revoked or the
+ * connection ends. They must stay mapped until then. No event tells of an access. Bytes that change
+ * while the peer reads them arrive torn, and may cost a reconnect. Owner. */
+NEAP_API neap_status neap_expose(neap_node* node, neap_peer peer, void* data, size_t size,
+                                 uint32_t flags, neap_cookie* cookie);
+
+/* When this returns, no peer can touch the range through this cookie. It does not wait for the
+ * peer. NEAP_NOT_FOUND says that this was so already. Owner. */
+NEAP_API neap_status neap_revoke(neap_node* node, neap_peer peer, const neap_cookie* cookie);
+
+enum { NEAP_MAX_TRANSFER = 1 << 30 /* bytes */ };
+
+enum {
+  /* Send the datagram in the options. It takes its place among the port's sends now, and leaves
+   * once the data is in place, or never. */
+  NEAP_TRANSFER_ATTACH = 1
+};
+
+typedef struct neap_transfer_options {
+  uint32_t size;
+  uint32_t flags;
+  uint64_t tag;
+  int64_t deadline_ns;
+
+  /* The attached datagram, which is copied. */
+  uint16_t remote_port;
+  const void* header;
+  size_t header_size;
+  const neap_segment* payload;
+  size_t segment_count;
+} neap_transfer_options;
+
+/* Reads into, or writes from, the segments at `offset` in the range that the peer has exposed. They
+ * hold 1 to NEAP_MAX_TRANSFER bytes, and are the node's until the outcome; their list is copied.
+ * Operations that are under way together take effect in any order. `options` may be NULL. Owner.
+ *
+ * NEAP_OK means that exactly one outcome is reported on `port`:
+ *   NEAP_DELIVERED  the data is in place, and the attached datagram is queued on its port;
+ *   NEAP_FAILED     the destination is untouched, and the datagram is not delivered;
+ *   NEAP_UNKNOWN    the destination is undefined. If the datagram arrives, the data is in place.
+ * NEAP_BAD_COOKIE is the cause if the cookie is forged, used up or revoked, or does not cover the
+ * range or the direction. */
+NEAP_API neap_status neap_read(neap_node* node, uint16_t port, neap_peer peer,
+                               const neap_cookie* cookie, uint64_t offset, const neap_segment* into,
+                               size_t segment_count, const neap_transfer_options* options);
+NEAP_API neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer,
+                                const neap_cookie* cookie, uint64_t offset,
+                                const neap_segment* from, size_t segment_count,
+                                const neap_transfer_options* options);
 
 /* ---- Events ---------------------------------------------------------------------------------- */
 
@@ -298,7 +389,10 @@ enum {
   NEAP_EVENT_WRITABLE = 3,  /* peer, port, remote_port */
   NEAP_EVENT_PEER_UP = 4,   /* peer; before its first message */
   NEAP_EVENT_PEER_DOWN = 5, /* peer, cause, and in `header` a C string with details; its last */
-  NEAP_EVENT_CLOSED = 6     /* the node's last */
+  NEAP_EVENT_CLOSED = 6,    /* the node's last */
+  /* peer, and in `header` a C string with details. The connection has changed its path or its
+   * transport. Nothing is lost, and nothing need be done. */
+  NEAP_EVENT_PEER_MOVED = 7
 };
 
 enum {

@@ -27,6 +27,17 @@ inline constexpr Duration kForever{-1};
 
 inline Bytes AsBytes(std::string_view text) { return std::as_bytes(std::span(text)); }
 
+namespace internal {
+
+inline std::vector<const char*> CStrings(const std::vector<std::string>& texts) {
+  std::vector<const char*> pointers;
+  pointers.reserve(texts.size());
+  for (const std::string& text : texts) pointers.push_back(text.c_str());
+  return pointers;
+}
+
+}  // namespace internal
+
 // The result of a call on the data path: just a number.
 class [[nodiscard]] Status {
  public:
@@ -94,9 +105,7 @@ class Profile {
   // An empty `path` means the built-in default. Each setting is "dotted.key=YAML value".
   static Result<Profile> Load(const std::string& path = {},
                               const std::vector<std::string>& settings = {}) {
-    std::vector<const char*> pointers;
-    pointers.reserve(settings.size());
-    for (const std::string& setting : settings) pointers.push_back(setting.c_str());
+    const std::vector<const char*> pointers = internal::CStrings(settings);
     neap_profile* profile = nullptr;
     char* why = nullptr;
     if (neap_status code = neap_profile_load(path.empty() ? nullptr : path.c_str(), pointers.data(),
@@ -125,6 +134,7 @@ enum class EventType : uint16_t {
   kPeerUp = NEAP_EVENT_PEER_UP,
   kPeerDown = NEAP_EVENT_PEER_DOWN,
   kClosed = NEAP_EVENT_CLOSED,
+  kPeerMoved = NEAP_EVENT_PEER_MOVED,
 };
 
 enum class Outcome : uint16_t {
@@ -161,8 +171,9 @@ class Event {
   uint64_t tag() const { return event_->tag; }
   Outcome outcome() const { return Outcome{event_->outcome}; }
 
-  // Of an outcome or a peer that went down; only the latter has details.
+  // Of an outcome, or a peer that went down.
   Status cause() const { return Status(event_->cause); }
+  // Of a peer that went down or moved.
   std::string_view details() const {
     return {static_cast<const char*>(event_->header), event_->header_size};
   }
@@ -237,6 +248,50 @@ struct SendOptions {
   std::chrono::steady_clock::time_point deadline;  // The default is none.
 };
 
+// Memory that an RDMA adapter keeps registered. It must not outlive its node.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(neap_node* node, std::span<std::byte> bytes) : node_(node), bytes_(bytes) {}
+  Buffer(Buffer&& other) noexcept : node_(other.node_), bytes_(std::exchange(other.bytes_, {})) {}
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(node_, other.node_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Buffer() {
+    if (!bytes_.empty()) neap_buffer_release(node_, bytes_.data());
+  }
+
+  explicit operator bool() const { return !bytes_.empty(); }
+  std::span<std::byte> bytes() const { return bytes_; }  // Any thread may use them.
+
+ private:
+  neap_node* node_ = nullptr;
+  std::span<std::byte> bytes_;
+};
+
+using Cookie = neap_cookie;
+
+struct Access {
+  bool read = false;
+  bool write = false;
+  bool once = false;  // For one operation.
+};
+
+// Delivered only once the data of its read or write is in place. It is copied.
+struct Attached {
+  uint16_t remote_port = 0;
+  Bytes header;
+  std::span<const Segment> payload;
+};
+
+struct TransferOptions {
+  uint64_t tag = 0;
+  std::chrono::steady_clock::time_point deadline;  // The default is none.
+  std::optional<Attached> attached;
+};
+
 // Zero means the default; see neap_port_options.
 struct PortOptions {
   uint64_t max_message_size = 0;
@@ -244,6 +299,7 @@ struct PortOptions {
   uint64_t queue_limit_bytes = 0;
   bool urgent = false;
   bool aligned = false;
+  std::vector<std::string> keys;  // If any, only peers that proved one of them may send here.
 };
 
 // A copyable handle to a bound port. It must not outlive its node.
@@ -270,6 +326,27 @@ class Port {
     const Segment segment{payload.data(), payload.size()};
     return Send(peer, remote_port, std::span(&segment, 1), options);
   }
+
+  // The local bytes are the node's until the outcome, which is always reported.
+  Status Read(Peer peer, const Cookie& cookie, uint64_t offset, std::span<const Segment> into,
+              const TransferOptions& options = {}) const {
+    return Transfer(neap_read, peer, cookie, offset, into, options);
+  }
+  Status Read(Peer peer, const Cookie& cookie, uint64_t offset, std::span<std::byte> into,
+              const TransferOptions& options = {}) const {
+    const Segment segment{into.data(), into.size()};
+    return Read(peer, cookie, offset, std::span(&segment, 1), options);
+  }
+  Status Write(Peer peer, const Cookie& cookie, uint64_t offset, std::span<const Segment> from,
+               const TransferOptions& options = {}) const {
+    return Transfer(neap_write, peer, cookie, offset, from, options);
+  }
+  Status Write(Peer peer, const Cookie& cookie, uint64_t offset, Bytes from,
+               const TransferOptions& options = {}) const {
+    const Segment segment{from.data(), from.size()};
+    return Write(peer, cookie, offset, std::span(&segment, 1), options);
+  }
+
   Status Cancel(Peer peer, uint64_t tag) const {
     return Status(neap_cancel(node_, number_, static_cast<neap_peer>(peer), tag));
   }
@@ -291,6 +368,24 @@ class Port {
   }
 
  private:
+  Status Transfer(decltype(neap_read)* call, Peer peer, const Cookie& cookie, uint64_t offset,
+                  std::span<const Segment> local, const TransferOptions& options) const {
+    neap_transfer_options raw{};
+    raw.size = sizeof raw;
+    raw.tag = options.tag;
+    raw.deadline_ns = Duration(options.deadline.time_since_epoch()).count();
+    if (options.attached) {
+      raw.flags = NEAP_TRANSFER_ATTACH;
+      raw.remote_port = options.attached->remote_port;
+      raw.header = options.attached->header.data();
+      raw.header_size = options.attached->header.size();
+      raw.payload = options.attached->payload.data();
+      raw.segment_count = options.attached->payload.size();
+    }
+    return Status(call(node_, number_, static_cast<neap_peer>(peer), &cookie, offset, local.data(),
+                       local.size(), &raw));
+  }
+
   neap_node* node_;
   uint16_t number_;
 };
@@ -313,8 +408,14 @@ class Node {
   Result<Port> Bind(uint16_t number, const PortOptions& options = {}) {
     const uint32_t flags =
         (options.urgent ? NEAP_PORT_URGENT : 0) | (options.aligned ? NEAP_PORT_ALIGNED : 0);
-    const neap_port_options raw{sizeof raw, flags, options.max_message_size, options.reserve_bytes,
-                                options.queue_limit_bytes};
+    const std::vector<const char*> keys = internal::CStrings(options.keys);
+    const neap_port_options raw{sizeof raw,
+                                flags,
+                                options.max_message_size,
+                                options.reserve_bytes,
+                                options.queue_limit_bytes,
+                                keys.data(),
+                                keys.size()};
     char* why = nullptr;
     if (neap_status code = neap_port_bind(get(), &number, &raw, &why)) {
       return Error::Adopt(code, why);
@@ -369,6 +470,38 @@ class Node {
       return Error::Adopt(code, nullptr);
     }
     return Message(kept);
+  }
+
+  Result<Buffer> Allocate(size_t size) {
+    void* data = nullptr;
+    if (neap_status code = neap_buffer_allocate(get(), size, &data)) {
+      return Error::Adopt(code, nullptr);
+    }
+    return Buffer(get(), {static_cast<std::byte*>(data), size});
+  }
+  // The memory stays the application's, and must outlive the result.
+  Result<Buffer> Register(std::span<std::byte> bytes) {
+    if (neap_status code = neap_buffer_register(get(), bytes.data(), bytes.size())) {
+      return Error::Adopt(code, nullptr);
+    }
+    return Buffer(get(), bytes);
+  }
+
+  // The bytes must stay until they are revoked, or the peer is down.
+  Result<Cookie> Expose(Peer peer, std::span<std::byte> bytes, Access access) {
+    const uint32_t flags = (access.read ? NEAP_EXPOSE_READ : 0) |
+                           (access.write ? NEAP_EXPOSE_WRITE : 0) |
+                           (access.once ? NEAP_EXPOSE_ONCE : 0);
+    Cookie cookie{};
+    if (neap_status code = neap_expose(get(), static_cast<neap_peer>(peer), bytes.data(),
+                                       bytes.size(), flags, &cookie)) {
+      return Error::Adopt(code, nullptr);
+    }
+    return cookie;
+  }
+  // False if it was revoked already.
+  bool Revoke(Peer peer, const Cookie& cookie) {
+    return neap_revoke(get(), static_cast<neap_peer>(peer), &cookie) == NEAP_OK;
   }
 
   // Starts to close; keep polling until kClosed.

@@ -68,6 +68,13 @@ const char* neap_status_text(neap_status status) {
       return "that port is not bound on this node; bind it first";
     case NEAP_INTERNAL:
       return "a fault inside Neap; please report it";
+    case NEAP_BAD_COOKIE:
+      return "the cookie is forged, used up or revoked, or does not cover that range or direction; "
+             "ask the peer for a new one";
+    case NEAP_NOT_ALLOWED:
+      return "the peer or its port does not accept this node's key; check security.key_file";
+    case NEAP_FORKED:
+      return "the node belongs to the parent of this process; open a new one after fork()";
     default:
       return "an unknown status";
   }

@@ -30,6 +30,7 @@ class Address {
   uint16_t port() const;
   Address WithPort(uint16_t port) const;
   std::string ToString() const;
+  bool operator==(const Address& other) const { return ToString() == other.ToString(); }
 
  private:
   union {

@@ -61,6 +61,12 @@ inline size_t SizeOf(Segments segments) {
   return size;
 }
 
+// Not null, not empty, and not wrapping around the address space.
+inline bool IsRange(Segment segment) {
+  const auto start = reinterpret_cast<uintptr_t>(segment.data);
+  return start != 0 && start + segment.size > start;
+}
+
 // Adds `next` to `segment` if it lies right behind it.
 inline bool Extend(Segment& segment, const Segment& next) {
   if (static_cast<const std::byte*>(segment.data) + segment.size != next.data) return false;

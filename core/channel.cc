@@ -112,7 +112,12 @@ const char* Channel::FindFault(const FrameHeader& header) const {
       if (header.length == 0) return "a fragment is empty";
       limit = limits_.fragment_size;
       break;
+    case FrameType::kAsk:
+    case FrameType::kAnswer:
+      limit = kMaxTransferPayload;
+      break;
     case FrameType::kSkip:
+    case FrameType::kFinish:
       break;
     case FrameType::kStatus:
     case FrameType::kSynced:
@@ -164,7 +169,9 @@ ReceiveFlow* Channel::StartData(const FrameHeader& header) {
 }
 
 Body* Channel::Target(const FrameHeader& header) {
-  return synced() ? connection_->receiver().Target(header) : nullptr;
+  if (!synced()) return nullptr;
+  if (!OneSided::Owns(header)) return connection_->receiver().Target(header);
+  return connection_->one_sided() != nullptr ? connection_->one_sided()->Target(header) : nullptr;
 }
 
 void Channel::OnPayload(const FrameHeader& header, Segments payload) {
@@ -181,6 +188,9 @@ void Channel::OnPayload(const FrameHeader& header, Segments payload) {
   if (!Verify(header, payload, 0)) return;
   if (header.type == FrameType::kHello) {
     OnHello(payload, header.length);
+  } else if (OneSided::Owns(header)) {
+    OneSided* one_sided = connection_->MakeOneSided();
+    one_sided != nullptr ? one_sided->OnFrame(header, payload) : OnDropped(header);
   } else if (header.type >= FrameType::kStatus) {
     OnControl(header);
   } else if (ReceiveFlow* flow = StartData(header)) {
@@ -198,6 +208,12 @@ void Channel::OnPayload(const FrameHeader& header, Segments payload) {
 void Channel::OnPlaced(const FrameHeader& header) {
   Body* body = Target(header);
   if (body != nullptr && !Verify(header, body->segments(), header.size)) return;
+  if (OneSided::Owns(header)) {
+    if (body == nullptr) return;
+    connection_->NoteProgress();
+    connection_->one_sided()->OnPlaced(header);
+    return;
+  }
   ReceiveFlow* flow = StartData(header);
   if (flow != nullptr && body != nullptr) connection_->receiver().OnPlaced(*flow, header);
 }
@@ -208,10 +224,20 @@ void Channel::OnDropped(const FrameHeader& header) {
     Drop("no memory for the handshake; raise memory.budget");
     return;
   }
+  if (OneSided::Owns(header)) {
+    if (header.type != FrameType::kFragment) connection_->DropLinkForMemory("a transfer");
+    return;
+  }
   ReceiveFlow* flow = StartData(header);
   if (flow != nullptr && header.type != FrameType::kFragment) {
     connection_->receiver().OnLost(*flow, header);
   }
+}
+
+void Channel::OnMoved(uint64_t transfer, Moved result) {
+  context_.active = true;
+  if (result != Moved::kUnable) connection_->OnHeard();
+  connection_->one_sided()->transfers.OnMoved(transfer, result);
 }
 
 void Channel::OnControl(const FrameHeader& header) {

@@ -43,6 +43,7 @@ class Channel final : public SlabObject, private LinkHandler {
   void Expedite() {
     if (!std::exchange(expedited_, true)) link_->KeepQueuesShort();
   }
+  DirectAccess* direct() const { return open() ? link_->direct() : nullptr; }
   Room room() const { return link_->room(); }
   size_t Write(std::span<const OutFrame> frames);  // Returns how many were taken.
 
@@ -60,6 +61,7 @@ class Channel final : public SlabObject, private LinkHandler {
   void OnPayload(const FrameHeader& header, Segments payload) override;
   void OnPlaced(const FrameHeader& header) override;
   void OnDropped(const FrameHeader& header) override;
+  void OnMoved(uint64_t transfer, Moved result) override;
 
   const char* FindFault(const FrameHeader& header) const;
   bool Verify(const FrameHeader& header, Segments segments, size_t offset);

@@ -4,15 +4,28 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
+#include "core/address.h"
 #include "core/base.h"
 
 namespace neap::core {
+
+inline constexpr size_t kMaxAdvertised = 8;
+inline constexpr size_t kMaxKeys = 8;
+
+struct Key {
+  std::string name;  // Only this node's: it never crosses the wire.
+  std::string secret;
+};
 
 // What the core takes from a profile. Each comment starts with the profile's key.
 struct Config {
   std::string name;              // name: shown to peers; at most 63 printable characters
   std::string cluster = "neap";  // cluster: must equal the peer's; likewise
+
+  std::vector<Address> advertise;  // advertise: more paths to this node; port 0 is the first bound
+  std::vector<Key> keys;           // security.key_file: best first; with none, anyone gets in
 
   size_t budget = 256 * kMiB;  // memory.budget
 
@@ -25,8 +38,13 @@ struct Config {
   Nanos link_timeout = 5 * kSecond;      // timeouts.link: silence or a handshake, until a redial
   Nanos peer_timeout = 15 * kSecond;     // timeouts.peer: silence until the end; at least `link`
   Nanos idle_probe = 30 * kSecond;       // timeouts.idle_probe: between probes of an idle peer
+  Nanos path_timeout = kSecond;          // timeouts.path: silence until other paths are tried
+  Nanos failback_time = 5 * kSecond;     // timeouts.failback: for which a better path must answer
 
   bool checksums = true;  // checksums: of payloads; on unless both ends turn them off
+
+  // No profile sets this: it lets a simulation start its flows where their numbers soon wrap.
+  uint64_t first_sequence = 0;
 };
 
 }  // namespace neap::core

@@ -27,6 +27,7 @@ Connection::Connection(Context& context, const Address& address, bool dialler)
 Connection::~Connection() {
   phase_ = Phase::kEnded;
   Channel::Discard(std::move(channel_));
+  one_sided_.reset();
   SetTimer(kNever);
   context_.memory.budget().Refund(context_.memory.link_account(), kHeapCost);
 }
@@ -69,6 +70,16 @@ void Connection::GetInfo(neap_peer_info& info) const {
   CopyText(name_, info.name);
 }
 
+OneSided* Connection::MakeOneSided() {
+  if (!one_sided_) one_sided_ = context_.memory.New<OneSided>(context_, *this);
+  return one_sided_.get();
+}
+
+void Connection::DropLinkForMemory(const char* purpose) {
+  context_.stats.links_dropped_for_memory.Add();
+  DropLink(absl::StrCat("no memory for ", purpose, "; raise memory.budget"));
+}
+
 void Connection::RequestLazyAck() {
   if (context_.lazy_acks.empty()) context_.lazy_acks_due = context_.now + kLazyAckDelay;
   context_.lazy_acks.PushBack(lazy_hook_);
@@ -94,14 +105,25 @@ bool Connection::Build(FrameBuilder& builder) {
   }
   if (phase_ == Phase::kLeaving) return true;
   auto acks = receiver_.owed();
-  if (channel_->synced() && !sender_.Build(builder, acks)) return false;
+  if (channel_->synced() &&
+      !(one_sided_ ? one_sided_->Build(builder, sender_, acks) : sender_.Build(builder, acks))) {
+    return false;
+  }
   return receiver_.BuildAcks(acks, builder, lazy_acks_due_ || !builder.empty());
 }
 
-void Connection::OnTaken(const Receipt& receipt) {
+void Connection::OnTaken(const Receipt& receipt, const OutFrame& frame) {
+  if (receipt.one_sided) {
+    one_sided_->OnTaken(frame, sender_);
+    return;
+  }
   if (receipt.acked != nullptr) Receiver::OnTold(*receipt.acked);
   if (receipt.flow != nullptr) {
-    if (receipt.flow->id.lane() == Lane::kUrgent) channel_->Expedite();
+    if (receipt.flow->id.lane() == Lane::kUrgent) {
+      channel_->Expedite();
+    } else if (one_sided_) {
+      one_sided_->OnBulkMessageTaken();
+    }
     sender_.OnTransmitted(*receipt.flow, receipt.cursor, receipt.type);
     return;
   }
@@ -117,7 +139,9 @@ void Connection::Flush() {
     builder.Reset(channel_->terms(), channel_->room());
     const bool complete = Build(builder);
     const size_t taken = builder.empty() ? 0 : channel_->Write(builder.frames());
-    for (const Receipt& receipt : builder.receipts().first(taken)) OnTaken(receipt);
+    for (size_t index = 0; index < taken; ++index) {
+      OnTaken(builder.receipts()[index], builder.frames()[index]);
+    }
     if (!complete && !channel_->blocked()) RequestFlush();
   }
   if (receiver_.owes_nothing()) {
@@ -125,11 +149,11 @@ void Connection::Flush() {
     lazy_acks_due_ = false;
   }
   context_.active = true;
-  if (!sender_.empty()) Schedule(context_.now + context_.config.link_timeout / 4);
+  if (busy()) Schedule(context_.now + context_.config.link_timeout / 4);
 }
 
 bool Connection::Report() {
-  if (!sender_.Report()) return false;
+  if ((one_sided_ && !one_sided_->transfers.Report()) || !sender_.Report()) return false;
   if (phase_ == Phase::kFlushing) LeaveIfFlushed();
   if (!ended() || queued_messages_ != 0 || reported_down_) return true;
   if (context_.batch.full()) return false;
@@ -152,14 +176,24 @@ void Connection::Close(Nanos deadline) {
   Schedule(close_time_);
   if (closing()) return;
   phase_ = Phase::kFlushing;
-  sender_.ForgetWaiters();
+  ForgetWaiters();
   receiver_.Stop();
   receiver_.RestateAll();
   RequestReport();
 }
 
+void Connection::ForgetWaiters() {
+  sender_.ForgetWaiters();
+  if (one_sided_) one_sided_->transfers.ForgetWaiters();
+}
+
+void Connection::GiveUpAll(neap_status cause, bool final_acks) {
+  if (one_sided_) one_sided_->transfers.GiveUpAll(cause);
+  sender_.GiveUpAll(cause, final_acks);
+}
+
 void Connection::LeaveIfFlushed() {
-  if (!sender_.empty()) return;
+  if (busy()) return;
   if (channel_ && channel_->open()) {
     Leave();
   } else {
@@ -190,8 +224,9 @@ void Connection::End(neap_status cause, const std::string& details, bool final_a
   context_.stats.peers.Set(context_.stats.peers.get() - 1);
 
   receiver_.Stop();
-  sender_.ForgetWaiters();
-  sender_.GiveUpAll(final_acks ? NEAP_DRAINING : NEAP_UNREACHABLE, final_acks);
+  if (one_sided_) one_sided_->exposures.Stop();
+  ForgetWaiters();
+  GiveUpAll(final_acks ? NEAP_DRAINING : NEAP_UNREACHABLE, final_acks);
   RequestReport();
 }
 

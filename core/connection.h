@@ -15,6 +15,7 @@
 #include "core/channel.h"
 #include "core/context.h"
 #include "core/handshake.h"
+#include "core/one_sided.h"
 #include "core/receiver.h"
 #include "core/sender.h"
 
@@ -41,6 +42,9 @@ class Connection final : public SlabObject {
   const Identity& identity() const { return identity_; }
   Sender& sender() { return sender_; }
   Receiver& receiver() { return receiver_; }
+  OneSided* one_sided() { return one_sided_.get(); }
+  OneSided* MakeOneSided();  // Null if there is no memory.
+  DirectAccess* direct() const { return channel_ ? channel_->direct() : nullptr; }
   bool closing() const { return phase_ != Phase::kLive; }
   bool ended() const { return phase_ == Phase::kEnded; }
   void GetInfo(neap_peer_info& info) const;
@@ -51,6 +55,7 @@ class Connection final : public SlabObject {
   void End(neap_status cause, const std::string& details, bool final_acks = false);
   // Loses nothing. Harmless if there is no link.
   void DropLink(const std::string& cause);
+  void DropLinkForMemory(const char* purpose);
   void OnViolation(const std::string& cause) { channel_->OnViolation(cause); }
 
   // For its channel.
@@ -64,7 +69,7 @@ class Connection final : public SlabObject {
   void OnProbe() { Signal(kProbeReply); }
   void OnGoodbye() { End(NEAP_PEER_CLOSED, "it said goodbye", /*final_acks=*/true); }
 
-  // For its two halves and the ports.
+  // For its parts and the ports.
   void NoteProgress() { failures_ = 0; }
   void OnMessageQueued() { ++queued_messages_; }
   void OnMessageDequeued() {
@@ -102,7 +107,11 @@ class Connection final : public SlabObject {
     RequestFlush();
   }
   bool Build(FrameBuilder& builder);
-  void OnTaken(const Receipt& receipt);
+  void OnTaken(const Receipt& receipt, const OutFrame& frame);
+  // Whether the peer owes an answer to something that the application has started.
+  bool busy() const { return !sender_.empty() || (one_sided_ && !one_sided_->transfers.empty()); }
+  void GiveUpAll(neap_status cause, bool final_acks);
+  void ForgetWaiters();
   void LeaveIfFlushed();
   void Leave();
 
@@ -131,6 +140,7 @@ class Connection final : public SlabObject {
   Hook<Connection> lazy_hook_{this};
   Sender sender_{context_, *this};
   Receiver receiver_{context_, *this};
+  std::unique_ptr<OneSided> one_sided_;
 
   Nanos timer_ = kNever;
   Nanos heard_time_ = 0;

@@ -72,6 +72,7 @@ void Connection::OnHandshake(const Hello& theirs) {
   name_ = theirs.name;
   sender_.set_max_flows(std::min(context_.config.max_flows, theirs.max_flows));
   sender_.OnNewLink();
+  if (one_sided_) one_sided_->OnNewLink();
   receiver_.RestateAll();
   signals_ = phase_ == Phase::kLeaving ? kGoodbye : 0;
   Signal(kSynced);
@@ -121,7 +122,7 @@ Nanos Connection::WatchLink() {
   const Config& config = context_.config;
   const Nanos patience = config.link_timeout / 4;
   if (probe_time_ == kNever) {
-    const Nanos due = After(heard_time_, sender_.empty() ? config.idle_probe : patience);
+    const Nanos due = After(heard_time_, busy() ? patience : config.idle_probe);
     if (context_.now < due) return due;
     probe_time_ = context_.now;
     Signal(kProbe);
@@ -152,7 +153,7 @@ Nanos Connection::AwaitLink() {
 void Connection::OnTimer() {
   SetTimer(kNever);
   if (context_.now >= close_time_) {
-    sender_.GiveUpAll(NEAP_DEADLINE, /*certain=*/false);
+    GiveUpAll(NEAP_DEADLINE, /*final_acks=*/false);
     if (phase_ == Phase::kFlushing && channel_ && channel_->open()) Leave();
     Flush();  // The goodbye, if the link happens to take it.
     End(NEAP_CLOSED, "this node closed the connection");
@@ -161,6 +162,7 @@ void Connection::OnTimer() {
   Schedule(close_time_);
   Schedule(sender_.Expire());
   Schedule(receiver_.Expire());
+  if (one_sided_) Schedule(one_sided_->transfers.Expire());
   Schedule(channel_ && channel_->synced() ? WatchLink() : AwaitLink());
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <set>
 #include <utility>
 #include <vector>
@@ -24,7 +25,9 @@ namespace neap::core {
 class Channel;
 class Connection;
 class Sender;
+struct Exposure;
 
+using ExposureIndex = std::multimap<const void*, Exposure*>;  // By the start of the range.
 using Random = std::function<uint64_t()>;
 
 struct Context {
@@ -75,6 +78,7 @@ struct Context {
   size_t stranger_count = 0;
   List<Channel> closed_channels;  // Destroyed in the next pass, outside of their callbacks.
 
+  ExposureIndex exposures;
   PeerTable peers;
   Ports ports{*this};
   Batch batch;

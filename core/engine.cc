@@ -192,41 +192,49 @@ neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
   return CheckAndSend(port, peer, remote_port, payload, options);
 }
 
-[[gnu::noinline]] neap_status Engine::CheckAndSend(uint16_t port, neap_peer peer,
-                                                   uint16_t remote_port, const Segments& payload,
-                                                   const neap_send_options& options) {
+neap_status Engine::CheckSegments(Segments segments, size_t limit, size_t& size) {
+  if (segments.size() > NEAP_MAX_SEND_SEGMENTS) return NEAP_INVALID_ARGUMENT;
+  for (const Segment& segment : segments) {
+    if (segment.size > limit - size) return NEAP_TOO_LARGE;
+    if (segment.data == nullptr && segment.size != 0) return NEAP_INVALID_ARGUMENT;
+    size += segment.size;
+  }
+  return NEAP_OK;
+}
+
+neap_status Engine::CheckSend(uint16_t port, neap_peer peer, uint16_t remote_port, Segments payload,
+                              const neap_send_options& options, SendRequest& request) {
   const Port* from = FindBound(port);
   if (from == nullptr) [[unlikely]]
     return NEAP_NOT_BOUND;
-  Connection* connection = context_.peers.Find(peer);
+  const Connection* connection = context_.peers.Find(peer);
   if (connection == nullptr || connection->closing()) [[unlikely]] {
     return connection == nullptr || connection->ended() ? NEAP_NO_SUCH_PEER : NEAP_CLOSED;
   }
   if ((options.flags & ~(NEAP_SEND_REPORT | NEAP_SEND_BORROW)) != 0 || options.deadline_ns < 0 ||
-      options.header_size > NEAP_MAX_HEADER || payload.size() > NEAP_MAX_SEND_SEGMENTS ||
+      options.header_size > NEAP_MAX_HEADER ||
       (options.header == nullptr && options.header_size != 0)) [[unlikely]] {
     return NEAP_INVALID_ARGUMENT;
   }
-  size_t size = 0;
-  for (const Segment& segment : payload) {
-    if (segment.size > context_.config.max_message_size - size) [[unlikely]]
-      return NEAP_TOO_LARGE;
-    if (segment.data == nullptr && segment.size != 0) [[unlikely]]
-      return NEAP_INVALID_ARGUMENT;
-    size += segment.size;
-  }
   const int flags = (options.flags != 0 ? Entry::kReport | Entry::kUrgentAck : 0) |
                     (options.deadline_ns != 0 ? Entry::kUrgentAck : 0);
-  const neap_status status =
-      connection->sender().Send({.port = port,
-                                 .flow = {remote_port, from->lane},
-                                 .flags = static_cast<uint8_t>(flags),
-                                 .borrow = (options.flags & NEAP_SEND_BORROW) != 0,
-                                 .tag = options.tag,
-                                 .deadline = options.deadline_ns,
-                                 .header = {options.header, options.header_size},
-                                 .payload = payload,
-                                 .payload_size = size});
+  request = {.port = port,
+             .flow = {remote_port, from->lane},
+             .flags = static_cast<uint8_t>(flags),
+             .borrow = (options.flags & NEAP_SEND_BORROW) != 0,
+             .tag = options.tag,
+             .deadline = options.deadline_ns,
+             .header = {options.header, options.header_size},
+             .payload = payload};
+  return CheckSegments(payload, context_.config.max_message_size, request.payload_size);
+}
+
+[[gnu::noinline]] neap_status Engine::CheckAndSend(uint16_t port, neap_peer peer,
+                                                   uint16_t remote_port, const Segments& payload,
+                                                   const neap_send_options& options) {
+  SendRequest request;
+  neap_status status = CheckSend(port, peer, remote_port, payload, options, request);
+  if (status == NEAP_OK) status = context_.peers.Find(peer)->sender().Send(request);
   if (status == NEAP_OK) context_.stats.messages_sent.Add();
   return status;
 }
@@ -234,7 +242,10 @@ neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
 neap_status Engine::Cancel(uint16_t port, neap_peer peer, uint64_t tag) {
   Connection* connection = FindLive(peer);
   if (connection == nullptr) return NEAP_NO_SUCH_PEER;
-  const bool found = port != NEAP_PING_PORT && connection->sender().Cancel(port, tag);
+  if (port == NEAP_PING_PORT) return NEAP_NOT_FOUND;
+  bool found = connection->sender().Cancel(port, tag);
+  if (OneSided* one_sided = connection->one_sided())
+    found |= one_sided->transfers.Cancel(port, tag);
   return found ? NEAP_OK : NEAP_NOT_FOUND;
 }
 

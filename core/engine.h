@@ -20,6 +20,8 @@
 
 namespace neap::core {
 
+struct SendRequest;
+
 class Engine final : private Acceptor {
  public:
   // `transports` come best first. `random` makes ids, so outside of tests it must be unguessable.
@@ -50,6 +52,14 @@ class Engine final : private Acceptor {
   neap_status Cancel(uint16_t port, neap_peer peer, uint64_t tag);
   neap_status Keep(const neap_event* message, const neap_event*& kept);
 
+  neap_status AllocateBuffer(size_t size, void*& data);
+  neap_status RegisterBuffer(Segment buffer);
+  neap_status ReleaseBuffer(const void* data);
+  neap_status Expose(neap_peer peer, Segment range, uint32_t flags, neap_cookie& cookie);
+  neap_status Revoke(neap_peer peer, const neap_cookie& cookie);
+  neap_status Transfer(uint16_t port, neap_peer peer, bool write, const AskPayload& ask,
+                       Segments local, const neap_transfer_options& given);
+
   // A pass is BeginPass(), then the transports' descriptors, then EndPass().
 
   // Ends the previous batch, transmits, and lets the transports do what they can unprompted.
@@ -75,6 +85,9 @@ class Engine final : private Acceptor {
   absl::StatusOr<Address> ListenOn(const Address& address);
   neap_status CheckAndSend(uint16_t port, neap_peer peer, uint16_t remote_port,
                            const Segments& payload, const neap_send_options& options);
+  static neap_status CheckSegments(Segments segments, size_t limit, size_t& size);
+  neap_status CheckSend(uint16_t port, neap_peer peer, uint16_t remote_port, Segments payload,
+                        const neap_send_options& options, SendRequest& request);
   Port* FindBound(uint16_t port);
   Connection* FindLive(neap_peer peer) const;
   void EndBatch();

@@ -1,6 +1,28 @@
 #include "core/frame_builder.h"
 
+#include <utility>
+
 namespace neap::core {
+
+void FrameBuilder::ReferToFragment(const Body& body, size_t offset) {
+  ForEachPiece(body.segments(), offset, std::min(terms_.fragment_size, body.size() - offset),
+               [&](const std::byte* data, size_t size) {
+                 if (segments_left() > 2) Refer(data, size);
+               });
+}
+
+bool FrameBuilder::AddTransferFragments(uint64_t id, FrameFlags direction, Body& body,
+                                        size_t offset) {
+  while (offset != body.size()) {
+    if (!HasRoom()) return false;
+    Open().one_sided = true;
+    ReferToFragment(body, offset);
+    const auto start = static_cast<uint32_t>(std::exchange(offset, offset + length()));
+    Finish({.type = FrameType::kFragment, .flags = direction, .sequence = id, .size = start},
+           &body);
+  }
+  return true;
+}
 
 void FrameBuilder::Finish(FrameHeader header, Body* body) {
   header.length = static_cast<uint32_t>(length());

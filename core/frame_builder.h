@@ -29,6 +29,7 @@ struct Terms {
 
 struct Receipt {
   FrameType type{};
+  bool one_sided = false;        // Then the frame's own header says all the rest.
   ReceiveFlow* acked = nullptr;  // The flow whose ack or status the frame carries.
   SendFlow* flow = nullptr;      // The flow whose data it carries...
   Cursor cursor;                 // ...and where that stands after it.
@@ -71,6 +72,10 @@ class FrameBuilder {  // NOLINT(*-member-init)
     staged_ += size;
     return staged_ - size;
   }
+  template <typename Payload>
+  void Append(const Payload& payload) {
+    std::memcpy(Stage(sizeof payload), &payload, sizeof payload);
+  }
   // Adds payload that stays where it is. It takes up to two segments, and Finish() one more.
   void Refer(const void* data, size_t size) {
     EndRun();
@@ -78,8 +83,14 @@ class FrameBuilder {  // NOLINT(*-member-init)
     referred_ += size;
   }
 
+  // Refers to as much of the body from `offset` on as one fragment takes.
+  void ReferToFragment(const Body& body, size_t offset);
+
   // Fills in the length and the checksums. `body` is set for a fragment.
   void Finish(FrameHeader header, Body* body = nullptr);
+
+  // Adds whole frames for the rest of a transfer's body. False if there is no room for all.
+  bool AddTransferFragments(uint64_t id, FrameFlags direction, Body& body, size_t offset);
 
   std::span<const OutFrame> frames() const { return {frames_.data(), frame_count_}; }
   std::span<const Receipt> receipts() const { return {receipts_.data(), frame_count_}; }

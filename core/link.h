@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -28,6 +29,18 @@ struct OutFrame {
   // those bytes if it holds a reference, or, for chunks, once it has set the body's fence.
   Body* body = nullptr;
   size_t offset = 0;
+};
+
+// What lets a peer's device at a range.
+struct RemoteKey {
+  uint64_t address = 0;  // Of the first byte, as the device knows it.
+  uint32_t key = 0;
+};
+
+enum class Moved : uint8_t {
+  kAll,
+  kDenied,  // The peer's device refused the key, perhaps half way. OnClosed() may follow.
+  kUnable,  // The local bytes could not be registered. Some may have moved, and the link is fine.
 };
 
 // Any of these may call Close() on the link, which must then make no further call.
@@ -54,6 +67,9 @@ class LinkHandler {
   virtual void OnPlaced(const FrameHeader& header) = 0;   // It was all written to Target().
   virtual void OnDropped(const FrameHeader& header) = 0;  // It was unwanted, or had no room.
 
+  // A DirectAccess::Move() has ended, and the link has let go of its body.
+  virtual void OnMoved(uint64_t /*transfer*/, Moved /*result*/) {}
+
  protected:
   ~LinkHandler() = default;
 };
@@ -69,6 +85,25 @@ struct LinkLimits {
 struct Room {
   size_t bytes = 0;                   // Roughly. At least one frame is offered.
   size_t frame_size = kMaxFrameSize;  // For now, if less than agreed. At least kMinFrameSize.
+};
+
+// The part of a link that moves bytes between two nodes' memory without frames. Whatever it cannot
+// do, the core does with frames.
+class DirectAccess {
+ public:
+  // Lets the peer at exactly these bytes, with the rights in `flags` (NEAP_EXPOSE_READ and _WRITE),
+  // until Withdraw() or Close(). Asked again for the same `exposure`, it gives the same key.
+  virtual std::optional<RemoteKey> Grant(uint64_t exposure, Segment range, uint32_t flags) = 0;
+  // No device can touch the range through that key afterwards. Harmless if there is none.
+  virtual void Withdraw(uint64_t exposure) = 0;
+
+  // Starts to write all of `local`'s payload to `remote`, or to read it from there. The link holds
+  // a reference until OnMoved() or Close(). At most kMaxTransfers are under way. False if it
+  // cannot.
+  [[nodiscard]] virtual bool Move(uint64_t transfer, bool write, Body& local, RemoteKey remote) = 0;
+
+ protected:
+  ~DirectAccess() = default;
 };
 
 // Made by Memory::New(). The core owns it, and destroys it outside of any callback.
@@ -90,7 +125,10 @@ class Link : public SlabObject {
   // millisecond's worth of bytes should stop doing so.
   virtual void KeepQueuesShort() {}
 
-  // Stops at once. Neither the link nor a device touches any body afterwards.
+  // Null unless both ends have it. It is good until Close().
+  virtual DirectAccess* direct() { return nullptr; }
+
+  // Stops at once. Neither the link nor a device touches a body or a granted range afterwards.
   virtual void Close() = 0;
 
  protected:

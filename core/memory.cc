@@ -210,6 +210,7 @@ void Memory::set_waker(std::function<void()> waker) {
 void Memory::Orphan() {
   std::unique_lock lock(mutex_);
   waker_ = nullptr;
+  buffers_.ReleaseAll();
   FreeReleased(released_.exchange(Orphaned(), std::memory_order_acquire));
   const bool last = kept_count_ == 0;
   if (!last) ReleaseCached();
@@ -241,6 +242,7 @@ Nanos Memory::Maintain(Nanos now) {
 void Memory::PublishGauges() {
   ByEnum<PoolKind, Footprint> sums{};
   sums[PoolKind::kPages].in_use = table_bytes_;
+  sums[PoolKind::kChunks].in_use = buffers_.mapped_bytes();
   for (const auto& [kind, pool] : pools_) {
     const Footprint part = pool->footprint();
     Footprint& sum = sums[kind];

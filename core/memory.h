@@ -16,6 +16,7 @@
 
 #include "core/body.h"
 #include "core/budget.h"
+#include "core/buffers.h"
 #include "core/config.h"
 #include "core/host_arena.h"
 #include "core/pools.h"
@@ -60,6 +61,8 @@ class Memory final : private PageSource {
   ChunkPool& chunks() { return *chunks_; }
   HostArena& chunk_arena() { return chunk_arena_; }
   RecordPool& records() { return *records_; }
+
+  Buffers& buffers() { return buffers_; }
 
   // Long-lived state, apart from messages so that it does not pin their units. Null if full.
   template <typename T, typename... Args>
@@ -160,6 +163,7 @@ class Memory final : private PageSource {
   std::unique_ptr<RecordPool> records_;
   std::vector<std::pair<PoolKind, Pool*>> pools_;
   ByEnum<PoolKind, size_t> posted_{};
+  Buffers buffers_{*this};
 
   // So that the plugin is called per batch of pages.
   std::array<std::byte*, 64> page_cache_{};

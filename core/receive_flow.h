@@ -27,7 +27,8 @@ struct ReceiveFlow : SlabObject {
   // What the sender has yet to be told, in rising urgency.
   enum class Owed : uint8_t { kNothing, kLazyAck, kAck, kStatus };
 
-  ReceiveFlow(Receiver& owner, FlowId flow_id) : receiver(owner), id(flow_id) {}
+  ReceiveFlow(Receiver& owner, FlowId flow_id, uint64_t first)
+      : receiver(owner), id(flow_id), expected(first) {}
 
   Receiver& receiver;
   std::unique_ptr<ReceiveFlow> next;
@@ -41,7 +42,7 @@ struct ReceiveFlow : SlabObject {
   Verdict verdict = Verdict::kNone;
   uint32_t rejected = 0;
   uint32_t allowance = 0;  // The weight that the sender may have in flight; 0 for no limit.
-  uint64_t expected = 0;
+  uint64_t expected;
 
   Body* partial = nullptr;  // Message `expected`, of which `received` bytes have come.
   uint32_t received = 0;

@@ -22,12 +22,9 @@ ReceiveFlow* Receiver::FlowFor(const FrameHeader& header) {
           absl::StrFormat("it uses more than the agreed %d flows", context_.config.max_flows));
       return nullptr;
     }
-    flow = flows_.Add(context_.memory.New<ReceiveFlow>(*this, header.flow()));
-    if (flow == nullptr) {
-      context_.stats.links_dropped_for_memory.Add();
-      connection_.DropLink("no memory for a new flow; raise memory.budget");
-      return nullptr;
-    }
+    flow = flows_.Add(
+        context_.memory.New<ReceiveFlow>(*this, header.flow(), context_.config.first_sequence));
+    if (flow == nullptr) connection_.DropLinkForMemory("a new flow");
   }
   return flow;
 }

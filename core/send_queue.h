@@ -34,12 +34,14 @@ namespace neap::core {
 
 struct Entry {
   enum Flags : uint8_t {
-    kReport = 1,      // Success is reported too.
-    kUrgentAck = 2,   // Something waits for its ack.
-    kHasBody = 4,     // A Body pointer follows instead of the bytes.
-    kInternal = 8,    // An answer to a ping, of which the application hears nothing.
-    kGivenUp = 16,    // It has an outcome other than delivery, and is skipped from now on...
-    kUnreported = 32  // ...which the application has yet to hear.
+    kReport = 1,       // Success is reported too.
+    kUrgentAck = 2,    // Something waits for its ack.
+    kHasBody = 4,      // A Body pointer follows instead of the bytes.
+    kInternal = 8,     // An answer to a ping, of which the application hears nothing.
+    kGivenUp = 16,     // It has an outcome other than delivery, and is skipped from now on...
+    kUnreported = 32,  // ...which the application has yet to hear.
+    kGated = 64,       // Its transfer answers for it, and it holds up its flow...
+    kFollows = 128,    // ...until the data is in place. From then on it cannot simply have failed.
   };
   // Above this, copying into the entry would waste too much at the end of each page.
   static constexpr size_t kMaxInline = kKiB;
@@ -106,6 +108,8 @@ struct Cursor {
 
 class SendQueue {
  public:
+  explicit SendQueue(uint64_t first) : head_{.sequence = first}, end_sequence_(first) {}
+
   bool empty() const { return head_.sequence == end_sequence_; }
   Position& head() { return head_; }
   uint64_t end_sequence() const { return end_sequence_; }
@@ -162,7 +166,7 @@ class SendQueue {
  private:
   Position head_;
   QueuePage* tail_ = nullptr;
-  uint64_t end_sequence_ = 0;
+  uint64_t end_sequence_;
   uint64_t end_weight_ = 0;
 };
 

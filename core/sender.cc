@@ -24,7 +24,7 @@ Sender::~Sender() {
   if (status_ != nullptr) context_.memory.records().Free(status_, NEAP_RECORD_CONNECTION_STATUS);
 }
 
-neap_status Sender::Send(const SendRequest& request) {
+neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   Memory& memory = context_.memory;
   SendFlow* flow = flows_.Find(request.flow);
   if (flow == nullptr && flows_.size() >= max_flows_) return NEAP_TOO_MANY_FLOWS;
@@ -38,13 +38,14 @@ neap_status Sender::Send(const SendRequest& request) {
   const size_t borrowed_cost =
       request.borrow ? Memory::BorrowedCost(request.header.size, request.payload.size()) : cost;
   const bool borrow = borrowed_cost < cost;
-  cost = std::min(cost, borrowed_cost);
+  cost = std::min(cost, borrowed_cost) + request.extra_cost;
   if (needs_page) cost += kPageSize;
   if (const neap_status full = Check(flow, Weight(size), cost)) {
     return Block(request, full, Weight(size), cost);
   }
 
-  if (flow == nullptr) flow = flows_.Add(memory.New<SendFlow>(request.flow));
+  if (flow == nullptr)
+    flow = flows_.Add(memory.New<SendFlow>(request.flow, context_.config.first_sequence));
   Body* body = flow == nullptr || is_inline ? nullptr : MakeBody(request, borrow);
   bool made = flow != nullptr && (is_inline || body != nullptr);
   if (made && needs_page) {
@@ -74,11 +75,37 @@ neap_status Sender::Send(const SendRequest& request) {
   } else {
     entry.body() = body;
   }
-  if (request.deadline != 0) {
-    flow->deadline = std::min(flow->deadline, request.deadline);
-    connection_.Schedule(request.deadline);
-  }
+  WatchDeadline(*flow, request.deadline);
+  gate = {flow, &entry, flow->queue.end_sequence() - 1};
   return NEAP_OK;
+}
+
+void Sender::WatchDeadline(SendFlow& flow, Nanos deadline) {
+  if (deadline == 0) return;
+  flow.deadline = std::min(flow.deadline, deadline);
+  connection_.Schedule(deadline);
+}
+
+void Sender::Open(Gate gate) {
+  gate.entry->flags ^= Entry::kGated | Entry::kFollows;
+  context_.stats.messages_sent.Add();
+  WatchDeadline(*gate.flow, gate.entry->deadline);
+  Activate(*gate.flow);
+}
+
+void Sender::Discard(Gate gate) {
+  gate.entry->flags ^= Entry::kGated | Entry::kInternal;
+  GiveUp(*gate.flow, *gate.entry, gate.sequence, NEAP_CANCELLED, /*certain=*/true);
+}
+
+neap_status Sender::CheckBudget(const SendRequest& request) {
+  const neap_status full = Check(nullptr, 0, request.extra_cost);
+  return full == NEAP_OK ? full : Block(request, full, 0, request.extra_cost);
+}
+
+neap_status Sender::BlockInShortage(const SendRequest& request) {
+  context_.NoteShortage();
+  return Block(request, NEAP_BUDGET_FULL, 0, request.extra_cost);
 }
 
 Body* Sender::MakeBody(const SendRequest& request, bool borrow) {

@@ -17,7 +17,8 @@ namespace neap::core {
 
 // The sending end of a flow. Its Sender owns it.
 struct SendFlow : SlabObject {
-  explicit SendFlow(FlowId flow_id) : id(flow_id) {}
+  SendFlow(FlowId flow_id, uint64_t first)
+      : id(flow_id), queue(first), cursor{.announced = first}, acked(first), transmitted(first) {}
 
   std::unique_ptr<SendFlow> next;
   const FlowId id;
@@ -27,10 +28,10 @@ struct SendFlow : SlabObject {
 
   SendQueue queue;
   Cursor cursor;
-  uint64_t acked = 0;        // The receiver has passed all before this.
-  uint64_t transmitted = 0;  // It has heard nothing, on any link, of this one and the later ones.
-  size_t unreported = 0;     // Entries with that flag.
-  Nanos deadline = kNever;   // No entry's is earlier.
+  uint64_t acked;           // The receiver has passed all before this.
+  uint64_t transmitted;     // It has heard nothing, on any link, of this one and the later ones.
+  size_t unreported = 0;    // Entries with that flag.
+  Nanos deadline = kNever;  // No entry's is earlier.
 
   Hook<SendFlow> active_hook{this};
   Hook<SendFlow> report_hook{this};
@@ -46,10 +47,19 @@ struct SendRequest {
   Segment header{};
   Segments payload;
   size_t payload_size = 0;
+  size_t extra_cost = 0;  // What the caller is about to take from the budget as well.
 };
 
 class Sender final : private PageSource {
  public:
+  // Names a gated message. It is good for one call of Open() or Discard().
+  struct Gate {
+    explicit operator bool() const { return flow != nullptr; }
+    SendFlow* flow = nullptr;
+    Entry* entry = nullptr;
+    uint64_t sequence = 0;
+  };
+
   Sender(Context& context, Connection& connection) : context_(context), connection_(connection) {}
   ~Sender();
 
@@ -72,13 +82,27 @@ class Sender final : private PageSource {
     return true;
   }
   // The request has been checked.
-  neap_status Send(const SendRequest& request);
+  neap_status Send(const SendRequest& request) {
+    Gate unused;
+    return Enqueue(request, unused);
+  }
   void AnswerPing(const neap_event& ping, Lane lane);
   bool Cancel(uint16_t port, uint64_t tag);
   // Gives every message without an outcome one. `certain` says that the peer's acks are final.
   void GiveUpAll(neap_status cause, bool certain);
   // Gives up those whose deadline has passed. Returns when to look again.
   Nanos Expire();
+
+  // For transfers, which wait for memory as messages do.
+  neap_status SendGated(SendRequest request, Gate& gate) {
+    request.flags |= Entry::kGated;
+    return Enqueue(request, gate);
+  }
+  void Open(Gate gate);
+  void Discard(Gate gate);  // Without an outcome.
+  // For the extra cost alone.
+  neap_status CheckBudget(const SendRequest& request);
+  neap_status BlockInShortage(const SendRequest& request);
 
   bool empty() const { return weight_ == 0; }
   size_t flow_count() const { return flows_.size(); }
@@ -94,6 +118,9 @@ class Sender final : private PageSource {
   // the builder is full before all is added.
   bool Build(FrameBuilder& builder, List<ReceiveFlow>::Iterator& acks);
   void OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type);
+  bool may_overtake() const { return !urgent_.empty() && overtaken_ < kMaxOvertaking; }
+  bool has_bulk() const { return !bulk_.empty(); }
+  void OnBulkTurn() { overtaken_ = 0; }
 
   // Frees what is settled, and adds outcomes and writable events. False if the batch is full first.
   bool Report();
@@ -102,6 +129,9 @@ class Sender final : private PageSource {
   void ForgetWaiters();
 
  private:
+  // After this much urgent traffic, bulk gets a frame: so it is never starved.
+  static constexpr size_t kMaxOvertaking = 256 * kKiB;
+
   struct Waiter {
     uint16_t port;
     FlowId flow;
@@ -110,6 +140,8 @@ class Sender final : private PageSource {
   };
 
   // Queueing: sender.cc.
+  neap_status Enqueue(const SendRequest& request, Gate& gate);
+  void WatchDeadline(SendFlow& flow, Nanos deadline);
   neap_status Check(const SendFlow* flow, size_t weight, size_t cost) const;
   neap_status Block(const SendRequest& request, neap_status cause, size_t weight, size_t cost);
   [[gnu::always_inline]] Entry& Append(SendFlow& flow, size_t span, uint64_t tag,

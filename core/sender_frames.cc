@@ -12,8 +12,6 @@ constexpr size_t kMaxReferredPieces = 8;
 // How many flows share one write. The others have the next.
 constexpr size_t kFlowsPerWrite = 16;
 constexpr size_t kMinAckInterval = 128 * kKiB;
-// After this much urgent traffic, bulk gets a frame: so it is never starved.
-constexpr size_t kMaxOvertaking = 256 * kKiB;
 
 // Writes the frames of one flow. It works on a copy of the flow's cursor.
 class FlowWriter {
@@ -32,7 +30,7 @@ class FlowWriter {
   bool Prepare() {
     while (!at_end() && (cursor_.at.entry().flags & Entry::kGivenUp) != 0) Pass();
     if (cursor_.announced != cursor_.at.sequence) return true;
-    if (at_end() || flow_->refused) return false;
+    if (at_end() || flow_->refused || (cursor_.at.entry().flags & Entry::kGated) != 0) return false;
     return cursor_.begun || (!flow_->paused && cursor_.at.weight < limit());
   }
 
@@ -92,11 +90,7 @@ class FlowWriter {
     Body* body = entry.body();
     header.type = FrameType::kFragment;
     header.size = cursor_.offset;
-    ForEachPiece(body->segments(), cursor_.offset,
-                 std::min(builder.terms().fragment_size, body->size() - cursor_.offset),
-                 [&](const std::byte* data, size_t size) {
-                   if (builder.segments_left() > 2) builder.Refer(data, size);
-                 });
+    builder.ReferToFragment(*body, cursor_.offset);
     cursor_.offset += builder.length();
     if (cursor_.offset == body->size()) {
       if ((entry.flags & Entry::kUrgentAck) != 0) header.flags |= kAckWanted;
@@ -115,7 +109,7 @@ class FlowWriter {
     while (at.sequence != end && at.weight < weight_limit) {
       Entry& entry = at.entry();
       const size_t size = sizeof(RecordHeader) + entry.size();
-      if (size > room || (entry.flags & Entry::kGivenUp) != 0) break;
+      if (size > room || (entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0) break;
       if ((entry.flags & Entry::kHasBody) == 0) [[likely]] {
         CopyShort(builder.Stage(size), &entry.record, size);
       } else {
@@ -157,7 +151,7 @@ class FlowWriter {
 bool Sender::Build(FrameBuilder& builder, List<ReceiveFlow>::Iterator& acks) {
   if (urgent_.empty()) [[likely]]
     return BuildFrom(bulk_, SIZE_MAX, builder, acks);
-  if (overtaken_ >= kMaxOvertaking) {
+  if (!may_overtake()) {
     // Bulk's one frame has a write to itself, so that no link can leave it behind again.
     if (!BuildFrom(bulk_, 1, builder, acks) || !builder.empty()) return false;
     overtaken_ = 0;
@@ -215,7 +209,7 @@ void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type)
   if (flow.id.lane() == Lane::kUrgent) {
     overtaken_ += cursor.at.weight + cursor.offset - flow.cursor.at.weight - flow.cursor.offset;
   } else {
-    overtaken_ = 0;
+    OnBulkTurn();
   }
   flow.cursor = cursor;
   flow.transmitted = std::max(flow.transmitted, after);

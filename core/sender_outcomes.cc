@@ -5,12 +5,12 @@
 namespace neap::core {
 namespace {
 
-// Visits the entries that have no outcome yet and lie before `end`, with their numbers.
+// Visits the entries before `end` whose outcome is still the sender's to give, with their numbers.
 template <typename Visit>
 void ForEachOpen(SendFlow& flow, uint64_t end, Visit&& visit) {
   for (Position at = flow.queue.head(); at.sequence < end;) {
     Entry& entry = at.entry();
-    if (at.sequence >= flow.acked && (entry.flags & Entry::kGivenUp) == 0) {
+    if (at.sequence >= flow.acked && (entry.flags & (Entry::kGivenUp | Entry::kGated)) == 0) {
       visit(entry, at.sequence);
     }
     at.Pass(entry);
@@ -25,6 +25,8 @@ neap_status CauseOf(Verdict verdict) {
       return NEAP_TOO_LARGE;
     case Verdict::kDraining:
       return NEAP_DRAINING;
+    case Verdict::kNotAllowed:
+      return NEAP_NOT_ALLOWED;
     default:  // One that a later version has added.
       return NEAP_UNREACHABLE;
   }
@@ -123,7 +125,8 @@ void Sender::GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status
                     bool certain) {
   QueuePage::Of(entry).plain = false;
   entry.flags |= Entry::kGivenUp;
-  entry.outcome = certain || sequence >= flow.transmitted ? NEAP_FAILED : NEAP_UNKNOWN;
+  const bool undelivered = certain || sequence >= flow.transmitted;
+  entry.outcome = undelivered && (entry.flags & Entry::kFollows) == 0 ? NEAP_FAILED : NEAP_UNKNOWN;
   entry.cause = cause;
   if ((entry.flags & Entry::kInternal) == 0) {
     entry.flags |= Entry::kUnreported;

@@ -82,7 +82,12 @@ struct Stats {
 
   Counter peers;
   Counter reconnects;
+  Counter failovers;
+  Counter failbacks;
   Counter protocol_errors;
+  Counter key_failures;
+  Counter handshakes_abandoned;  // Accepted links that were silent, or made way for others.
+  Counter descriptor_shortages;
   Counter links_dropped_for_memory;
   ByEnum<TransportKind, TransportStats> transports;
 
@@ -92,10 +97,16 @@ struct Stats {
   Counter messages_unknown;
   Counter messages_resent;
   Counter messages_received;
-  Counter messages_rejected;  // No such port, too large or draining.
+  Counter messages_rejected;  // No such port, too large, draining or not allowed.
   Counter sends_blocked;
   Counter pauses;
   Counter refusals;
+
+  Counter exposures;
+  Counter cookies_refused;
+  // Of this node's reads and writes that have moved all their bytes.
+  Counter transferred_direct_bytes;
+  Counter transferred_framed_bytes;
 };
 
 }  // namespace neap::core

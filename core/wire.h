@@ -24,12 +24,22 @@ enum class FrameType : uint8_t {
   kProbe = 8,
   kProbeReply = 9,
   kGoodbye = 10,  // The statuses before it are final.
+  // For one-sided transfers, which `sequence` numbers.
+  kAsk = 11,     // For `size` bytes of the range in its AskPayload. A reader has `count` already.
+  kAnswer = 12,  // `detail` is the Reply. A key is the payload.
+  kFinish = 13,  // All before `sequence` are over.
 };
 
 enum FrameFlags : uint8_t {
   // On data and skips.
   kHasAck = 1,     // `ack_port` and `ack` acknowledge a flow in the other direction.
   kAckWanted = 2,  // The sender is waiting for the ack, so it should not be put off.
+  // On a fragment that belongs to transfer `sequence` and to no flow, and the first on an ask.
+  kOfWrite = 4,
+  kOfRead = 8,
+  // On an ask.
+  kKeyWanted = 1,
+  kReplyWanted = 2,  // A writer waits to hear where to go on.
   // On a status.
   kPaused = 1,   // Finish the current message, but start no other.
   kRefused = 2,  // Data is being dropped for lack of memory.
@@ -55,7 +65,32 @@ class FlowId {
   uint32_t bits_ = 0;
 };
 
-enum class Verdict : uint16_t { kNone = 0, kNoSuchPort = 1, kTooLarge = 2, kDraining = 3 };
+enum class Verdict : uint16_t {
+  kNone = 0,
+  kNoSuchPort = 1,
+  kTooLarge = 2,
+  kDraining = 3,
+  kNotAllowed = 4,
+};
+
+enum class Reply : uint16_t {
+  kFrames = 0,   // Use fragments. Of a write, `count` bytes are in place, which may be all.
+  kKey = 1,      // Use the device.
+  kDenied = 2,   // Nothing was touched.
+  kRevoked = 3,  // After it had begun.
+  kClosing = 4,  // Nothing was touched.
+};
+
+struct AskPayload {
+  neap_cookie cookie{};
+  uint64_t offset = 0;
+};
+static_assert(sizeof(AskPayload) == 40);
+
+struct KeyPayload {
+  uint64_t address = 0;  // Of the transfer's first byte.
+  uint64_t key = 0;
+};
 
 struct FrameHeader {
   // The high bits of `flags` hold the lanes: two for each of the two flows.
@@ -102,6 +137,8 @@ inline constexpr size_t kMinFrameSize = kPageSize;  // Every link takes a payloa
 inline constexpr size_t kMaxFrameSize = 128 * kKiB;
 inline constexpr size_t kMaxFragmentSize = kMiB;
 inline constexpr uint32_t kMaxPackedCount = 256;
+inline constexpr uint32_t kMaxTransfers = 32;  // Asked for and not finished, in each direction.
+inline constexpr size_t kMaxTransferPayload = 256;  // Of an ask or an answer, which may grow.
 
 // What a message counts against a flow's allowance. The constant stands for the receiver's
 // bookkeeping, so that empty messages are not free.

@@ -24,6 +24,15 @@ class StoppedClock final : public core::Clock {
   core::Nanos Now() const override { return 0; }
 };
 
+// The reader has checked them.
+template <typename Texts>
+std::vector<core::Address> AddressesOf(const Texts& texts) {
+  std::vector<core::Address> addresses;
+  addresses.reserve(texts.size());
+  for (const std::string& text : texts) addresses.push_back(core::Address::Parse(text).value());
+  return addresses;
+}
+
 core::Config ConfigOf(const schema::Profile& profile) {
   return {
       .name = profile.name(),
@@ -37,6 +46,8 @@ core::Config ConfigOf(const schema::Profile& profile) {
       .link_timeout = static_cast<core::Nanos>(profile.timeouts().link()),
       .peer_timeout = static_cast<core::Nanos>(profile.timeouts().peer()),
       .idle_probe = static_cast<core::Nanos>(profile.timeouts().idle_probe()),
+      .path_timeout = static_cast<core::Nanos>(profile.timeouts().path()),
+      .failback_time = static_cast<core::Nanos>(profile.timeouts().failback()),
       .checksums = profile.checksums(),
   };
 }
@@ -93,9 +104,8 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
                   .verbs = OptionsOf(profile.verbs()),
                   .pools = plugins::NewPoolFactory(reading.plugins),
                   .yaml = std::move(reading.yaml)};
-  for (const std::string& address : profile.listen()) {
-    result.listen.push_back(core::Address::Parse(address).value());
-  }
+  result.listen = AddressesOf(profile.listen());
+  result.core.advertise = AddressesOf(profile.advertise());
   for (const int transport : profile.transports()) {
     result.transports.push_back(static_cast<core::TransportKind>(transport));
   }

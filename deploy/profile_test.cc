@@ -56,7 +56,7 @@ void ExpectRefused(const std::string& text, const Lines& expected, const Lines& 
 auto Fields(const core::Config& c) {
   return std::tuple(c.name, c.cluster, c.budget, c.max_message_size, c.flow_window, c.peer_window,
                     c.max_flows, c.connect_timeout, c.link_timeout, c.peer_timeout, c.idle_probe,
-                    c.checksums);
+                    c.path_timeout, c.failback_time, c.advertise, c.checksums);
 }
 
 TEST(Units, ReadsWhatPeopleWrite) {
@@ -122,11 +122,12 @@ TEST(Profile, EveryKeyTakesEffectAndSurvivesPrinting) {
 name: "null"
 cluster: "a: #b"
 listen: [127.0.0.2:1, "[::1]:2"]
+advertise: 127.0.0.4:3
 transports: [tcp, verbs]
 checksums: false
 memory: {budget: 1GiB}
 limits: {message_size: 1MiB, flow_window: 2MiB, peer_window: 3MiB, flows_per_peer: 4}
-timeouts: {connect: 5s, link: 6s, peer: 7s, idle_probe: 8s}
+timeouts: {connect: 5s, link: 6s, peer: 7s, idle_probe: 8s, path: 9s, failback: 10s}
 allocators: {pages: {unit_size: 64KiB, shrink: off}}
 ring: {plugin: contiguous}
 shm: {ring_size: 2MiB, allowed_users: [1000, 65534]}
@@ -134,9 +135,22 @@ verbs: {min_receives: 10, max_receives: 11, sends_in_flight: 12, ack_timeout: 1s
 metrics: {listen: 127.0.0.3:9}
 )");
   for (const Settings& settings : {first, Accept(first.yaml)}) {
-    EXPECT_EQ(Fields(settings.core),
-              Fields({"null", "a: #b", 1024 * kMiB, kMiB, 2 * kMiB, 3 * kMiB, 4, 5 * kSecond,
-                      6 * kSecond, 7 * kSecond, 8 * kSecond, false}));
+    EXPECT_EQ(Fields(settings.core), Fields({"null",
+                                             "a: #b",
+                                             {core::Address::Parse("127.0.0.4:3").value()},
+                                             {},
+                                             1024 * kMiB,
+                                             kMiB,
+                                             2 * kMiB,
+                                             3 * kMiB,
+                                             4,
+                                             5 * kSecond,
+                                             6 * kSecond,
+                                             7 * kSecond,
+                                             8 * kSecond,
+                                             9 * kSecond,
+                                             10 * kSecond,
+                                             false}));
     EXPECT_EQ(settings.listen.at(1).ToString(), "[::1]:2");
     using enum core::TransportKind;
     EXPECT_EQ(settings.transports, std::vector({kTcp, kVerbs}));

@@ -80,8 +80,17 @@ std::vector<Definition> Definitions() {
      {{&Stats::peers}}},
     {"neap_reconnects_total", kCounter, "Times that a connection carried on over a new link.",
      {{&Stats::reconnects}}},
+    {"neap_path_changes_total", kCounter, "Times that a connection moved to another path or transport.",
+     {{&Stats::failovers, "failover"},
+      {&Stats::failbacks, "failback"}}, "reason"},
     {"neap_protocol_errors_total", kCounter, "Links closed because of what arrived on them.",
      {{&Stats::protocol_errors}}},
+    {"neap_key_failures_total", kCounter, "Handshakes in which the two ends proved no common key.",
+     {{&Stats::key_failures}}},
+    {"neap_handshakes_abandoned_total", kCounter, "Accepted links closed before their handshake was done, for their silence or their number.",
+     {{&Stats::handshakes_abandoned}}},
+    {"neap_descriptor_shortages_total", kCounter, "Links turned away or not made for lack of file descriptors.",
+     {{&Stats::descriptor_shortages}}},
     {"neap_links_dropped_for_memory_total", kCounter, "Links closed for lack of memory.",
      {{&Stats::links_dropped_for_memory}}},
 
@@ -113,6 +122,13 @@ std::vector<Definition> Definitions() {
      {{&Stats::pauses}}},
     {"neap_flow_refusals_total", kCounter, "Times that a sender was turned away for lack of memory.",
      {{&Stats::refusals}}},
+    {"neap_exposures", kGauge, "Ranges that are open to a peer.",
+     {{&Stats::exposures}}},
+    {"neap_cookies_refused_total", kCounter, "Reads and writes of peers that had no right to their range.",
+     {{&Stats::cookies_refused}}},
+    {"neap_transferred_bytes_total", kCounter, "Bytes of this node's completed reads and writes.",
+     {{&Stats::transferred_direct_bytes, "rdma"},
+      {&Stats::transferred_framed_bytes, "frames"}}, "by"},
   };
   // clang-format on
 }

@@ -83,6 +83,9 @@ struct TestNode {
         case EventType::kPeerDown:
           downs.push_back(seen);
           break;
+        case EventType::kPeerMoved:
+          moves.push_back(seen);
+          break;
         case EventType::kClosed:
           closed = true;
           break;
@@ -96,7 +99,7 @@ struct TestNode {
   bool keep = false;
   bool closed = false;
   std::vector<Message> kept;
-  std::vector<Seen> messages, outcomes, writables, ups, downs;
+  std::vector<Seen> messages, outcomes, writables, ups, downs, moves;
 };
 
 class Cluster {
@@ -110,6 +113,8 @@ class Cluster {
                                          "listen=\"" + host() + ":0\"",
                                          "timeouts.connect=120s",
                                          "timeouts.link=60s",
+                                         "timeouts.path=60s",
+                                         "security.allow_anyone=true",
                                          "timeouts.peer=120s",
                                          "verbs.ack_timeout=2s"};
     settings.insert(settings.end(), extra.begin(), extra.end());

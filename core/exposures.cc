@@ -1,0 +1,251 @@
+#include "core/exposures.h"
+
+#include <cstring>
+
+#include "core/connection.h"
+
+namespace neap::core {
+namespace {
+
+// An exposure's entries in two tables.
+constexpr size_t kExposureCost = 256;
+
+// The rest of a cookie is zero, and left for later releases.
+struct CookieFields {
+  uint64_t serial;
+  uint64_t secret;
+};
+
+uint64_t SerialOf(const neap_cookie& cookie) {
+  CookieFields fields{};
+  std::memcpy(&fields, cookie.bytes, sizeof fields);
+  return fields.serial;
+}
+
+bool Allows(const Exposure& exposure, bool write, uint64_t offset, size_t size) {
+  return (exposure.flags & (write ? NEAP_EXPOSE_WRITE : NEAP_EXPOSE_READ)) != 0 && !exposure.used &&
+         offset <= exposure.range.size && size <= exposure.range.size - offset;
+}
+
+}  // namespace
+
+neap_status Exposures::Expose(Segment range, uint32_t flags, neap_cookie& cookie) {
+  Memory& memory = context_.memory;
+  if (kExposureCost > memory.budget().Room(memory.send_account())) return NEAP_NO_MEMORY;
+  const CookieFields fields{next_serial_++, context_.random()};
+  cookie = {};
+  std::memcpy(cookie.bytes, &fields, sizeof fields);
+
+  Exposure& exposure = exposures_[fields.serial] = {&connection_, cookie, range, flags};
+  exposure.indexed = context_.exposures.emplace(range.data, &exposure);
+  memory.budget().Charge(memory.send_account(), kExposureCost);
+  context_.stats.exposures.Set(context_.exposures.size());
+  return NEAP_OK;
+}
+
+Exposure* Exposures::Find(const neap_cookie& cookie) {
+  const auto found = exposures_.find(SerialOf(cookie));
+  const bool same =
+      found != exposures_.end() && std::ranges::equal(found->second.cookie.bytes, cookie.bytes);
+  return same ? &found->second : nullptr;
+}
+
+bool Exposures::Revoke(const neap_cookie& cookie) {
+  Exposure* exposure = Find(cookie);
+  if (exposure == nullptr) return false;
+  if (!Remove(*exposure)) connection_.DropLink("a range was revoked while it was being sent");
+  return true;
+}
+
+// False if the link is in the middle of the service's bytes, and so has to be dropped.
+bool Exposures::Detach(Service& service) {
+  service.exposure = nullptr;
+  service.streaming = false;
+  Body* body = std::exchange(service.body, nullptr);
+  if (body == nullptr) return true;
+  const bool free = body->references == 1;
+  context_.memory.Unref(body);
+  return free;
+}
+
+// False likewise.
+bool Exposures::Remove(Exposure& exposure) {
+  bool free = true;
+  for (const std::unique_ptr<Service>& service : services_) {
+    if (!service || service->exposure != &exposure) continue;
+    free &= Detach(*service);
+    if (!service->written()) Owe(*service, service->touched ? Reply::kRevoked : Reply::kDenied);
+  }
+  const uint64_t serial = SerialOf(exposure.cookie);
+  if (DirectAccess* direct = connection_.direct()) direct->Withdraw(serial);
+  context_.exposures.erase(exposure.indexed);
+  exposures_.erase(serial);
+  context_.memory.budget().Refund(context_.memory.send_account(), kExposureCost);
+  context_.stats.exposures.Set(context_.exposures.size());
+  context_.active = true;
+  return free;
+}
+
+void Exposures::Stop() {
+  for (std::unique_ptr<Service>& service : services_) {
+    if (service) NEAP_ASSERT(Detach(*service));
+    service.reset();
+  }
+  service_count_ = 0;
+  while (!exposures_.empty()) NEAP_ASSERT(Remove(exposures_.begin()->second));
+}
+
+// Null if there is no memory, and then the cookie is not used up.
+std::unique_ptr<Exposures::Service> Exposures::Admit(const FrameHeader& header,
+                                                     const AskPayload& ask) {
+  Memory& memory = context_.memory;
+  std::unique_ptr<Service> service = memory.New<Service>();
+  if (!service) return nullptr;
+  service->write = (header.flags & kOfWrite) != 0;
+  service->size = header.size;
+  service->offset = ask.offset;
+
+  Exposure* exposure = Find(ask.cookie);
+  if (exposure == nullptr || !Allows(*exposure, service->write, ask.offset, header.size)) {
+    context_.stats.cookies_refused.Add();
+    service->reply = Reply::kDenied;
+    return service;
+  }
+  if (connection_.closing()) {
+    service->reply = Reply::kClosing;
+    return service;
+  }
+  if (Memory::BorrowedCost(0, 1) > memory.budget().Room(memory.link_account())) return nullptr;
+  const Segment bytes{static_cast<const std::byte*>(exposure->range.data) + ask.offset,
+                      header.size};
+  service->body = memory.NewBorrowedBody(memory.link_account(), 0, {&bytes, 1});
+  if (service->body == nullptr) return nullptr;
+  service->exposure = exposure;
+  exposure->used = (exposure->flags & NEAP_EXPOSE_ONCE) != 0;
+  return service;
+}
+
+void Exposures::OnAsk(const FrameHeader& header, const AskPayload& ask) {
+  if (header.sequence - finished_ >= kMaxTransfers || header.size > NEAP_MAX_TRANSFER ||
+      header.count >= header.size) {
+    connection_.OnViolation("it asks for too many transfers, or for one of an impossible size");
+    return;
+  }
+  std::unique_ptr<Service>& slot = SlotOf(header.sequence);
+  if (!slot) {
+    slot = Admit(header, ask);
+    if (!slot) {
+      connection_.DropLinkForMemory("a transfer");
+      return;
+    }
+    ++service_count_;
+  }
+  Service& service = *slot;
+  if (service.size != header.size || service.write != ((header.flags & kOfWrite) != 0)) {
+    connection_.OnViolation("it asks for a transfer again, but differently");
+  } else if (service.written()) {
+    Owe(service, Reply::kFrames);
+  } else if (service.exposure == nullptr) {
+    Owe(service, service.reply);
+  } else if ((header.flags & kKeyWanted) != 0 && OfferKey(service)) {
+    Owe(service, Reply::kKey);
+  } else if (!service.write) {
+    service.done = header.count;
+    service.touched = service.streaming = true;
+    connection_.RequestFlush();
+  } else if ((header.flags & kReplyWanted) != 0) {
+    Owe(service, Reply::kFrames);
+  }
+}
+
+bool Exposures::OfferKey(Service& service) {
+  DirectAccess* direct = connection_.direct();
+  if (direct == nullptr) return false;
+  const Exposure& exposure = *service.exposure;
+  const std::optional<RemoteKey> key =
+      direct->Grant(SerialOf(exposure.cookie), exposure.range, exposure.flags);
+  if (!key) return false;
+  service.key = {key->address + service.offset, key->key};
+  service.touched = true;
+  return true;
+}
+
+void Exposures::Owe(Service& service, Reply reply) {
+  service.reply = reply;
+  service.owed = true;
+  connection_.RequestFlush();
+}
+
+void Exposures::OnFinish(uint64_t end) {
+  bool free = true;
+  for (uint64_t id = finished_; id < end && id - finished_ < kMaxTransfers; ++id) {
+    const std::unique_ptr<Service> service = std::move(SlotOf(id));
+    if (!service) continue;
+    --service_count_;
+    Exposure* exposure = service->exposure;
+    free &= Detach(*service);
+    if (exposure != nullptr && exposure->used) free &= Remove(*exposure);
+  }
+  finished_ = std::max(finished_, end);
+  if (!free) connection_.DropLink("a read was given up while it was being sent");
+}
+
+Body* Exposures::Target(const FrameHeader& header) {
+  Service* service = FindService(header.sequence);
+  if (service == nullptr || !service->write || service->body == nullptr ||
+      header.size != service->done || header.length > service->size - service->done) {
+    return nullptr;
+  }
+  service->touched = true;
+  return service->body;
+}
+
+void Exposures::OnPlaced(const FrameHeader& header) {
+  Service& service = *FindService(header.sequence);
+  service.done += header.length;
+  if (service.written()) Owe(service, Reply::kFrames);
+}
+
+void Exposures::OnNewLink() {
+  for (const std::unique_ptr<Service>& service : services_) {
+    if (service) service->owed = service->streaming = false;
+  }
+}
+
+bool Exposures::BuildAnswers(FrameBuilder& builder) {
+  for (uint64_t id = finished_; service_count_ != 0 && id - finished_ < kMaxTransfers; ++id) {
+    const Service* service = SlotOf(id).get();
+    if (service == nullptr || !service->owed) continue;
+    if (!builder.HasRoom()) return false;
+    builder.Open().one_sided = true;
+    if (service->reply == Reply::kKey) builder.Append(service->key);
+    builder.Finish({.type = FrameType::kAnswer,
+                    .sequence = id,
+                    .count = service->write ? service->done : 0,
+                    .detail = static_cast<uint16_t>(service->reply)});
+  }
+  return true;
+}
+
+bool Exposures::BuildData(FrameBuilder& builder) {
+  for (uint64_t id = finished_; service_count_ != 0 && id - finished_ < kMaxTransfers; ++id) {
+    const Service* service = SlotOf(id).get();
+    if (service != nullptr && service->streaming &&
+        !builder.AddTransferFragments(id, kOfRead, *service->body, service->done)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Exposures::OnTaken(const FrameHeader& header) {
+  Service& service = *FindService(header.sequence);
+  if (header.type == FrameType::kAnswer) {
+    service.owed = false;
+  } else {
+    service.done += header.length;
+    service.streaming = service.done != service.size;
+  }
+}
+
+}  // namespace neap::core

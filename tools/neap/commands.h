@@ -57,6 +57,7 @@ struct PerfOptions {
   double linger_seconds = 0;
   bool verify = false;
   bool borrow = false;
+  bool urgent_pings = false;
   bool spin = false;
   bool json = false;
 };

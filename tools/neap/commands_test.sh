@@ -21,6 +21,8 @@ test_usage() {
   refused 2 --count perf 127.0.0.1:0 --count 0
   refused 2 --count perf 127.0.0.1:0 --count -1
   refused 2 --size perf 127.0.0.1:0 --size -1
+  refused 2 --size perf 127.0.0.1:0 --mode read --size 0
+  refused 2 --size perf 127.0.0.1:0 --mode write --size 2GiB
   refused 2 --linger perf 127.0.0.1:0 --linger nan
 }
 
@@ -170,6 +172,22 @@ test_a_burst_beyond_the_budget_waits() {
   metric_is neap_memory_budget_bytes -eq $((64 * mib)) || fail "the budget is not the profile's"
   metric_is neap_memory_peak_bytes -ge $((24 * mib)) || fail "the server kept too little"
   metric_is neap_memory_peak_bytes -le $((64 * mib)) || fail "the server passed its budget"
+}
+
+test_urgent_pings_share_the_connection() {
+  serve --set 'transports=[tcp]' "${small[@]}"
+  local mode
+  for mode in stream read write; do
+    expect 0 perf "$address" --mode "$mode" --size 16MiB --count 4 --borrow --urgent-pings \
+      --verify --json --set 'transports=[tcp]' "${small[@]}"
+    intact 4
+    result urgent_pings -ge 1
+    result urgent_p50_us -gt 0
+    has "$out" urgent_p99_us
+  done
+  expect 0 perf "$address" --count 1000 --peers 3 --urgent-pings --json --set 'transports=[tcp]'
+  result delivered -eq 3000
+  result urgent_pings -ge 3
 }
 
 test_sigterm_tells_a_busy_client() {

@@ -11,7 +11,8 @@ through_proxy() {
   cat "$out"
   intact "$2"
   has "$out" '"transport": "tcp"'
-  result resent -gt 0
+  # Only datagrams are counted as resent, and a transfer's is seldom under way.
+  [[ $* =~ read|write ]] || result resent -gt 0
   stop "$pid"
   cuts=$(sed -n 's/^cuts: //p' "$scratch/proxy")
   echo "$cuts cuts"
@@ -24,5 +25,13 @@ test_a_million_small_messages() { through_proxy 800000 1000000 --size 64; }
 test_fragmented_messages() { through_proxy 1000000 500 --size 200000 --borrow; }
 
 test_both_directions() { through_proxy 20000 1000 --size 1000 --mode latency; }
+
+test_reads() { through_proxy 1000000 500 --size 200000 --mode read; }
+
+test_writes() { through_proxy 1000000 500 --size 200000 --mode write; }
+
+test_small_reads() { through_proxy 20000 2000 --size 1000 --mode read; }
+
+test_small_writes() { through_proxy 20000 2000 --size 1000 --mode write; }
 
 run_tests

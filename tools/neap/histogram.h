@@ -18,6 +18,8 @@ class Histogram {
     ++total_;
   }
 
+  uint64_t total() const { return total_; }
+
   // The smallest value that at least this share of the values do not exceed; 0 if there are none.
   uint64_t Quantile(double share) const {
     const auto rank = static_cast<uint64_t>(std::ceil(share * static_cast<double>(total_)));

@@ -95,16 +95,19 @@ void AddPerf(CommandLine& line, PerfOptions& options) {
             const auto index = std::find(modes.begin(), modes.end(), name) - modes.begin();
             options.mode = static_cast<perf::Mode>(index);
           },
-          "The default is stream; in a burst the server keeps the messages")
+          "The default is stream; in a burst the server keeps the messages; read and write are "
+          "one-sided")
       ->type_name("MODE")
       ->check(CLI::IsMember(modes));
   AddSize(perf, options.size);
-  AddCount(perf, "--count", options.count, 1, kMaxCount, "Messages from each peer");
+  AddCount(perf, "--count", options.count, 1, kMaxCount, "Messages or transfers from each peer");
   AddCount(perf, "--warmup", options.warmup, 0, kMaxCount, "Unmeasured messages before those");
   AddCount(perf, "--peers", options.peers, 1, kMaxPeers, "Client nodes, all on one thread");
   AddSeconds(perf, "--linger", options.linger_seconds, "Stay connected after printing the result");
   perf.add_flag("--verify", options.verify, "Check every byte and every message's number");
   perf.add_flag("--borrow", options.borrow, "Lend the payloads instead of having them copied");
+  perf.add_flag("--urgent-pings", options.urgent_pings,
+                "Meanwhile, time urgent round trips on the same connections");
   perf.add_flag("--spin", options.spin, "Poll without sleeping");
   perf.add_flag("--json", options.json, "Print one line of JSON");
 }

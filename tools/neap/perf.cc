@@ -117,12 +117,10 @@ Client::Tally Sum(const std::deque<Client>& clients) {
   Client::Tally sum;
   for (const Client& client : clients) {
     const Client::Tally& tally = client.tally();
-    if (sum.transport.find(tally.transport) == std::string::npos) {
-      sum.transport += (sum.transport.empty() ? "" : "+") + tally.transport;
-    }
     sum.sent += tally.sent;
     sum.delivered += tally.delivered;
     sum.reconnects += tally.reconnects;
+    sum.moves += tally.moves;
     sum.resent += tally.resent;
     sum.faults += tally.faults;
   }
@@ -154,7 +152,7 @@ class Report {
     if (json_) {
       text_ += (text_.empty() ? "\"" : ", \"") + name + "\": " + value;
     } else {
-      name.resize(12, ' ');
+      name.resize(15, ' ');
       text_ += name + value + "\n";
     }
   }
@@ -168,7 +166,10 @@ void PrintReport(const perf::Run& run, const Client::Tally& tally, double second
   const double rate = static_cast<double>(tally.delivered) / seconds;
   Report report(options.json);
   report.AddWord("mode", perf::kModeNames.at(static_cast<size_t>(options.mode)));
-  report.AddWord("transport", tally.transport);
+  std::string transports;
+  for (const std::string& name : run.transports)
+    transports += (transports.empty() ? "" : "+") + name;
+  report.AddWord("transport", transports);
   report.AddCount("size", options.size);
   report.AddCount("peers", options.peers);
   report.AddCount("sent", tally.sent);
@@ -183,7 +184,16 @@ void PrintReport(const perf::Run& run, const Client::Tally& tally, double second
       report.AddReal(name, static_cast<double>(run.round_trips.Quantile(share)) / 2000, 3);
     }
   }
+  if (options.urgent_pings) {
+    const perf::Histogram& pings = run.urgent_round_trips;
+    report.AddCount("urgent_pings", pings.total());
+    for (const auto& [name, share] :
+         {std::pair("urgent_p50_us", 0.5), {"urgent_p99_us", 0.99}, {"urgent_max_us", 1.0}}) {
+      report.AddReal(name, static_cast<double>(pings.Quantile(share)) / 1000, 3);
+    }
+  }
   report.AddCount("reconnects", tally.reconnects);
+  report.AddCount("moves", tally.moves);
   report.AddCount("resent", tally.resent);
   if (options.verify) {
     report.AddCount("lost", tally.faults.lost);
@@ -197,13 +207,17 @@ void PrintReport(const perf::Run& run, const Client::Tally& tally, double second
 }  // namespace
 
 int Perf(const Profile& profile, const PerfOptions& options) {
+  const bool one_sided = perf::IsOneSided(options.mode);
+  if (one_sided && (options.size == 0 || options.size > NEAP_MAX_TRANSFER)) {
+    throw UsageError("--size: a read or a write moves 1 byte to 1GiB");
+  }
   RaiseDescriptorLimit();
   std::random_device random;
   perf::Run run{.options = options, .id = uint64_t{random()} << 32 | random()};
   run.options.address = ResolveAddress(options.address);
   Fleet fleet(profile, run);
   // Only now that the ports are bound is the size known to be within the profile's limit.
-  run.pattern = perf::Pattern(options.size);
+  if (!one_sided) run.pattern = perf::Pattern(options.size);
 
   Client::Tally tally;
   try {

@@ -11,6 +11,10 @@ namespace {
 constexpr uint64_t kBatchBytes = 512 * 1024;
 constexpr uint64_t kBatchCount = 2048;
 
+uint64_t LargestMessage(const cli::PerfOptions& options) {
+  return std::max<uint64_t>(IsOneSided(options.mode) ? 0 : options.size, kMaxControlPayload);
+}
+
 }  // namespace
 
 Client::Client(const Profile& profile, Run& run, uint64_t index)
@@ -19,10 +23,12 @@ Client::Client(const Profile& profile, Run& run, uint64_t index)
       seed_(Stamp::Of(run.id, index).check),
       batch_size_(std::min(kBatchBytes / (options_.size + 1) + 1, kBatchCount)),
       node_(cli::OpenNode(profile)),
-      port_(node_.Bind(0, {.max_message_size = std::max<uint64_t>(options_.size, 1)}).value()) {
+      port_(node_.Bind(0, {.max_message_size = LargestMessage(options_)}).value()) {
   if (options_.verify && options_.mode == Mode::kLatency) {
     echo_verifier_.emplace(run.pattern, seed_, options_.size, options_.warmup + options_.count);
   }
+  if (IsOneSided(options_.mode)) borrower_.emplace(options_, run.pattern, seed_, port_);
+  if (options_.urgent_pings) pings_.emplace(node_, run.urgent_round_trips);
 }
 
 void Client::Begin(Phase phase) {
@@ -31,50 +37,77 @@ void Client::Begin(Phase phase) {
   switch (phase) {
     case Phase::kStart:
       peer_ = node_.Connect(options_.address).value();
-      control_due_ = true;
+      due_ = Control::Type::kStart;
       break;
     case Phase::kWarmUp:
     case Phase::kMeasure:
       goal_ = sent_ + (phase == Phase::kWarmUp ? options_.warmup : options_.count);
       allowed_ = options_.mode == Mode::kLatency ? sent_ + 1 : goal_;
+      if (borrower_) AdvanceTransfers();
+      if (borrower_ && !borrower_->is_open()) due_ = Control::Type::kBorrow;
+      NoteTransport();
       break;
     case Phase::kFinish:
       tally_.sent = sent_ - options_.warmup;
-      // An echo proves delivery, and may overtake the ack. One of the acks is for kStart.
-      tally_.delivered =
-          (options_.mode == Mode::kLatency ? echoes_ : node_.stats().messages_acknowledged - 1) -
-          options_.warmup;
-      control_due_ = true;
+      // An echo proves delivery, and may overtake the ack.
+      tally_.delivered = options_.mode == Mode::kLatency ? echoes_ : acknowledged_;
+      if (borrower_) tally_.delivered = borrower_->delivered();
+      tally_.delivered -= options_.warmup;
+      if (borrower_) borrower_->Close();
+      due_ = Control::Type::kFinish;
       break;
     case Phase::kLinger:
       break;
     case Phase::kClose:
       allowed_ = sent_;
-      control_due_ = false;
+      due_.reset();
       node_.StartClose(cli::kCloseTimeout);
       break;
   }
 }
 
 void Client::Step(Duration timeout) {
-  const Batch batch = node_.Poll(timeout);
+  const bool pinging = pings_ && phase_ == Phase::kMeasure && !done_;
+  const Batch batch = node_.Poll(pinging ? pings_->Limit(timeout) : timeout);
   if (!batch.status().ok()) throw Error(batch.status().code(), batch.status().text());
-  for (const Event& event : batch) {
-    if (phase_ >= Phase::kLinger) {
-      // The result is out, so the server may go.
-      done_ |=
-          event.type() == (phase_ == Phase::kClose ? EventType::kClosed : EventType::kPeerDown);
-    } else if (event.type() == EventType::kMessage) {
-      Control::IsIn(event) ? OnControl(Control::From(event)) : OnEcho(event);
-    } else if (event.type() == EventType::kOutcome) {
-      OnOutcome(event);
-    } else if (event.type() == EventType::kWritable) {
-      blocked_ = false;
-    } else if (event.type() == EventType::kPeerDown && (phase_ != Phase::kFinish || !done_)) {
-      throw cli::PeerDownError(options_.address, event);
-    }
+  for (const Event& event : batch) OnEvent(event);
+  if (pinging && !done_) pings_->SendIfDue(peer_);
+  if (!can_send()) return;
+  if (due_) {
+    SendControl(*due_);
+  } else {
+    borrower_ ? Transfer() : Send();
   }
-  if (can_send()) control_due_ ? SendControl() : Send();
+}
+
+void Client::OnEvent(const Event& event) {
+  if (phase_ >= Phase::kLinger) {
+    // The result is out, so the server may go.
+    done_ |= event.type() == (phase_ == Phase::kClose ? EventType::kClosed : EventType::kPeerDown);
+  } else if (event.type() == EventType::kMessage) {
+    if (pings_ && pings_->Owns(event)) {
+      pings_->OnReply();
+    } else {
+      Control::IsIn(event) ? OnControl(event) : OnEcho(event);
+    }
+  } else if (event.type() == EventType::kOutcome) {
+    OnOutcome(event);
+  } else if (event.type() == EventType::kWritable) {
+    blocked_ = false;
+  } else if (event.type() == EventType::kPeerMoved) {
+    ++tally_.moves;
+    if (!done_) NoteTransport();
+  } else if (event.type() == EventType::kPeerDown && (phase_ != Phase::kFinish || !done_)) {
+    throw cli::PeerDownError(options_.address, event);
+  }
+}
+
+void Client::NoteTransport() {
+  if (phase_ != Phase::kMeasure) return;
+  const std::string name = node_.Info(peer_).value_or(neap_peer_info{}).transport;
+  if (!name.empty() && std::ranges::count(run_.transports, name) == 0) {
+    run_.transports.push_back(name);
+  }
 }
 
 void Client::Send() {
@@ -102,9 +135,24 @@ void Client::Send() {
   sent_ = number;
 }
 
-void Client::SendControl() {
+void Client::Transfer() {
+  while (sent_ < allowed_ && Accepted(borrower_.value().Start(sent_))) ++sent_;
+}
+
+void Client::AdvanceTransfers() {
+  const Borrower& borrower = borrower_.value();
+  allowed_ = std::min(goal_, borrower.allowed());
+  if (borrower.finished() < goal_ || done_) return;
+  if (options_.peers == 1) {
+    done_ = true;
+  } else {
+    due_ = Control::Type::kReturn;  // Others of this run may be waiting for the memory.
+  }
+}
+
+void Client::SendControl(Control::Type type) {
   const Control control{
-      .type = phase_ == Phase::kStart ? Control::Type::kStart : Control::Type::kFinish,
+      .type = type,
       .mode = options_.mode,
       .verify = static_cast<uint8_t>(options_.verify),
       .run = run_.id,
@@ -113,8 +161,14 @@ void Client::SendControl() {
       .size = options_.size,
       .warmup = options_.warmup,
       .count = options_.count,
+      .position = sent_,
   };
-  control_due_ = !Accepted(port_.Send(peer_, kPort, Bytes(), {.header = BytesOf(control)}));
+  if (!Accepted(port_.Send(peer_, kPort, Bytes(), {.header = BytesOf(control)}))) return;
+  due_.reset();
+  if (type == Control::Type::kReturn) {
+    borrower_.value().Close();
+    done_ = true;
+  }
 }
 
 // When the connection has ended, PEER_DOWN follows and says more.
@@ -143,22 +197,38 @@ void Client::OnEcho(const Event& echo) {
   sent_at_ = done_ ? cli::Clock::time_point() : now;
 }
 
-void Client::OnControl(const Control& reply) {
+void Client::OnControl(const Event& message) {
+  const Control reply = Control::From(message);
   if (reply.version != kVersion) {
     throw Error(NEAP_INCOMPATIBLE, options_.address + " speaks version " +
                                        std::to_string(reply.version) + " of perf, and this is " +
                                        std::to_string(kVersion) + "; use one release at both ends");
   }
-  if (phase_ == Phase::kStart && reply.type == Control::Type::kReady) done_ = true;
-  if (phase_ != Phase::kFinish || reply.type != Control::Type::kResult) return;
-
-  if (!options_.verify && reply.received != sent_) {
-    throw Error(NEAP_INTERNAL, "sent " + std::to_string(sent_) + " messages, but the server saw " +
-                                   std::to_string(reply.received) + "; run again with --verify");
+  if (phase_ == Phase::kStart && reply.type == Control::Type::kReady) {
+    // A lone node borrows before the clock starts. Several might wait for each other's loans.
+    done_ = !borrower_ || options_.peers > 1;
+    if (!done_) due_ = Control::Type::kBorrow;
+  } else if (phase_ == Phase::kFinish && reply.type == Control::Type::kResult) {
+    OnResult(reply);
+  } else if (reply.type == Control::Type::kRefused) {
+    throw Error(NEAP_NO_MEMORY, options_.address + " refuses: " + message.ToString());
+  } else if (borrower_ && reply.type == Control::Type::kLent) {
+    borrower_->Open(node_, message);
+    AdvanceTransfers();
+  } else if (borrower_ && reply.type == Control::Type::kChecked && phase_ != Phase::kFinish) {
+    borrower_->OnChecked(reply.position);
+    AdvanceTransfers();
   }
-  tally_.faults += reply.faults;
+}
+
+void Client::OnResult(const Control& result) {
+  if (!options_.verify && !borrower_ && result.position != sent_) {
+    throw Error(NEAP_INTERNAL, "sent " + std::to_string(sent_) + " messages, but the server saw " +
+                                   std::to_string(result.position) + "; run again with --verify");
+  }
+  tally_.faults += result.faults;
   if (echo_verifier_) tally_.faults += echo_verifier_->faults();
-  tally_.transport = node_.Info(peer_).value_or(neap_peer_info{}).transport;
+  if (borrower_) tally_.faults += borrower_->faults();
   tally_.reconnects = node_.stats().reconnects;
   tally_.resent = node_.stats().messages_resent;
   done_ = true;
@@ -166,15 +236,22 @@ void Client::OnControl(const Control& reply) {
 
 void Client::OnOutcome(const Event& outcome) {
   if (outcome.outcome() == Outcome::kDelivered) {
-    const bool sending = phase_ == Phase::kWarmUp || phase_ == Phase::kMeasure;
-    if (sending && options_.mode != Mode::kLatency && outcome.tag() == goal_) done_ = true;
+    if (borrower_) {
+      borrower_->OnDelivered(outcome.tag() - 1);
+      AdvanceTransfers();
+    } else if (options_.mode != Mode::kLatency && outcome.tag() == goal_) {
+      // Any message before it that was not delivered has had an outcome that says so.
+      acknowledged_ = goal_;
+      done_ = true;
+    }
   } else if (outcome.cause().error_class() != NEAP_CLASS_RECONNECT) {
     throw SendError(outcome.cause());
   }
 }
 
 Error Client::SendError(Status status) const {
-  std::string text = "cannot send to " + options_.address + ": " + status.text();
+  const char* action = options_.mode == Mode::kRead ? "cannot read from " : "cannot send to ";
+  std::string text = action + options_.address + ": " + status.text();
   if (status.code() == NEAP_NO_SUCH_PORT) {
     text += " (port " + std::to_string(kPort) + "; perf needs `neap serve` at the other end)";
   }

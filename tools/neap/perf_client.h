@@ -4,11 +4,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "neap.hpp"
+#include "tools/neap/borrower.h"
 #include "tools/neap/commands.h"
 #include "tools/neap/histogram.h"
 #include "tools/neap/protocol.h"
+#include "tools/neap/urgent_pings.h"
 #include "tools/neap/verify.h"
 
 namespace neap::perf {
@@ -18,7 +21,10 @@ struct Run {
   cli::PerfOptions options;  // With a numeric address.
   uint64_t id = 0;
   Pattern pattern{0};
-  Histogram round_trips;  // In nanoseconds.
+  // In nanoseconds.
+  Histogram round_trips;
+  Histogram urgent_round_trips;
+  std::vector<std::string> transports;  // That carried measured traffic, in the order of first use.
 };
 
 // One node of `neap perf`. Begin a phase, and call Step() until it is done. Failures throw.
@@ -30,10 +36,10 @@ class Client {
 
   // What became of the measured messages.
   struct Tally {
-    std::string transport;
     uint64_t sent = 0;
     uint64_t delivered = 0;
     uint64_t reconnects = 0;
+    uint64_t moves = 0;
     uint64_t resent = 0;
     Faults faults;
   };
@@ -44,19 +50,27 @@ class Client {
   // Polls once, and then sends a batch if it can.
   void Step(Duration timeout);
 
-  bool done() const { return done_; }
+  // The last ping counts too, since it may be the slowest.
+  bool done() const {
+    return done_ && !(phase_ == Phase::kMeasure && pings_ && pings_->awaiting());
+  }
   // Whether a step has work even without an event.
-  bool can_send() const { return !blocked_ && (control_due_ || sent_ < allowed_); }
+  bool can_send() const { return !blocked_ && (due_ || sent_ < allowed_); }
 
   Node& node() { return node_; }
   const Tally& tally() const { return tally_; }  // After kFinish.
 
  private:
+  void OnEvent(const Event& event);
   void Send();
-  void SendControl();
+  void Transfer();
+  void AdvanceTransfers();
+  void SendControl(Control::Type type);
+  void NoteTransport();
   bool Accepted(Status status);
   void OnEcho(const Event& echo);
-  void OnControl(const Control& reply);
+  void OnControl(const Event& message);
+  void OnResult(const Control& result);
   void OnOutcome(const Event& outcome);
   Error SendError(Status status) const;
 
@@ -71,16 +85,19 @@ class Client {
   Phase phase_ = Phase::kStart;
   bool done_ = false;
   bool blocked_ = false;
-  bool control_due_ = false;
+  std::optional<Control::Type> due_;
 
   // Counts of messages, those of the warm-up included.
   uint64_t sent_ = 0;
   uint64_t allowed_ = 0;  // In latency mode, one more than have come back.
   uint64_t goal_ = 0;     // Ends the phase.
   uint64_t echoes_ = 0;
+  uint64_t acknowledged_ = 0;  // Of a stream or a burst.
 
   cli::Clock::time_point sent_at_;
   std::optional<Verifier> echo_verifier_;
+  std::optional<Borrower> borrower_;
+  std::optional<UrgentPings> pings_;
   Tally tally_;
 };
 

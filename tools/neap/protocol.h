@@ -1,7 +1,11 @@
 // What `neap perf` and `neap serve` say to each other.
 //
 // Each client node sends kStart, its messages, and kFinish. All go to one port, so they stay in
-// order. A control message is a header alone, and is told from the others by its size.
+// order. A control message is told from the others by the size of its header.
+//
+// To read or write, a client sends kBorrow and waits for kLent or kRefused; the loan ends with
+// kReturn or kFinish. A verified transfer has its Stamp attached, which the server answers with
+// kChecked once the slot may be used again.
 #ifndef NEAP_TOOLS_NEAP_PROTOCOL_H_
 #define NEAP_TOOLS_NEAP_PROTOCOL_H_
 
@@ -17,14 +21,27 @@
 namespace neap::perf {
 
 inline constexpr uint16_t kPort = 18700;
-inline constexpr uint32_t kVersion = 1;
+inline constexpr uint32_t kVersion = 2;
+inline constexpr size_t kMaxControlPayload = 256;
 
-enum class Mode : uint8_t { kLatency, kStream, kBurst };
-inline constexpr std::array kModeNames = {"latency", "stream", "burst"};
+enum class Mode : uint8_t { kLatency, kStream, kBurst, kRead, kWrite };
+inline constexpr std::array kModeNames = {"latency", "stream", "burst", "read", "write"};
+
+constexpr bool IsOneSided(Mode mode) { return mode == Mode::kRead || mode == Mode::kWrite; }
 
 // Its size and its first two fields are the same in every version.
 struct Control {
-  enum class Type : uint16_t { kStart, kReady, kFinish, kResult };
+  enum class Type : uint16_t {
+    kStart,
+    kReady,
+    kFinish,
+    kResult,
+    kBorrow,
+    kLent,     // The payload is the cookie.
+    kRefused,  // The payload is the reason.
+    kChecked,
+    kReturn,
+  };
 
   static bool IsIn(const Event& message) { return message.header().size() == sizeof(Control); }
   static Control From(const Event& message) {
@@ -36,7 +53,7 @@ struct Control {
   uint32_t version = kVersion;
   Type type = Type::kStart;
 
-  // Of kStart.
+  // Of kStart and kBorrow.
   Mode mode = Mode::kStream;
   uint8_t verify = 0;
   uint64_t run = 0;    // Random, and shared by the nodes of one command.
@@ -46,9 +63,9 @@ struct Control {
   uint64_t warmup = 0;
   uint64_t count = 0;  // After the warm-up.
 
-  // Of kResult.
-  uint64_t received = 0;
-  Faults faults;
+  // Of kResult: messages received. Of kBorrow and kChecked: the number of the next transfer.
+  uint64_t position = 0;
+  Faults faults;  // Of kResult.
 };
 
 static_assert(std::endian::native == std::endian::little);

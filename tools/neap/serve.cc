@@ -3,11 +3,13 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "tools/neap/cli.h"
 #include "tools/neap/commands.h"
+#include "tools/neap/lender.h"
 #include "tools/neap/protocol.h"
 #include "tools/neap/verify.h"
 
@@ -18,7 +20,7 @@ using perf::Control;
 using perf::Mode;
 
 constexpr Duration kHoldTime = std::chrono::seconds(1);
-// No event says that memory is full, so a burst looks this often.
+// No event says that memory is full or free again, so bursts and loans look this often.
 constexpr Duration kCongestionCheck = std::chrono::milliseconds(20);
 
 // The messages kept for one run in burst mode.
@@ -34,6 +36,11 @@ struct Burst {
   bool freed = false;
 };
 
+struct Answer {
+  Control control;
+  std::string payload;
+};
+
 // One client node, from its kStart until it goes down.
 struct Session {
   Control start;
@@ -42,8 +49,9 @@ struct Session {
   std::unique_ptr<perf::Verifier> verifier;
   Burst* burst = nullptr;
 
-  // A client waits for each answer, so at most one of these is waiting for room.
-  std::unique_ptr<Control> blocked_reply;
+  // A client waits for each answer, and a kChecked stands for those before it. So only the latest
+  // has to wait for room.
+  std::unique_ptr<Answer> blocked_reply;
   Message blocked_echo;
 };
 
@@ -56,7 +64,8 @@ class Server {
                   .value()) {}
 
   void Step(bool spin) {
-    const Duration timeout = bursts_.empty() ? kForever : TendBursts();
+    Duration timeout = bursts_.empty() ? kForever : TendBursts();
+    if (lender_.has_waiters()) timeout = kCongestionCheck;
     const Batch batch = node_.Poll(spin ? Duration::zero() : timeout);
     if (!batch.status().ok()) throw Error(batch.status().code(), batch.status().text());
     for (const Event& event : batch) {
@@ -68,6 +77,7 @@ class Server {
         EndSession(event.peer());
       }
     }
+    if (lender_.has_waiters()) Lend();
   }
 
  private:
@@ -86,6 +96,13 @@ class Server {
     Session* session = Find(message.peer());
     if (session == nullptr) return;
     ++session->received;
+    if (session->verifier && perf::IsOneSided(session->start.mode)) {
+      if (const std::optional<uint64_t> number = lender_.Check(message, *session->verifier)) {
+        Reply(message.peer(), *session,
+              {{.type = Control::Type::kChecked, .position = *number + 1}});
+      }
+      return;
+    }
     if (session->verifier) session->verifier->Check(message.header(), message.payload());
     if (session->start.mode == Mode::kLatency) {
       if (!Echo(message)) KeepEcho(*session, message);
@@ -96,20 +113,36 @@ class Server {
 
   void OnControl(const Event& message) {
     const Control request = Control::From(message);
-    Control reply{.type = Control::Type::kReady};  // Its version tells a stranger that we differ.
+    const Peer peer = message.peer();
     if (request.version != perf::kVersion || request.type == Control::Type::kStart) {
       StartSession(message, request.version == perf::kVersion ? request : Control());
+      // Its version tells a stranger that we differ.
+      Reply(peer, sessions_.at(peer), {{.type = Control::Type::kReady}});
+      return;
     }
-    Session* session = Find(message.peer());
+    Session* session = Find(peer);
     if (session == nullptr) return;
-    if (request.type == Control::Type::kFinish) {
-      reply.type = Control::Type::kResult;
-      reply.received = session->received;
-      if (session->verifier) reply.faults = session->verifier->faults();
+    if (request.type == Control::Type::kBorrow) {
+      lender_.Ask(peer, request);
+    } else if (request.type == Control::Type::kReturn) {
+      lender_.TakeBack(peer);
+    } else if (request.type == Control::Type::kFinish) {
+      lender_.TakeBack(peer);
+      Control result{.type = Control::Type::kResult, .position = session->received};
+      if (session->verifier) result.faults = session->verifier->faults();
+      Reply(peer, *session, {result});
     }
-    if (!Reply(message.peer(), *session, reply)) {
-      session->blocked_reply = std::make_unique<Control>(reply);
+  }
+
+  void Lend() {
+    for (const auto& [peer, type, payload] : lender_.Lend()) {
+      Reply(peer, sessions_.at(peer), {{.type = type}, payload});
     }
+  }
+
+  void Reply(Peer peer, Session& session, const Answer& answer) {
+    session.blocked_reply =
+        TryReply(peer, session, answer) ? nullptr : std::make_unique<Answer>(answer);
   }
 
   void StartSession(const Event& message, const Control& start) {
@@ -136,6 +169,7 @@ class Server {
       burst->StartHolding();
       --burst->sessions;
     }
+    lender_.TakeBack(peer);
     sessions_.erase(peer);
     last_peer_ = Peer{};
     last_session_ = nullptr;
@@ -145,7 +179,7 @@ class Server {
     Session* session = Find(peer);
     if (session == nullptr) return;
     if (session->blocked_echo && Echo(*session->blocked_echo)) session->blocked_echo = Message();
-    if (session->blocked_reply && Reply(peer, *session, *session->blocked_reply)) {
+    if (session->blocked_reply && TryReply(peer, *session, *session->blocked_reply)) {
       session->blocked_reply.reset();
     }
   }
@@ -155,9 +189,9 @@ class Server {
     return Settle(message.peer(), port_.Send(message.peer(), message.remote_port(),
                                              message.payload(), {.header = message.header()}));
   }
-  bool Reply(Peer peer, const Session& session, const Control& reply) {
-    return Settle(peer,
-                  port_.Send(peer, session.remote_port, Bytes(), {.header = perf::BytesOf(reply)}));
+  bool TryReply(Peer peer, const Session& session, const Answer& answer) {
+    return Settle(peer, port_.Send(peer, session.remote_port, AsBytes(answer.payload),
+                                   {.header = perf::BytesOf(answer.control)}));
   }
 
   // A client that cannot be answered would wait for ever, so it is sent away.
@@ -207,6 +241,7 @@ class Server {
   Node& node_;
   const Port port_;
   const perf::Pattern pattern_;
+  perf::Lender lender_{node_, pattern_};
   std::map<uint64_t, Burst> bursts_;  // By run.
   std::unordered_map<Peer, Session> sessions_;
   Peer last_peer_{};
@@ -219,11 +254,10 @@ int Serve(const Profile& profile, const ServeOptions& options) {
   RaiseDescriptorLimit();
   Node node = OpenNode(profile, options.verbose);
   const StopSignal stop(node);
-  {
-    Server server(node);
-    ListenAndAnnounce(node);
-    while (!stop.requested()) server.Step(options.spin);
-  }
+  Server server(node);
+  ListenAndAnnounce(node);
+  while (!stop.requested()) server.Step(options.spin);
+  // The loans last until then, so that clients hear of the close and not of a bad cookie.
   node.Close(kCloseTimeout);
   return kExitSuccess;
 }

@@ -6,11 +6,26 @@
 
 namespace neap::perf {
 
+std::optional<Stamp> Stamp::In(Bytes header) {
+  Stamp stamp{};
+  if (header.size() != sizeof stamp) return {};
+  std::memcpy(&stamp, header.data(), sizeof stamp);
+  return stamp;
+}
+
 Pattern::Pattern(size_t payload_size)
     : payload_size_(payload_size), bytes_(kPeriod + payload_size) {
   std::mt19937 random;  // The standard fixes its sequence, so both ends get the same.
   for (size_t i = 0; i < bytes_.size(); ++i) {
     bytes_[i] = i < kPeriod ? static_cast<std::byte>(random()) : bytes_[i - kPeriod];
+  }
+}
+
+void Pattern::Fill(const Stamp& stamp, std::span<std::byte> payload) const {
+  for (size_t offset = stamp.check % kPeriod; !payload.empty(); offset = 0) {
+    const size_t size = std::min(payload.size(), kPeriod - offset);
+    std::memcpy(payload.data(), &bytes_[offset], size);
+    payload = payload.subspan(size);
   }
 }
 
@@ -36,8 +51,7 @@ Faults& Faults::operator+=(const Faults& other) {
 }
 
 void Verifier::Check(Bytes header, std::span<const Segment> payload) {
-  Stamp stamp{.number = count_};
-  if (header.size() == sizeof stamp) std::memcpy(&stamp, header.data(), sizeof stamp);
+  const Stamp stamp = Stamp::In(header).value_or(Stamp{.number = count_});
   if (stamp.number >= count_ || stamp.check != Stamp::Of(seed_, stamp.number).check) {
     ++faults_.corrupt;
     return;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Stamp {
     const uint64_t mixed = (seed + number) * 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio.
     return {number, mixed ^ (mixed >> 32)};
   }
+  static std::optional<Stamp> In(Bytes header);
 
   uint64_t number;
   uint64_t check;  // Exposes a damaged number, and another sender's message.
@@ -34,6 +36,8 @@ class Pattern {
 
   Bytes At(const Stamp& stamp) const { return {&bytes_[stamp.check % kPeriod], payload_size_}; }
   Bytes plain() const { return {bytes_.data(), payload_size_}; }
+  // Writes what At() would give for a payload of that size.
+  void Fill(const Stamp& stamp, std::span<std::byte> payload) const;
   bool Matches(const Stamp& stamp, std::span<const Segment> payload) const;
 
  private:

@@ -50,6 +50,15 @@ class VerifyTest : public testing::TestWithParam<size_t> {
 
 TEST_P(VerifyTest, AFaultlessRunPasses) { EXPECT_EQ(Check(Make()), Faults()); }
 
+TEST_P(VerifyTest, FillWritesWhatAtGives) {
+  const Pattern receiver;
+  for (const auto& [header, payload] : Make()) {
+    std::vector<std::byte> filled(payload.size());
+    receiver.Fill(Stamp::In(header).value(), filled);
+    EXPECT_EQ(filled, payload);
+  }
+}
+
 TEST_P(VerifyTest, CatchesLoss) {
   EXPECT_EQ(Check(Make({1, 2, 3, 4, 5})), Faults{.lost = 1});
   EXPECT_EQ(Check(Make({0, 1, 4, 5})), Faults{.lost = 2});

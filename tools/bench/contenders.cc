@@ -35,22 +35,34 @@ std::vector<double> Numbers(std::string line) {
   return numbers;
 }
 
+std::string ModeOf(const Load& load) {
+  if (load.pattern == Pattern::kRead) return "read";
+  if (load.pattern == Pattern::kWrite) return "write";
+  return load.stream() ? "stream" : "latency";
+}
+
 Sample Perf(const std::string& address, const Words& settings, const Load& load, uint64_t count) {
   Words command = {"perf",
                    address,
                    "--json",
-                   "--mode=" + std::string(load.stream() ? "stream" : "latency"),
+                   "--mode=" + ModeOf(load),
                    "--size=" + to_string(load.size),
                    "--count=" + to_string(count),
                    "--warmup=" + to_string(WarmUp(count))};
   if (load.spin()) command.emplace_back("--spin");
   if (load.borrow()) command.emplace_back("--borrow");
+  if (load.urgent_pings) command.emplace_back("--urgent-pings");
   Process client(NeapCommand(command, Settings(load.transport, settings)), load.cores.client);
   const std::string json = client.Read("msgs_per_s");
   const auto field = [&](const std::string& name) { return NumberAfter(json, '"' + name + "\":"); };
   if (field("delivered") != static_cast<double>(count)) throw std::runtime_error("short: " + json);
   // Lets it say goodbye, or a server that lasts would wait for it to come back.
   client.AwaitEnd();
+  if (load.urgent_pings) {
+    return {.per_second = field("msgs_per_s"),
+            .urgent_p50_us = field("urgent_p50_us"),
+            .urgent_p99_us = field("urgent_p99_us")};
+  }
   if (load.stream()) return {field("msgs_per_s")};
   return {field("msgs_per_s"), field("p50_us"), field("p99_us"), field("p999_us")};
 }
@@ -198,6 +210,13 @@ Contender Socket(const std::string& name, bool may_spin) {
           }};
 }
 
+Contender NeapVariant(const std::string& name, void (*change)(Load&)) {
+  return {name, [neap = Neap(), change](Load load, uint64_t count) {
+            change(load);
+            return neap.run(load, count);
+          }};
+}
+
 }  // namespace
 
 Words NeapCommand(Words command, const Words& settings) {
@@ -221,10 +240,15 @@ Contender Neap(const std::string& name, const Words& settings) {
 }
 
 Contender CopyingNeap() {
-  return {"Neap, copying", [neap = Neap()](Load load, uint64_t count) {
-            load.lend = false;
-            return neap.run(load, count);
-          }};
+  return NeapVariant("Neap, copying", [](Load& load) { load.lend = false; });
+}
+
+Contender PingingNeap() {
+  return NeapVariant("with pings", [](Load& load) { load.urgent_pings = true; });
+}
+
+Contender StreamingNeap() {
+  return NeapVariant("stream", [](Load& load) { load.pattern = Pattern::kStream; });
 }
 
 Contender NeapBeside(const std::string& name, int idle_peers) {
@@ -274,6 +298,8 @@ Contender Perftest(const std::string& program) {
             Words command = {"stdbuf", "-oL", program,         "-R", "-F", "-s",
                              size,     "-n",  to_string(count)};
             if (load.stream()) command.emplace_back("--noPeak");
+            // As many under way as Neap has. The default of 128 overruns soft-RoCE.
+            if (load.large()) command.push_back("--tx-depth=" + to_string(16 * kMiB / load.size));
             Process server(command, load.cores.server);
             server.Read("Waiting for client");
             Sleep(0.3);  // It says so before it listens.
@@ -281,6 +307,8 @@ Contender Perftest(const std::string& program) {
             client.Read("#bytes");
             const std::vector<double> columns = Numbers(client.Read(to_string(count)));
             client.AwaitEnd();
+            // Its message rate has too few digits for large ones.
+            if (load.large()) return Sample{columns.at(3) * kMiB / static_cast<double>(load.size)};
             if (load.stream()) return Sample{columns.at(4) * 1e6};
             return Sample{5e5 / columns.at(5), columns.at(4), columns.at(7), columns.at(8)};
           }};

@@ -16,7 +16,9 @@ struct Cores {
 };
 
 enum class Pattern {
-  kStream,   // One way.
+  kStream,  // One way.
+  kRead,    // One-sided, as is the next.
+  kWrite,
   kLatency,  // Ping-pong, spinning.
   kSleeping  // Ping-pong, with both ends asleep in between.
 };
@@ -27,9 +29,10 @@ struct Load {
   Pattern pattern = Pattern::kStream;
   size_t size = 0;
   bool lend = false;  // Small payloads too, where the rival never copies them.
+  bool urgent_pings = false;
   Cores cores;
 
-  bool stream() const { return pattern == Pattern::kStream; }
+  bool stream() const { return pattern < Pattern::kLatency; }
   bool spin() const { return pattern != Pattern::kSleeping; }
   bool large() const { return size >= 64 * kKiB; }
   bool borrow() const { return large() || lend; }
@@ -41,6 +44,9 @@ struct Sample {
   double p50_us = 0;
   double p99_us = 0;
   double p999_us = 0;
+  // Whole round trips of urgent pings, beside a stream.
+  double urgent_p50_us = 0;
+  double urgent_p99_us = 0;
 };
 
 struct Contender {
@@ -52,6 +58,8 @@ struct Contender {
 // `neap perf` against `neap serve`.
 Contender Neap(const std::string& name = "Neap", const Words& settings = {});
 Contender CopyingNeap();
+Contender PingingNeap();    // With urgent pings on the same connection.
+Contender StreamingNeap();  // Datagrams, whatever the load's pattern.
 // The same, against a server that sleeps when it can, and lasts with its idle peers across runs.
 Contender NeapBeside(const std::string& name, int idle_peers);
 // ucx_perftest, with active messages or with tags. Tuning turns rendezvous off, and enlarges TCP's
@@ -63,7 +71,7 @@ Contender ZeroMq();
 Contender BareSocket();
 Contender BlockingSocket();
 Contender CacheLine();
-// ib_send_lat or ib_send_bw.
+// ib_send_lat, ib_send_bw, ib_read_bw or ib_write_bw.
 Contender Perftest(const std::string& program);
 
 // `neap serve` or `neap perf`, with these settings.

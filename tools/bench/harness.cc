@@ -114,6 +114,8 @@ std::string Host(const std::string& transport) {
 
 Words Settings(const std::string& transport, const Words& more) {
   Words settings = {"transports=[" + transport + "]", "listen=" + Host(transport) + ":0"};
+  // The guest's address is not loopback, though nothing else can reach it.
+  if (transport == "verbs") settings.emplace_back("security.allow_anyone=true");
   settings.insert(settings.end(), more.begin(), more.end());
   return settings;
 }

@@ -22,6 +22,7 @@ struct Race {
   std::vector<Contender> others;  // Only shown.
   double target_when_far = target;
   Contender neap = Neap();
+  double urgent_p99_target_us = 0;  // For a line of its own.
 };
 
 // One contender's runs.
@@ -82,7 +83,9 @@ class Referee {
       throw std::runtime_error("no run could be compared; --verbose shows the states");
     }
     for (const std::string& state : states) {
-      if (any ? complete(state) : Runs(state) > 0) Print(name, state);
+      if (any ? !complete(state) : Runs(state) == 0) continue;
+      Print(name, state);
+      if (race_.urgent_p99_target_us > 0) PrintPings(name, state);
     }
   }
 
@@ -178,6 +181,18 @@ class Referee {
                 target == 0 ? "" : verdict, others});
   }
 
+  void PrintPings(const std::string& name, const std::string& state) {
+    const std::vector<Sample>& samples = lanes_.front().samples[state];
+    const std::vector<double> all = Sorted(samples, &Sample::urgent_p99_us);
+    const double p99 = Median(samples, &Sample::urgent_p99_us);
+    PrintCells(
+        {name, StrFormat("%s, %d runs", state, samples.size()),
+         StrFormat("ping p99 %s us (%s to %s)", Round(p99), Round(all.front()), Round(all.back())),
+         "", "", StrFormat("under %g us", race_.urgent_p99_target_us),
+         samples.size() >= options_.runs ? Verdict(p99 < race_.urgent_p99_target_us) : "not judged",
+         StrFormat("p50 %s us", Round(Median(samples, &Sample::urgent_p50_us)))});
+  }
+
   Race race_;
   const SpeedOptions options_;
   const bool emulated_;
@@ -247,6 +262,9 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
                  .target = 0.9,
                  .neap = NeapBeside("beside 10,000", 10'000)});
   };
+  const auto one_sided = [&](const std::string& transport, Pattern pattern) {
+    return race({{transport, pattern, kMiB}, {StreamingNeap()}, 0.9});
+  };
   const std::vector ucx = {Ucx(), TunedUcx()};
   const std::vector sockets = {BareSocket(), BlockingSocket()};
   return {
@@ -255,6 +273,8 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
       {"shm-64", race({{"shm", kStream, 64}, {Ucx()}, 2.5})},
       {"shm-4k", race({{"shm", kStream, 4 * kKiB, /*lend=*/true}, ucx, 1.1, {CopyingNeap()}})},
       {"shm-1m", race({{"shm", kStream, kMiB}, {Ucx(), TunedUcx(), TunedUcxTags()}, 1})},
+      {"shm-read", one_sided("shm", kRead)},
+      {"shm-write", one_sided("shm", kWrite)},
       {"shm-crowded", crowded("shm")},
       {"shm-idle-cpu", std::bind_front(IdleServer, "shm")},
       {"tcp-latency", race({{"tcp", kLatency, 64}, {Ucx()}, 0.95, {BareSocket(), ZeroMq()}})},
@@ -264,10 +284,21 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
       {"tcp-1m", race({{"tcp", kStream, kMiB}, sockets, 0.75, {TunedUcxTags(), ZeroMq()}})},
       {"tcp-1m-no-checksums",
        race({{"tcp", kStream, kMiB}, sockets, 0.9, {}, 0.9, Neap("Neap", {"checksums=false"})})},
+      {"tcp-read", one_sided("tcp", kRead)},
+      {"tcp-write", one_sided("tcp", kWrite)},
+      {"tcp-urgent", race({.load = {"tcp", kStream, 16 * kMiB},
+                           .rivals = {Neap("without pings")},
+                           .target = 0.9,
+                           .neap = PingingNeap(),
+                           .urgent_p99_target_us = 2000})},
       {"tcp-crowded", crowded("tcp")},
       {"tcp-idle-cpu", std::bind_front(IdleServer, "tcp")},
       {"verbs-latency", race({{"verbs", kLatency, 64}, {Perftest("ib_send_lat")}, 1.5})},
       {"verbs-64", race({{"verbs", kStream, 64}, {Perftest("ib_send_bw")}, 3})},
+      {"verbs-read", one_sided("verbs", kRead)},
+      {"verbs-write", one_sided("verbs", kWrite)},
+      {"verbs-read-bare", race({{"verbs", kRead, kMiB}, {Perftest("ib_read_bw")}, 0.8})},
+      {"verbs-write-bare", race({{"verbs", kWrite, kMiB}, {Perftest("ib_write_bw")}, 0.8})},
       {"verbs-work", VerbsWork},
   };
 }

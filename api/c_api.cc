@@ -20,6 +20,15 @@ using neap::core::Engine;
 Node* Unwrap(neap_node* node) { return reinterpret_cast<Node*>(node); }
 const Node* Unwrap(const neap_node* node) { return reinterpret_cast<const Node*>(node); }
 
+// Every call on a node starts with this.
+neap_status Check(const neap_node* node) {
+  if (node == nullptr) [[unlikely]]
+    return NEAP_INVALID_ARGUMENT;
+  if (Unwrap(node)->inherited()) [[unlikely]]
+    return NEAP_FORKED;
+  return NEAP_OK;
+}
+
 neap_status Explain(neap_status code, const char* text, char** why) {
   if (why != nullptr) *why = code == NEAP_OK ? nullptr : strdup(text);
   return code;
@@ -48,7 +57,7 @@ neap_status Guard(char** why, Call&& call) noexcept {
 // For calls that may leave work for the next poll.
 template <typename Call>
 neap_status Change(neap_node* handle, char** why, Call&& call) {
-  if (handle == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (const neap_status fault = Check(handle)) return Explain(fault, why);
   Node& node = *Unwrap(handle);
   return Guard(why, [&] {
     auto result = call(node.engine());
@@ -144,12 +153,12 @@ neap_status neap_node_listen(neap_node* node, char** why) {
 }
 
 const char* neap_node_address(const neap_node* node, size_t index) {
-  if (node == nullptr || index >= Unwrap(node)->addresses().size()) return nullptr;
+  if (Check(node) != NEAP_OK || index >= Unwrap(node)->addresses().size()) return nullptr;
   return Unwrap(node)->addresses()[index].c_str();
 }
 
 const char* neap_node_metrics_address(const neap_node* node) {
-  if (node == nullptr || Unwrap(node)->metrics_address().empty()) return nullptr;
+  if (Check(node) != NEAP_OK || Unwrap(node)->metrics_address().empty()) return nullptr;
   return Unwrap(node)->metrics_address().c_str();
 }
 
@@ -160,10 +169,12 @@ void neap_node_close(neap_node* node, int64_t timeout_ns) {
   });
 }
 
-void neap_node_destroy(neap_node* node) { delete Unwrap(node); }
+void neap_node_destroy(neap_node* node) {
+  if (node != nullptr) Node::Destroy(Unwrap(node));
+}
 
 neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
-  if (node == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (const neap_status fault = Check(node)) return fault;
   const neap::core::Stats& from = Unwrap(node)->stats();
   return WriteSized(stats, [&](neap_node_stats& to) {
     to.memory_budget_bytes = from.budget_bytes.get();
@@ -182,7 +193,8 @@ neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
 }
 
 neap_status neap_node_metrics(const neap_node* node, char** text) {
-  if (node == nullptr || text == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (const neap_status fault = Check(node)) return fault;
+  if (text == nullptr) return NEAP_INVALID_ARGUMENT;
   return Guard(nullptr,
                [&] { return CopyOut(neap::metrics::Render(Unwrap(node)->stats()), text); });
 }
@@ -207,7 +219,7 @@ neap_status neap_port_drain(neap_node* node, uint16_t port, int draining) {
 }
 
 neap_status neap_port_get_stats(neap_node* node, uint16_t port, neap_port_stats* stats) {
-  if (node == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (const neap_status fault = Check(node)) return fault;
   return WriteSized(
       stats, [&](neap_port_stats& to) { return Unwrap(node)->engine().GetPortStats(port, to); });
 }
@@ -240,7 +252,7 @@ neap_status neap_peer_reset_link(neap_node* node, neap_peer peer) {
 }
 
 neap_status neap_peer_get_info(const neap_node* node, neap_peer peer, neap_peer_info* info) {
-  if (node == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (const neap_status fault = Check(node)) return fault;
   return WriteSized(
       info, [&](neap_peer_info& to) { return Unwrap(node)->engine().GetPeerInfo(peer, to); });
 }
@@ -266,7 +278,7 @@ neap_status neap_cancel(neap_node* node, uint16_t port, neap_peer peer, uint64_t
 }
 
 void neap_flush(neap_node* node) {
-  if (node == nullptr) return;
+  if (Check(node) != NEAP_OK) return;
   Guard(nullptr, [&] {
     Unwrap(node)->Flush();
     return NEAP_OK;
@@ -312,8 +324,9 @@ neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const nea
 }
 
 neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
-  if (node == nullptr || batch == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (batch == nullptr) return NEAP_INVALID_ARGUMENT;
   *batch = {.event_size = sizeof(neap_event)};
+  if (const neap_status fault = Check(node)) return fault;
   if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
   return Guard(nullptr, [&] {
     const std::span<const neap_event> events = Unwrap(node)->Poll(timeout_ns);
@@ -325,7 +338,7 @@ neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
 
 int neap_node_fd(neap_node* node) {
   int fd = -1;
-  if (node == nullptr) return fd;
+  if (Check(node) != NEAP_OK) return fd;
   Guard(nullptr, [&] {
     fd = Unwrap(node)->Fd();
     return NEAP_OK;
@@ -334,11 +347,12 @@ int neap_node_fd(neap_node* node) {
 }
 
 void neap_node_wake(neap_node* node) {
-  if (node != nullptr) Unwrap(node)->Wake();
+  if (Check(node) == NEAP_OK) Unwrap(node)->Wake();
 }
 
 neap_status neap_message_keep(neap_node* node, const neap_event* message, const neap_event** kept) {
-  if (node == nullptr || kept == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (const neap_status fault = Check(node)) return fault;
+  if (kept == nullptr) return NEAP_INVALID_ARGUMENT;
   return Guard(nullptr, [&] { return Unwrap(node)->engine().Keep(message, *kept); });
 }
 

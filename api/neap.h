@@ -1,6 +1,8 @@
 /* Neap: reliable datagrams over RDMA, shared memory and TCP, within a hard memory budget.
  *
  * Threads: a node belongs to one thread at a time, its "owner". Each function says who may call.
+ * Fork: a node belongs to the process that opened it. In a child, calls on it and its messages
+ *   answer NEAP_FORKED, NULL or -1, or do nothing; but see neap_node_destroy(). Profiles stay good.
  * Growth: a struct that starts with `size` may gain fields at its end. Zero it, and set `size` to
  *   its sizeof; a zero field means the default.
  * Errors: a function with a `why` parameter stores there, on failure and unless it is NULL, a text
@@ -145,7 +147,8 @@ NEAP_API const char* neap_node_metrics_address(const neap_node* node);
 NEAP_API void neap_node_close(neap_node* node, int64_t timeout_ns);
 
 /* Frees the node at once. Without a completed close, outcomes are lost and peers see a dead node.
- * Kept messages stay valid. Owner. */
+ * Kept messages stay valid. Owner. In a child of fork() it only closes the child's copies of the
+ * node's sockets, which would keep its addresses taken. */
 NEAP_API void neap_node_destroy(neap_node* node);
 
 typedef struct neap_node_stats {

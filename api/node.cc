@@ -1,5 +1,8 @@
 #include "api/node.h"
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <random>
 
 #include "transports/shm/shm_transport.h"
@@ -41,6 +44,14 @@ core::Logger::Sink SinkOf(const neap_node_options& options) {
   return [options](int level, const char* line) { options.log(options.context, level, line); };
 }
 
+// Strangers get at most a quarter of the descriptors, or they could shut everyone else out.
+core::Config FitToProcess(core::Config config) {
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    config.max_strangers = std::clamp<rlim_t>(limit.rlim_cur / 4, 1, config.max_strangers);
+  }
+  return config;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& settings,
@@ -63,8 +74,8 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   std::vector<core::Transport*> transports;
   transports.reserve(node->transports_.size());
   for (const auto& transport : node->transports_) transports.push_back(transport.get());
-  auto engine = core::Engine::Create(settings.core, *node->memory_, *node->logger_, SystemRandom(),
-                                     std::move(transports));
+  auto engine = core::Engine::Create(FitToProcess(settings.core), *node->memory_, *node->logger_,
+                                     SystemRandom(), std::move(transports));
   if (!engine.ok()) return engine.status();
   node->engine_ = *std::move(engine);
   return node;
@@ -72,6 +83,17 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
 
 Node::~Node() {
   if (memory_) memory_->set_waker(nullptr);  // Kept messages may outlive the loop.
+}
+
+void Node::Destroy(Node* node) {
+  if (!node->inherited()) {
+    delete node;
+    return;
+  }
+  // Destructors would act on kernel objects that the parent shares, wait for threads that the child
+  // lacks, and walk lists that the fork may have caught half changed. So the memory stays.
+  node->loop_->CloseInherited();
+  if (node->metrics_) node->metrics_->CloseInherited();
 }
 
 // One that the machine lacks is passed over, as long as the profile lists another.

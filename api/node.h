@@ -21,6 +21,11 @@ class Node {
   static absl::StatusOr<std::unique_ptr<Node>> Open(const deploy::Settings& settings,
                                                     const neap_node_options& options);
   ~Node();
+  // Unlike the destructor, this may be called on an inherited node.
+  static void Destroy(Node* node);
+
+  // True in a child of fork(), where nothing else may be called.
+  bool inherited() const { return memory_->inherited(); }
 
   core::Engine& engine() { return *engine_; }
   const core::Engine& engine() const { return *engine_; }

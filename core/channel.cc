@@ -5,12 +5,6 @@
 #include "core/connection.h"
 
 namespace neap::core {
-namespace {
-
-// Beyond this the oldest makes way, so that silent sockets cannot keep a real client out.
-constexpr size_t kMaxStrangers = 2048;
-
-}  // namespace
 
 Channel::Channel(Context& context, std::unique_ptr<Link> link, const Address& address,
                  Connection* connection)
@@ -38,7 +32,7 @@ std::unique_ptr<Channel> Channel::Create(Context& context, std::unique_ptr<Link>
 }
 
 bool Channel::Accept(Context& context, std::unique_ptr<Link> link, const Address& from) {
-  if (context.stranger_count == kMaxStrangers) {
+  if (context.stranger_count == context.config.max_strangers) {
     context.strangers.front()->Drop("too many links await their handshake");
   }
   std::unique_ptr<Channel> channel = Create(context, std::move(link), from, nullptr);

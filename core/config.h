@@ -43,6 +43,10 @@ struct Config {
 
   bool checksums = true;  // checksums: of payloads; on unless both ends turn them off
 
+  // Accepted links that await their handshake. Beyond this the oldest makes way, so that silent
+  // sockets cannot keep a real client out. A node lowers it where descriptors are few.
+  size_t max_strangers = 2048;
+
   // No profile sets this: it lets a simulation start its flows where their numbers soon wrap.
   uint64_t first_sequence = 0;
 };

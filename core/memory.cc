@@ -42,6 +42,7 @@ Memory::~Memory() { FlushPageCache(); }
 
 absl::StatusOr<Memory::Owner> Memory::Create(const Config& config, Parts parts) {
   Owner memory(new Memory(config, std::move(parts)));
+  if (absl::Status status = memory->fork_mark_.Set(); !status.ok()) return status;
   if (absl::Status status = memory->CreatePools(); !status.ok()) return status;
 
   const size_t slack = memory->pages_->unit_size() + kStateUnit;
@@ -153,6 +154,8 @@ void Memory::Keep(Body* body) {
 
 void Memory::Release(Body* body) {
   Memory* memory = body->memory;
+  // The lock may have been held at the fork, and the waker would wake the parent.
+  if (memory->inherited()) return;
   std::atomic<Body*>& stack = memory->released_;
   Body* top = stack.load(std::memory_order_relaxed);
   while (top != Armed() && top != Orphaned()) {

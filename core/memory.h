@@ -18,6 +18,7 @@
 #include "core/budget.h"
 #include "core/buffers.h"
 #include "core/config.h"
+#include "core/fork_mark.h"
 #include "core/host_arena.h"
 #include "core/pools.h"
 #include "core/slab.h"
@@ -43,8 +44,11 @@ class Memory final : private PageSource {
   };
 
   // Fails with NEAP_BUDGET_TOO_SMALL unless the budget covers the reserves and one default port.
-  // Maps nothing yet.
+  // The pools map nothing yet.
   static absl::StatusOr<Owner> Create(const Config& config, Parts parts);
+
+  // True in a child of fork(), which must leave the node alone. Any thread.
+  bool inherited() const { return fork_mark_.in_child(); }
 
   Budget& budget() { return budget_; }
   Stats& stats() { return stats_; }  // Any thread may read it.
@@ -102,7 +106,7 @@ class Memory final : private PageSource {
 
   // Hands the caller's reference to the application.
   void Keep(Body* body);
-  // Any thread, also after the node is gone.
+  // Any thread, also after the node is gone. In a child of fork() it does nothing.
   static void Release(Body* body);
   // Frees what was released. False if there was nothing.
   bool CollectReleased();
@@ -149,6 +153,7 @@ class Memory final : private PageSource {
   void PublishGauges();
 
   const Parts parts_;
+  ForkMark fork_mark_;
   Stats stats_;
   Budget budget_;
   Account link_account_{.essential = true};

@@ -6,13 +6,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
-#include <future>
 #include <mutex>
 #include <utility>
 
 #include "metrics/definitions.h"
 #include "metrics/metrics.h"
 #include "prometheus/exposer.h"
+#include "transports/descriptor.h"
 
 namespace neap::metrics {
 namespace {
@@ -119,6 +119,25 @@ absl::Status Diagnose(const core::Address& address) {
                         "; check that metrics.listen is an address of this machine");
 }
 
+// CivetWeb does not say which descriptor it listens on. -1 if there is none.
+int FindListener(const core::Address& address) {
+  const std::string wanted = address.ToString();
+  const int64_t limit = sysconf(_SC_OPEN_MAX);
+  for (int fd = 0; fd < limit; ++fd) {
+    int listens = 0;
+    socklen_t size = sizeof listens;
+    if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
+    sockaddr_storage storage{};
+    auto* bound = reinterpret_cast<sockaddr*>(&storage);
+    size = sizeof storage;
+    if (getsockname(fd, bound, &size) == 0 && bound->sa_family == address.raw()->sa_family &&
+        core::Address::From(bound).ToString() == wanted) {
+      return fd;
+    }
+  }
+  return -1;
+}
+
 class Source final : public prometheus::Collectable {
  public:
   explicit Source(const core::Stats& stats) : stats_(stats) {}
@@ -136,29 +155,24 @@ class HttpEndpoint final : public Endpoint {
   HttpEndpoint(const core::Address& address, const core::Stats& stats,
                std::unique_ptr<prometheus::Exposer> exposer)
       : address_(address.WithPort(exposer->GetListeningPorts().at(0))),
+        socket_(FindListener(address_)),
+        heirloom_(socket_),
         source_(std::make_shared<Source>(stats)),
         exposer_(std::move(exposer)) {
     exposer_->RegisterCollectable(source_);
   }
 
-  // The listener looks at its stop flag only every two seconds, or when a client comes: so knock.
-  ~HttpEndpoint() override {
-    std::future<void> stopped =
-        WithSignalsBlocked([this] { return std::async([this] { exposer_.reset(); }); });
-    while (stopped.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout) {
-      const int fd =
-          socket(address_.raw()->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-      if (fd < 0) break;
-      static_cast<void>(connect(fd, address_.raw(), address_.raw_size()));
-      close(fd);
-    }
-    stopped.wait();
-  }
+  // Shutting the socket down frees the address, whatever child has a copy. It also wakes the
+  // listener, which otherwise looks at its stop flag only every two seconds.
+  ~HttpEndpoint() override { shutdown(socket_, SHUT_RDWR); }
 
   const core::Address& address() const override { return address_; }
+  void CloseInherited() override { heirloom_.CloseInChild(); }
 
  private:
   const core::Address address_;
+  const int socket_;  // The exposer's.
+  transports::Heirloom heirloom_;
   const std::shared_ptr<Source> source_;
   std::unique_ptr<prometheus::Exposer> exposer_;
 };

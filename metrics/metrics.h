@@ -27,6 +27,9 @@ class Endpoint {
   virtual ~Endpoint() = default;
 
   virtual const core::Address& address() const = 0;  // With its real port.
+
+  // The only call that a child of fork() may make. Closes its copy of the listening socket.
+  virtual void CloseInherited() = 0;
 };
 
 }  // namespace neap::metrics

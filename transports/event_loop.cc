@@ -17,12 +17,6 @@ using core::Nanos;
 
 timespec ToTimespec(Nanos time) { return {time / core::kSecond, time % core::kSecond}; }
 
-absl::Status SystemError(const char* what) {
-  return core::Fail(NEAP_SYSTEM_ERROR, std::string("cannot ") + what + ": " +
-                                           core::ErrnoText(errno) +
-                                           "; check the limit on descriptors (ulimit -n)");
-}
-
 // The loop's own descriptors are told from watchers by pointing at the member that holds them.
 bool Watch(int epoll, int operation, int fd, uint32_t events, void* target) {
   epoll_event event{.events = events, .data = {.ptr = target}};
@@ -40,19 +34,24 @@ Nanos SystemClock::Now() const {
 absl::StatusOr<std::unique_ptr<EventLoop>> EventLoop::Create() {
   std::unique_ptr<EventLoop> loop(new EventLoop);
   loop->epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
-  if (!loop->epoll_.valid()) return SystemError("create an epoll set");
+  if (!loop->epoll_.valid()) return SystemError("create an epoll set", errno);
   loop->wake_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!loop->wake_.valid() ||
       !Watch(loop->fd(), EPOLL_CTL_ADD, loop->wake_.get(), EPOLLIN, &loop->wake_)) {
-    return SystemError("create an eventfd");
+    return SystemError("create an eventfd", errno);
   }
   return loop;
 }
 
 absl::Status EventLoop::Add(int fd, uint32_t events, Watcher& watcher) {
   if (!Watch(epoll_.get(), EPOLL_CTL_ADD, fd, events, &watcher)) {
-    return SystemError("watch a descriptor");
+    return SystemError("watch a descriptor", errno);
   }
+  watcher.watched_ = Heirloom(fd);
+  watcher.place_ = &watchers_;
+  watcher.next_ = watchers_.load();
+  if (Watcher* next = watcher.next_) next->place_ = &watcher.next_;
+  watchers_ = &watcher;
   return absl::OkStatus();
 }
 
@@ -64,6 +63,16 @@ void EventLoop::Remove(int fd, Watcher& watcher) {
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
   for (epoll_event& event : std::span(ready_).first(ready_count_)) {
     if (event.data.ptr == &watcher) event.data.ptr = nullptr;
+  }
+  if (watcher.place_ == nullptr) return;  // Adding it has failed.
+  Watcher* next = watcher.next_;
+  if (next != nullptr) next->place_ = watcher.place_;
+  *std::exchange(watcher.place_, nullptr) = next;
+}
+
+void EventLoop::CloseInherited() {
+  for (Watcher* watcher = watchers_; watcher != nullptr; watcher = watcher->next_) {
+    watcher->watched_.CloseInChild();
   }
 }
 
@@ -116,7 +125,7 @@ absl::Status EventLoop::SetAlarm(Nanos when) {
   if (!alarm_.valid()) {
     Descriptor alarm(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
     if (!alarm.valid() || !Watch(fd(), EPOLL_CTL_ADD, alarm.get(), EPOLLIN, &alarm_)) {
-      return SystemError("create a timer");
+      return SystemError("create a timer", errno);
     }
     alarm_ = std::move(alarm);
   }

@@ -3,37 +3,18 @@
 #define NEAP_TRANSPORTS_EVENT_LOOP_H_
 
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <utility>
 
 #include "core/base.h"
 #include "core/status.h"
+#include "transports/descriptor.h"
 
 namespace neap::transports {
-
-// Owns a file descriptor.
-class Descriptor {
- public:
-  explicit Descriptor(int fd = -1) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor() {
-    if (valid()) close(fd_);
-  }
-
-  bool valid() const { return fd_ >= 0; }
-  int get() const { return fd_; }
-
- private:
-  int fd_;
-};
 
 class SystemClock final : public core::Clock {
  public:
@@ -47,6 +28,14 @@ class Watcher {
 
  protected:
   ~Watcher() = default;
+
+ private:
+  friend class EventLoop;
+
+  // Not a core::List: another thread may fork at any moment, and the child then walks forwards.
+  std::atomic<Watcher*> next_ = nullptr;
+  std::atomic<Watcher*>* place_ = nullptr;  // What points here.
+  Heirloom watched_;
 };
 
 class EventLoop {
@@ -85,6 +74,9 @@ class EventLoop {
   absl::Status SetAlarm(core::Nanos when);
   int fd() const { return epoll_.get(); }
 
+  // The only call that a child of fork() may make. Closes its copies of the watched sockets.
+  void CloseInherited();
+
  private:
   static constexpr core::Nanos kLookInterval = 50 * core::kMicrosecond;
 
@@ -93,6 +85,7 @@ class EventLoop {
   Descriptor epoll_;
   Descriptor wake_;
   Descriptor alarm_;  // Made on first use.
+  std::atomic<Watcher*> watchers_ = nullptr;
   core::Nanos alarm_time_ = core::kNever;
   core::Nanos next_look_ = 0;
   bool spinning_ = false;

@@ -13,40 +13,68 @@ constexpr int kAcceptsPerPass = 32;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Descriptor socket, EventLoop& loop,
-                                                          core::Logger& logger,
+                                                          core::Logger& logger, core::Stats& stats,
                                                           OnAccept on_accept) {
   if (listen(socket.get(), SOMAXCONN) != 0) {
     return core::Fail(errno == EADDRINUSE ? NEAP_ADDRESS_IN_USE : NEAP_SYSTEM_ERROR,
                       "cannot listen: " + core::ErrnoText(errno));
   }
   std::unique_ptr<Listener> listener(
-      new Listener(std::move(socket), loop, logger, std::move(on_accept)));
+      new Listener(std::move(socket), loop, logger, stats, std::move(on_accept)));
   absl::Status status = loop.Add(listener->socket_.get(), EPOLLIN, *listener);
   if (!status.ok()) return status;
-  listener->spare_ = Descriptor(fcntl(loop.fd(), F_DUPFD_CLOEXEC, 0));
+  listener->KeepSpare();
   return listener;
 }
 
+// A child of fork() may have a copy of the socket, on which peers would wait in vain.
+Listener::~Listener() {
+  loop_.Remove(socket_.get(), *this);
+  shutdown(socket_.get(), SHUT_RDWR);
+  // That resets those in TCP's backlog, but not those in a Unix socket's.
+  while (TurnAway() == 0) {
+  }
+}
+
 void Listener::OnReady(uint32_t /*events*/) {
-  for (int count = 0; count < kAcceptsPerPass; ++count) {
+  KeepSpare();
+  int error = 0;
+  for (int count = 0; count < kAcceptsPerPass && (error == 0 || error == ECONNABORTED); ++count) {
     sockaddr_storage storage{};
     auto* from = reinterpret_cast<sockaddr*>(&storage);
     socklen_t size = sizeof storage;
     Descriptor socket(accept4(socket_.get(), from, &size, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    error = socket.valid() ? 0 : errno;
     if (socket.valid()) {
       on_accept_(std::move(socket), from);
-    } else if (errno == EMFILE || errno == ENFILE) {
-      // Left in the backlog it would keep the loop spinning. Turned away, it backs off and redials.
-      spare_ = Descriptor();
-      const bool waiting =
-          Descriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)).valid();
-      spare_ = Descriptor(fcntl(loop_.fd(), F_DUPFD_CLOEXEC, 0));
-      if (!waiting) return;
-      logger_.Warn("turning a peer away: out of file descriptors; raise the limit (ulimit -n)");
-    } else if (errno != ECONNABORTED) {
-      return;
+    } else if (IsDescriptorShortage(error)) {
+      // Told at once, a peer backs off and redials, or tries its next transport.
+      error = TurnAway();
+      KeepSpare();
+      if (error == EAGAIN) break;
+      stats_.descriptor_shortages.Add();
+      logger_.Warn("cannot let a peer in: out of file descriptors; raise the limit (ulimit -n)");
     }
   }
+  SetStuck(IsDescriptorShortage(error) || error == ENOMEM || error == ENOBUFS);
+}
+
+// Returns 0, or the errno.
+int Listener::TurnAway() {
+  spare_ = Descriptor();
+  const Descriptor socket(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  return socket.valid() ? 0 : errno;
+}
+
+void Listener::KeepSpare() {
+  if (!spare_.valid()) spare_ = Descriptor(fcntl(loop_.fd(), F_DUPFD_CLOEXEC, 0));
+}
+
+// A peer that can be neither let in nor turned away would keep the loop spinning. So then only a
+// new arrival is reported, which at the latest is that peer's next dial.
+void Listener::SetStuck(bool stuck) {
+  if (stuck == std::exchange(stuck_, stuck)) return;
+  loop_.Modify(socket_.get(), stuck ? EPOLLIN | EPOLLET : EPOLLIN, *this);
 }
 
 }  // namespace neap::transports

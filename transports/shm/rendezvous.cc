@@ -33,10 +33,13 @@ bool AtName(decltype(connect) call, const Descriptor& socket, const Address& add
 }
 
 // Whether bind() takes an address says nothing: a host may be set to take any.
-bool IsLocal(const Address& address) {
+absl::StatusOr<bool> IsLocal(const Address& address) {
   if (address.is_loopback()) return true;
   ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) return false;
+  if (getifaddrs(&list) != 0) {
+    if (!IsDescriptorShortage(errno)) return false;
+    return SystemError("list this machine's addresses", errno);
+  }
   const std::string wanted = address.WithPort(0).ToString();
   bool found = false;
   for (const ifaddrs* entry = list; entry != nullptr && !found; entry = entry->ifa_next) {
@@ -47,11 +50,14 @@ bool IsLocal(const Address& address) {
 }
 
 absl::Status ListenError(const Address& address, int error) {
+  if (IsDescriptorShortage(error)) return SystemError("listen on " + address.ToString(), error);
   const std::string what =
       "cannot listen on " + address.ToString() + " over shm: " + core::ErrnoText(error);
   if (error == EADDRINUSE) {
     return core::Fail(NEAP_ADDRESS_IN_USE,
-                      what + "; stop the program that has it, or choose another `listen`");
+                      what +
+                          "; stop the program that has it, which may be a forked child of an "
+                          "earlier node, or choose another `listen`");
   }
   return core::Fail(error == EADDRNOTAVAIL ? NEAP_NO_DEVICE : NEAP_SYSTEM_ERROR,
                     what + "; `listen` must name an address of this machine");
@@ -94,7 +100,9 @@ Address Concrete(const Address& address) {
 }
 
 absl::StatusOr<Binding> Bind(const Address& address) {
-  if (!IsLocal(Concrete(address))) return ListenError(address, EADDRNOTAVAIL);
+  const absl::StatusOr<bool> local = IsLocal(Concrete(address));
+  if (!local.ok()) return local.status();
+  if (!*local) return ListenError(address, EADDRNOTAVAIL);
   Binding binding{.socket = OpenSocket(), .port_claim = Descriptor(), .address = address};
   if (address.port() == 0 && !ClaimPort(binding)) return ListenError(address, errno);
   // As with TCP, a wildcard and an address of its family exclude each other. Names cannot be
@@ -110,8 +118,11 @@ absl::StatusOr<Binding> Bind(const Address& address) {
 
 absl::StatusOr<Descriptor> Connect(const Address& address) {
   const Address target = Concrete(address);
-  if (!IsLocal(target)) return core::Fail(NEAP_NO_DEVICE, "the address is not of this machine");
+  const absl::StatusOr<bool> local = IsLocal(target);
+  if (!local.ok()) return local.status();
+  if (!*local) return core::Fail(NEAP_NO_DEVICE, "the address is not of this machine");
   Descriptor socket = OpenSocket();
+  if (!socket.valid()) return SystemError("create a socket", errno);
   if (AtName(connect, socket, target) ||
       (errno == ECONNREFUSED && AtName(connect, socket, Wildcard(target)))) {
     return socket;
@@ -146,7 +157,7 @@ absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descr
     packet.message.msg_controllen = 0;
   }
   if (sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL) >= 0) return absl::OkStatus();
-  return core::Fail(NEAP_SYSTEM_ERROR, "cannot send the set-up: " + core::ErrnoText(errno));
+  return SystemError("send the set-up", errno);
 }
 
 Arrival ReceiveSetup(const Descriptor& socket, Setup& setup, Descriptor& memfd) {

@@ -17,11 +17,6 @@ namespace {
 // A file that cannot shrink cannot cause SIGBUS.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
-absl::Status SystemError(const char* what) {
-  return core::Fail(NEAP_SYSTEM_ERROR,
-                    absl::StrFormat("cannot %s: %s", what, core::ErrnoText(errno)));
-}
-
 bool HasPlacedRecords(const Setup& setup) {
   std::bitset<kRecordAreaSize / kLine> taken;
   for (const auto& side : setup.records) {
@@ -112,7 +107,7 @@ SharedFile::~SharedFile() {
 absl::StatusOr<SharedFile> SharedFile::Map(const Descriptor& memfd, const Setup& setup) {
   const size_t size = FileSize(setup.ring_size);
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memfd.get(), 0);
-  if (data == MAP_FAILED) return SystemError("map a memfd");
+  if (data == MAP_FAILED) return SystemError("map a memfd", errno);
   madvise(data, size, MADV_NOHUGEPAGE);  // One would hold more than was charged.
   madvise(data, size, MADV_DONTFORK);    // A child neither spoils the rings nor keeps them alive.
   return SharedFile(static_cast<std::byte*>(data), setup);
@@ -123,7 +118,7 @@ absl::StatusOr<SharedFile> SharedFile::Create(size_t ring_size, const core::Pool
   memfd = Descriptor(memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!memfd.valid() || ftruncate(memfd.get(), static_cast<off_t>(FileSize(ring_size))) != 0 ||
       fcntl(memfd.get(), F_ADD_SEALS, kSeals) != 0) {
-    return SystemError("create a memfd");
+    return SystemError("create a memfd", errno);
   }
   absl::StatusOr<SharedFile> file = Map(memfd, {.ring_size = static_cast<uint32_t>(ring_size)});
   if (!file.ok()) return file;

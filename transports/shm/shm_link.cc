@@ -50,7 +50,7 @@ core::Room ShmLink::room() const {
 void ShmLink::Close() {
   if (!socket_.valid()) return;
   context_.loop.Remove(socket_.get(), *this);
-  socket_ = Descriptor();
+  HangUp(std::move(socket_));
   open_ = false;
   poll_hook.Unlink();
   if (rest_ != nullptr) context_.memory.Unref(std::exchange(rest_, nullptr));

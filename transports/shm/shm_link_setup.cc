@@ -42,6 +42,7 @@ void ShmLink::OnSetup() {
     case Arrival::kMalformed:
       return handler()->OnViolation("it does not start with Neap's shared-memory set-up");
     case Arrival::kNoDescriptors:
+      context_.memory.stats().descriptor_shortages.Add();
       return handler()->OnClosed("out of file descriptors; raise the limit (ulimit -n)");
     case Arrival::kSetup:
       break;

@@ -35,11 +35,12 @@ class ShmTransport final : public core::Transport {
     if (!binding.ok()) return binding.status();
     // A peer has this host's address, and no port.
     const Address from = Concrete(address).WithPort(0);
-    auto listener = Listener::Start(std::move(binding->socket), context_.loop, logger_,
-                                    [this, &acceptor, from](Descriptor socket, const sockaddr*) {
-                                      auto link = NewLink(std::move(socket), kAcceptor, from);
-                                      if (link.ok()) acceptor.Accept(*std::move(link), from);
-                                    });
+    auto listener =
+        Listener::Start(std::move(binding->socket), context_.loop, logger_, context_.memory.stats(),
+                        [this, &acceptor, from](Descriptor socket, const sockaddr*) {
+                          auto link = NewLink(std::move(socket), kAcceptor, from);
+                          if (link.ok()) acceptor.Accept(*std::move(link), from);
+                        });
     if (!listener.ok()) return listener.status();
     doors_.push_back({*std::move(listener), std::move(binding->port_claim)});
     return binding->address;
@@ -49,8 +50,9 @@ class ShmTransport final : public core::Transport {
 
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address) override {
     absl::StatusOr<Descriptor> socket = Connect(address);
-    if (!socket.ok()) return socket.status();
-    return NewLink(*std::move(socket), kDialler, address);
+    auto link = socket.ok() ? NewLink(*std::move(socket), kDialler, address) : socket.status();
+    CountShortage(link.status(), context_.memory.stats());
+    return link;
   }
 
   void Recycle() override {

@@ -59,7 +59,7 @@ void TcpLink::KeepQueuesShort() {
 void TcpLink::Close() {
   if (!socket_.valid()) return;
   context_.loop.Remove(socket_.get(), *this);
-  socket_ = Descriptor();
+  HangUp(std::move(socket_));
   decoder_.Stop();
   if (rest_ != nullptr) context_.memory.Unref(std::exchange(rest_, nullptr));
   if (context_.unfinished == this) context_.unfinished = nullptr;

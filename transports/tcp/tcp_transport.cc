@@ -28,6 +28,7 @@ Descriptor OpenSocket(const Address& address) {
 }
 
 absl::Status ListenError(const Address& address, int error) {
+  if (IsDescriptorShortage(error)) return SystemError("listen on " + address.ToString(), error);
   const std::string what = "cannot listen on " + address.ToString() + ": " + core::ErrnoText(error);
   if (error == EADDRINUSE) {
     return core::Fail(NEAP_ADDRESS_IN_USE,
@@ -60,13 +61,12 @@ class TcpTransport final : public core::Transport {
         getsockname(socket.get(), bound, &size) != 0) {
       return ListenError(address, errno);
     }
-    auto listener = Listener::Start(std::move(socket), context_.loop, logger_,
-                                    [this, &acceptor](Descriptor accepted, const sockaddr* from) {
-                                      auto link =
-                                          NewLink(std::move(accepted), /*connecting=*/false);
-                                      if (link.ok())
-                                        acceptor.Accept(*std::move(link), Address::From(from));
-                                    });
+    auto listener =
+        Listener::Start(std::move(socket), context_.loop, logger_, context_.memory.stats(),
+                        [this, &acceptor](Descriptor accepted, const sockaddr* from) {
+                          auto link = NewLink(std::move(accepted), /*connecting=*/false);
+                          if (link.ok()) acceptor.Accept(*std::move(link), Address::From(from));
+                        });
     if (!listener.ok()) return listener.status();
     listeners_.push_back(*std::move(listener));
     return Address::From(bound);
@@ -76,8 +76,12 @@ class TcpTransport final : public core::Transport {
 
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address) override {
     Descriptor socket = OpenSocket(address);
-    if (!socket.valid() ||
-        (connect(socket.get(), address.raw(), address.raw_size()) != 0 && errno != EINPROGRESS)) {
+    if (!socket.valid()) {
+      const absl::Status status = SystemError("create a socket", errno);
+      CountShortage(status, context_.memory.stats());
+      return status;
+    }
+    if (connect(socket.get(), address.raw(), address.raw_size()) != 0 && errno != EINPROGRESS) {
       return core::Fail(NEAP_SYSTEM_ERROR, core::ErrnoText(errno));
     }
     return NewLink(std::move(socket), /*connecting=*/true);

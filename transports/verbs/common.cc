@@ -34,16 +34,13 @@ size_t LockedMemoryLimit() {
 absl::Status Failure(const std::string& what, int error) {
   const std::string text = "cannot " + what + ": " + core::ErrnoText(error);
   switch (error) {
-    case EMFILE:
-    case ENFILE:
-      return core::Fail(NEAP_SYSTEM_ERROR, text + "; raise the limit on descriptors (ulimit -n)");
     case ENOENT:
     case EACCES:
     case EPERM:
       return core::Fail(NEAP_NO_DEVICE, text + "; this user needs access to /dev/infiniband, and " +
                                             "the modules ib_uverbs and rdma_ucm must be loaded");
     default:
-      return core::Fail(NEAP_SYSTEM_ERROR, text);
+      return SystemError(what, error);
   }
 }
 

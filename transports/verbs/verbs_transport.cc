@@ -95,6 +95,7 @@ class VerbsTransport final : public core::Transport {
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address) override {
     // Binding first finds the device at once, so the caller can turn to another transport.
     const absl::StatusOr<core::Address> source = SourceFor(address);
+    CountShortage(source.status(), environment_.memory.stats());
     if (!source.ok()) return source.status();
     absl::StatusOr<IdHandle> id = Bind(*source);
     if (core::CodeOf(id.status()) == NEAP_NO_DEVICE) return NoDeviceFor(address);
@@ -163,6 +164,7 @@ class VerbsTransport final : public core::Transport {
       }
     }
     absl::StatusOr<std::unique_ptr<Device>> device = Device::Open(environment_, wanted);
+    CountShortage(device.status(), environment_.memory.stats());
     if (!device.ok()) return device.status();
     return devices_.emplace_back(OpenDevice{*std::move(device)}).device.get();
   }

@@ -1,0 +1,51 @@
+#include "transports/descriptor.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+
+#include "absl/strings/cord.h"
+
+namespace neap::transports {
+namespace {
+
+constexpr absl::string_view kShortageKey = "neap.descriptor_shortage";
+
+// Zero for anything else: an epoll set, a timer and their like all share one inode.
+ino_t InodeOfSocketOrDevice(int fd) {
+  struct stat file {};
+  return fstat(fd, &file) == 0 && (S_ISSOCK(file.st_mode) || S_ISCHR(file.st_mode)) ? file.st_ino
+                                                                                    : 0;
+}
+
+}  // namespace
+
+void HangUp(Descriptor socket) { shutdown(socket.get(), SHUT_RDWR); }
+
+Heirloom::Heirloom(int fd) : fd_(fd), inode_(InodeOfSocketOrDevice(fd)) {}
+
+void Heirloom::CloseInChild() {
+  if (inode_ != 0 && InodeOfSocketOrDevice(fd_) == inode_) close(fd_);
+  inode_ = 0;  // A grandchild inherits this too.
+}
+
+// The last says that too many are on their way to other processes.
+bool IsDescriptorShortage(int error) {
+  return error == EMFILE || error == ENFILE || error == ETOOMANYREFS;
+}
+
+absl::Status SystemError(const std::string& what, int error) {
+  const std::string text = "cannot " + what + ": " + core::ErrnoText(error);
+  if (!IsDescriptorShortage(error)) return core::Fail(NEAP_SYSTEM_ERROR, text);
+  absl::Status status =
+      core::Fail(NEAP_SYSTEM_ERROR, text + "; raise the limit on descriptors (ulimit -n)");
+  status.SetPayload(kShortageKey, absl::Cord());
+  return status;
+}
+
+void CountShortage(const absl::Status& status, core::Stats& stats) {
+  if (status.GetPayload(kShortageKey)) stats.descriptor_shortages.Add();
+}
+
+}  // namespace neap::transports

@@ -5,6 +5,13 @@
 #include "core/connection.h"
 
 namespace neap::core {
+namespace {
+
+// Once memory for links runs this low, only a few strangers may hold any.
+constexpr size_t kLowLinkRoom = 512 * kKiB;
+constexpr size_t kFewStrangers = 32;
+
+}  // namespace
 
 Channel::Channel(Context& context, std::unique_ptr<Link> link, const Address& address,
                  Connection* connection)
@@ -32,8 +39,11 @@ std::unique_ptr<Channel> Channel::Create(Context& context, std::unique_ptr<Link>
 }
 
 bool Channel::Accept(Context& context, std::unique_ptr<Link> link, const Address& from) {
-  if (context.stranger_count == context.config.max_strangers) {
-    context.strangers.front()->Drop("too many links await their handshake");
+  const bool low = context.memory.budget().Room(context.memory.link_account()) < kLowLinkRoom;
+  if (context.stranger_count >=
+      std::min(context.config.max_strangers, low ? kFewStrangers : SIZE_MAX)) {
+    context.stats.handshakes_abandoned.Add();
+    context.strangers.front()->Drop({});
   }
   std::unique_ptr<Channel> channel = Create(context, std::move(link), from, nullptr);
   if (!channel) return false;
@@ -85,7 +95,9 @@ void Channel::OnWritable() {
 
 const char* Channel::FindFault(const FrameHeader& header) const {
   if (!open()) {
-    const bool hello = state_ == State::kAwaitingHello && header.type == FrameType::kHello &&
+    const bool hello = state_ == State::kAwaitingHello &&
+                       (header.type == FrameType::kHello || header.type == FrameType::kChallenge ||
+                        header.type == FrameType::kProof) &&
                        header.sequence == kMagic && header.length <= kMaxHelloSize &&
                        (!limits_.checksums || header.header_crc == HeaderCrc(header));
     return hello ? nullptr : "it does not start with a Neap handshake; is that the right address?";
@@ -180,8 +192,8 @@ void Channel::OnPayload(const FrameHeader& header, Segments payload) {
     return;
   }
   if (!Verify(header, payload, 0)) return;
-  if (header.type == FrameType::kHello) {
-    OnHello(payload, header.length);
+  if (!open()) {
+    OnHandshakeFrame(header, payload);
   } else if (OneSided::Owns(header)) {
     OneSided* one_sided = connection_->MakeOneSided();
     one_sided != nullptr ? one_sided->OnFrame(header, payload) : OnDropped(header);
@@ -212,10 +224,14 @@ void Channel::OnPlaced(const FrameHeader& header) {
   if (flow != nullptr && body != nullptr) connection_->receiver().OnPlaced(*flow, header);
 }
 
+void Channel::DropHandshakeForMemory() {
+  context_.stats.links_dropped_for_memory.Add();
+  Drop("no memory for the handshake; raise memory.budget");
+}
+
 void Channel::OnDropped(const FrameHeader& header) {
-  if (header.type == FrameType::kHello) {
-    context_.stats.links_dropped_for_memory.Add();
-    Drop("no memory for the handshake; raise memory.budget");
+  if (!open()) {
+    DropHandshakeForMemory();
     return;
   }
   if (OneSided::Owns(header)) {

@@ -32,6 +32,7 @@ class Channel final : public SlabObject, private LinkHandler {
   void OnViolation(const std::string& cause) override;
 
   TransportKind kind() const { return kind_; }
+  const Key* key() const { return key_; }
   const Terms& terms() const { return terms_; }
   Nanos handshake_deadline() const { return handshake_deadline_; }
   bool open() const { return state_ == State::kOpen || state_ == State::kSynced; }
@@ -66,20 +67,38 @@ class Channel final : public SlabObject, private LinkHandler {
   const char* FindFault(const FrameHeader& header) const;
   bool Verify(const FrameHeader& header, Segments segments, size_t offset);
   ReceiveFlow* StartData(const FrameHeader& header);
+  void DropHandshakeForMemory();
   void OnControl(const FrameHeader& header);
 
   // The handshake: channel_handshake.cc.
   Hello OurHello() const;
-  bool SendHello(const Hello& hello);
-  void OnHello(Segments payload, size_t length);
+  bool SendHandshake(FrameType type, const std::string& bytes, size_t proof_size = 0);
   void Answer(const Hello& theirs);
   void Refuse(Refusal refusal, const std::string& reason);
   void OnAnswer(const Hello& theirs);
   void Agree(const Hello& theirs);
 
+  // Keys: channel_keys.cc.
+  struct Challenge;
+  struct EndChallenge {
+    void operator()(Challenge* challenge) const;
+  };
+  bool StartChallenge(const std::string& hello);
+  std::span<const Key> OfferedKeys() const;
+  bool SendHello(Hello hello);
+  void OnHandshakeFrame(const FrameHeader& header, Segments payload);
+  void OnHello(const std::string& bytes, const std::string& proof);
+  void OnChallenge(const std::string& nonce);
+  void OnProofs(std::string_view proofs);
+  void RefuseKey(const std::string& reason);
+  bool CheckListener(const Hello& theirs, const std::string& bytes, const std::string& proof);
+
   Context& context_;
   const std::unique_ptr<Link> link_;
   Connection* connection_;
+  const bool dialled_ = connection_ != nullptr;
+  const Key* key_ = nullptr;  // That the peer has proven.
+  std::unique_ptr<Challenge, EndChallenge> challenge_;
   const Address address_;
   const TransportKind kind_;
   State state_ = State::kAwaitingHello;

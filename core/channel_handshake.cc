@@ -23,33 +23,18 @@ Hello Channel::OurHello() const {
   return hello;
 }
 
-bool Channel::SendHello(const Hello& hello) {
-  const std::string bytes = Encode(hello);
+bool Channel::SendHandshake(FrameType type, const std::string& bytes, size_t proof_size) {
   FrameBuilder& builder = context_.builder;
   builder.Reset(terms_, {});
   builder.Open();
   std::memcpy(builder.Stage(bytes.size()), bytes.data(), bytes.size());
-  builder.Finish({.type = FrameType::kHello, .sequence = kMagic});
+  builder.Finish({.type = type, .sequence = kMagic, .size = static_cast<uint32_t>(proof_size)});
   if (Write(builder.frames()) == 1) return true;
   Drop("the link takes no handshake");
   return false;
 }
 
 void Channel::OnOpen() { SendHello(OurHello()); }
-
-void Channel::OnHello(Segments payload, size_t length) {
-  std::string bytes(length, '\0');
-  const Segment to{bytes.data(), length};
-  CopySegments({&to, 1}, 0, payload, 0, length);
-  const std::optional<Hello> theirs = DecodeHello(bytes);
-  if (!theirs) {
-    OnViolation("its handshake cannot be decoded");
-  } else if (connection_ == nullptr) {
-    Answer(*theirs);
-  } else {
-    OnAnswer(*theirs);
-  }
-}
 
 // The link stays until the dialler has read this and closes it, or the handshake's time is up.
 void Channel::Refuse(Refusal refusal, const std::string& reason) {
@@ -71,7 +56,7 @@ void Channel::Answer(const Hello& theirs) {
   if (connection != nullptr) {
     // A dialler that missed our first answer does not know our half of the id yet.
     const Identity& known = connection->identity();
-    if (known.incarnation != theirs.incarnation ||
+    if (known.incarnation != theirs.incarnation || known.key != key_ ||
         (theirs.acceptor_id != 0 && theirs.acceptor_id != known.acceptor_id)) {
       Refuse(Refusal::kUnknownConnection, {});
       return;
@@ -84,7 +69,7 @@ void Channel::Answer(const Hello& theirs) {
     Refuse(Refusal::kUnknownConnection, {});
     return;
   } else {
-    if (!context_.closing) connection = Connection::Accept(context_, address_, theirs);
+    if (!context_.closing) connection = Connection::Accept(context_, address_, theirs, key_);
     if (connection == nullptr) {
       Refuse(Refusal::kNotNow, context_.closing ? "it is closing" : "its memory budget is used up");
       return;

@@ -53,10 +53,11 @@ Connection* Connection::Dial(Context& context, const Address& address) {
   return connection;
 }
 
-Connection* Connection::Accept(Context& context, const Address& address, const Hello& theirs) {
+Connection* Connection::Accept(Context& context, const Address& address, const Hello& theirs,
+                               const Key* key) {
   Connection* connection = Create(context, address, /*dialler=*/false);
   if (connection == nullptr) return nullptr;
-  connection->identity_ = {theirs.incarnation, theirs.dialler_id, context.RandomId()};
+  connection->identity_ = {theirs.incarnation, theirs.dialler_id, context.RandomId(), 0, key};
   // The dialler may have its answer, and then takes the connection for made.
   connection->give_up_time_ = After(context.now, context.config.peer_timeout);
   return context.peers.accepted[theirs.dialler_id] = connection;
@@ -68,6 +69,7 @@ void Connection::GetInfo(neap_peer_info& info) const {
   CopyText(address_.ToString(), info.address);
   CopyText(transport_ == TransportKind::kCount ? "" : NameOf(transport_), info.transport);
   CopyText(name_, info.name);
+  CopyText(identity_.key != nullptr ? identity_.key->name : "", info.key);
 }
 
 OneSided* Connection::MakeOneSided() {

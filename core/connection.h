@@ -27,13 +27,15 @@ struct Identity {
   uint64_t dialler_id = 0;
   uint64_t acceptor_id = 0;
   uint64_t generation = 0;
+  const Key* key = nullptr;  // That both ends prove on every link.
 };
 
 class Connection final : public SlabObject {
  public:
   // Null if the budget is used up.
   static Connection* Dial(Context& context, const Address& address);
-  static Connection* Accept(Context& context, const Address& address, const Hello& theirs);
+  static Connection* Accept(Context& context, const Address& address, const Hello& theirs,
+                            const Key* key);
 
   Connection(Context& context, const Address& address, bool dialler);
   ~Connection();

@@ -68,6 +68,7 @@ void Connection::OnHandshake(const Hello& theirs) {
   if (dialler_) {
     identity_.incarnation = theirs.incarnation;
     identity_.acceptor_id = theirs.acceptor_id;
+    identity_.key = channel_->key();
   }
   name_ = theirs.name;
   sender_.set_max_flows(std::min(context_.config.max_flows, theirs.max_flows));

@@ -33,6 +33,7 @@ std::string Encode(const Hello& hello) {
   message.set_checksums(hello.checksums);
   message.set_refusal(static_cast<wire::Hello::Refusal>(hello.refusal));
   message.set_reason(hello.reason);
+  message.set_nonce(hello.nonce);
   return message.SerializeAsString();
 }
 
@@ -56,7 +57,17 @@ std::optional<Hello> DecodeHello(const std::string& bytes) {
                .max_flows = message.max_flows(),
                .checksums = message.checksums(),
                .refusal = refusal,
-               .reason = Printable(message.reason(), kMaxReason)};
+               .reason = Printable(message.reason(), kMaxReason),
+               .nonce = message.nonce()};
+}
+
+Hello ForStrangers(const Hello& hello) {
+  return {.cluster = hello.cluster,
+          .frame_size = hello.frame_size,
+          .fragment_size = hello.fragment_size,
+          .max_flows = hello.max_flows,
+          .refusal = hello.refusal,
+          .reason = hello.reason};
 }
 
 std::string FindConflict(const Hello& dialler, const Hello& acceptor) {

@@ -11,7 +11,7 @@
 
 namespace neap::core {
 
-enum class Refusal : uint8_t { kNone, kIncompatible, kUnknownConnection, kNotNow };
+enum class Refusal : uint8_t { kNone, kIncompatible, kUnknownConnection, kNotNow, kNotAllowed };
 
 // hello.proto explains the fields.
 struct Hello {
@@ -29,11 +29,15 @@ struct Hello {
   bool checksums = false;
   Refusal refusal = Refusal::kNone;
   std::string reason;
+  std::string nonce;
 };
 
 std::string Encode(const Hello& hello);
 // The texts of the result are printable and of bounded length, whatever the bytes were.
 std::optional<Hello> DecodeHello(const std::string& bytes);
+
+// Just what explains a refusal to someone who has proven no key.
+Hello ForStrangers(const Hello& hello);
 
 // Why the two cannot talk, with both sides' values; empty if they can.
 std::string FindConflict(const Hello& dialler, const Hello& acceptor);

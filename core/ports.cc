@@ -20,6 +20,26 @@ size_t Count(const List<ReceiveFlow>& flows) {
   return count;
 }
 
+// A name that the profile lacks is an error, so that a port is never more open than was meant.
+absl::Status FindKeys(const Config& config, const neap_port_options& options,
+                      std::span<const Key*> keys) {
+  if (options.key_count > keys.size() || (options.keys == nullptr && options.key_count != 0)) {
+    return Fail(NEAP_INVALID_ARGUMENT, "a port's list of keys is null, or longer than 8");
+  }
+  for (size_t index = 0; index < options.key_count; ++index) {
+    const std::string name = options.keys[index] != nullptr ? options.keys[index] : "";
+    const auto found = std::ranges::find(config.keys, name, &Key::name);
+    if (found == config.keys.end()) {
+      return Fail(NEAP_NOT_FOUND,
+                  absl::StrFormat(R"(the profile has no key "%1$s" to limit a port to; add a file )"
+                                  "named %1$s.key to security.key_file",
+                                  Printable(name, 63)));
+    }
+    keys[index] = &*found;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Ports::BindPing() {
@@ -38,6 +58,8 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED)) != 0) {
     return Fail(NEAP_INVALID_ARGUMENT, "a port's flags hold one that this release does not know");
   }
+  std::array<const Key*, kMaxKeys> keys{};
+  if (absl::Status status = FindKeys(config, options, keys); !status.ok()) return status;
   uint16_t chosen = number;
   for (uint32_t tries = 0; chosen == 0 && tries < kFreePortCount; ++tries) {
     const auto candidate = static_cast<uint16_t>(kFirstFreePort + next_free_++ % kFreePortCount);
@@ -57,6 +79,7 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   if (!status.ok()) return status;
   Port& port = *Find(number = chosen);
   port.lane = (options.flags & NEAP_PORT_URGENT) != 0 ? Lane::kUrgent : Lane::kBulk;
+  port.keys = keys;
   port.aligned = (options.flags & NEAP_PORT_ALIGNED) != 0;
   return status;
 }
@@ -187,6 +210,13 @@ bool Ports::UpdateCongestion(Port& port) {
   const size_t room = context_.memory.budget().Room(*port.account) + port.batch_cost;
   if (port.congested) port.congested_time = context_.now;
   return port.congested = held > (port.congested ? room : 3 * room);
+}
+
+bool Ports::HasRefusedFlows() const {
+  for (const Port& port : holding_) {  // NOLINT(readability-use-anyofallof): not a std range.
+    if (!port.refused_flows.empty()) return true;
+  }
+  return false;
 }
 
 bool Ports::IsHoldingBack(Port& port) {

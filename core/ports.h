@@ -3,6 +3,8 @@
 #ifndef NEAP_CORE_PORTS_H_
 #define NEAP_CORE_PORTS_H_
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -23,6 +25,9 @@ struct Port : SlabObject {
   // Whether its messages can be reported where they lie, without overtaking any.
   bool direct() const { return !paused && queue.empty() && number != NEAP_PING_PORT; }
   bool MustAlign(size_t payload_size) const { return aligned && payload_size >= kPageSize; }
+  bool Admits(const Key* key) const {
+    return keys.front() == nullptr || (key != nullptr && std::ranges::count(keys, key) != 0);
+  }
   size_t held() const { return account->used - batch_cost; }
 
   uint16_t number = 0;
@@ -32,7 +37,8 @@ struct Port : SlabObject {
   bool draining = false;
   bool congested = false;
   size_t max_message_size = 0;
-  Nanos congested_time = 0;  // When it last was.
+  Nanos congested_time = 0;                 // When it last was.
+  std::array<const Key*, kMaxKeys> keys{};  // If any, a sender must have proven one of them.
 
   std::unique_ptr<PortAccount> account;
   // What it would cost to keep the messages that the batch shows in place. That is charged in
@@ -96,6 +102,7 @@ class Ports {
   }
   bool has_ready() const { return !ready_.empty(); }
   bool has_held_flows() const { return !holding_.empty(); }
+  bool HasRefusedFlows() const;
   bool IsHoldingBack(Port& port);
 
  private:

@@ -48,6 +48,8 @@ struct ReceiveFlow : SlabObject {
   uint32_t received = 0;
   uint32_t claim = 0;
   Nanos progress_time = 0;  // Of the partial message or the grant.
+  Nanos stride_time = 0;    // When the partial message last got a good share further...
+  uint32_t stride_end = 0;  // ...and how far.
 
   Port* holder = nullptr;
   Hook<ReceiveFlow> hold_hook{this};

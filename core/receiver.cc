@@ -9,6 +9,9 @@ namespace {
 using Hold = ReceiveFlow::Hold;
 using Owed = ReceiveFlow::Owed;
 
+// While others wait for its memory, a message must arrive in this many steps of timeouts.peer.
+constexpr size_t kStrides = 16;
+
 // Whether `number` is one of the `count` from `first` on. Safe where numbers wrap.
 bool Covers(uint64_t first, uint64_t count, uint64_t number) { return number - first < count; }
 
@@ -31,6 +34,7 @@ ReceiveFlow* Receiver::FlowFor(const FrameHeader& header) {
 
 Verdict Receiver::Judge(const Port* port, size_t payload_size) const {
   if (port == nullptr) return Verdict::kNoSuchPort;
+  if (!port->Admits(connection_.identity().key)) return Verdict::kNotAllowed;
   if (port->draining || connection_.closing()) return Verdict::kDraining;
   return payload_size > port->max_message_size ? Verdict::kTooLarge : Verdict::kNone;
 }
@@ -190,6 +194,8 @@ void Receiver::OnBegin(ReceiveFlow& flow, const FrameHeader& header, Segments pa
   const Segment to{body->header(), record.header_size};
   CopySegments({&to, 1}, 0, payload, 0, record.header_size);
   flow.partial = body;
+  flow.stride_time = context_.now;
+  flow.stride_end = 0;
   NoteProgress(flow);
   context_.ports.Regulate(*port, flow);
 }
@@ -209,6 +215,10 @@ void Receiver::OnPlaced(ReceiveFlow& flow, const FrameHeader& header) {
   flow.received += header.length;
   NoteProgress(flow);
   connection_.NoteProgress();
+  if (flow.received >= flow.stride_end + flow.partial->size() / kStrides) {
+    flow.stride_time = context_.now;
+    flow.stride_end = flow.received;
+  }
   if (flow.received != flow.partial->size()) return;
 
   Port* port = context_.ports.Find(flow.id.port());
@@ -269,7 +279,9 @@ Nanos Receiver::Expire() {
   Nanos next = kNever;
   flows_.ForEach([&](ReceiveFlow& flow) {
     if (flow.partial == nullptr && flow.hold != Hold::kGranted) return;
-    const Nanos limit = After(flow.progress_time, context_.config.peer_timeout);
+    const bool in_the_way = flow.partial != nullptr && context_.ports.HasRefusedFlows();
+    const Nanos limit =
+        After(in_the_way ? flow.stride_time : flow.progress_time, context_.config.peer_timeout);
     if (context_.now < limit) {
       next = std::min(next, limit);
       return;

@@ -13,7 +13,7 @@ namespace neap::core {
 static_assert(std::endian::native == std::endian::little, "headers are copied as they lie");
 
 enum class FrameType : uint8_t {
-  kHello = 1,     // The payload is a Hello message; `sequence` is kMagic.
+  kHello = 1,     // `size` bytes of proof, then a Hello message. `sequence` is kMagic.
   kPacked = 2,    // `count` whole messages from `sequence` on, each a RecordHeader and its bytes.
   kBegin = 3,     // Opens message `sequence` of `size` bytes. The payload is its header.
   kFragment = 4,  // Bytes of message `sequence` from offset `size` on.
@@ -28,6 +28,9 @@ enum class FrameType : uint8_t {
   kAsk = 11,     // For `size` bytes of the range in its AskPayload. A reader has `count` already.
   kAnswer = 12,  // `detail` is the Reply. A key is the payload.
   kFinish = 13,  // All before `sequence` are over.
+  // Between the two hellos, if there are keys. `sequence` is kMagic.
+  kChallenge = 14,  // The listener's nonce.
+  kProof = 15,      // The dialler's, for each of its keys.
 };
 
 enum FrameFlags : uint8_t {

@@ -4,6 +4,7 @@
 
 #include "core/memory.h"
 #include "deploy/document.h"
+#include "deploy/keys.h"
 #include "deploy/problems.h"
 #include "deploy/reader.h"
 
@@ -96,6 +97,7 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
 
   Reading reading = ReadProfile(*root, file.substr(0, file.rfind('/') + 1), problems);
   CheckBudget(reading, problems);
+  std::vector<core::Key> keys = ReadKeys(reading, problems);
   if (problems.count() > 0) return problems.ToStatus();
 
   const schema::Profile& profile = reading.profile;
@@ -104,6 +106,7 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
                   .verbs = OptionsOf(profile.verbs()),
                   .pools = plugins::NewPoolFactory(reading.plugins),
                   .yaml = std::move(reading.yaml)};
+  result.core.keys = std::move(keys);
   result.listen = AddressesOf(profile.listen());
   result.core.advertise = AddressesOf(profile.advertise());
   for (const int transport : profile.transports()) {

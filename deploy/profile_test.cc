@@ -117,6 +117,46 @@ TEST(Profile, TheDefaultsAreTheCoresAndStayOnLoopback) {
   EXPECT_EQ(Accept(settings.yaml).yaml, settings.yaml);
 }
 
+TEST(Profile, KeysAreReadAsSavedAndNeverShown) {
+  const std::string secret = "a key with spaces, of over 32 characters";
+  const auto key_file = [](const std::string& name, const std::string& text) {
+    std::ofstream(testing::TempDir() + name) << text;
+    return name;
+  };
+  const std::string good = key_file("cluster.key", "\xef\xbb\xbf" + secret + " \r\n\r\n");
+  const Settings settings = Accept("listen: 192.0.2.1:1\nsecurity: {key_file: " + good + "}");
+  ASSERT_EQ(settings.core.keys.size(), 1);
+  EXPECT_EQ(settings.core.keys[0].name, "cluster");
+  EXPECT_EQ(settings.core.keys[0].secret, secret);
+  EXPECT_EQ(settings.yaml.find("spaces"), std::string::npos);
+  EXPECT_EQ(Accept(settings.yaml).core.keys.at(0).secret, secret);
+
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"absent.key", "cannot be read"},
+      {".", "cannot be read"},
+      {key_file("short.key", "with spaces"), "fewer than 32"},
+      {key_file("lines.key", secret + "\n" + secret), "not one line"},
+      {key_file("long.key", std::string(5000, 'k')), "not one line"},
+      {key_file("twin.key", secret), "are the same"},
+      {key_file("cluster.txt", secret + "!"), "rename one"},
+  };
+  for (const auto& [file, cause] : cases) {
+    const absl::Status status =
+        Load(Save("security:\n  key_file: [cluster.key, " + file + "]").c_str()).status();
+    ExpectLines(status, {"p.yaml:2: security.key_file: ..." + cause + "..."});
+    EXPECT_EQ(status.message().find("spaces"), std::string::npos);
+  }
+}
+
+TEST(Profile, ListeningBeyondLoopbackTakesAKeyOrAnOutrightWish) {
+  for (const char* listen : {"0.0.0.0:1", "[127.0.0.1:1, 192.0.2.1:1]", "'[::]:1'"}) {
+    const std::string text = std::string("name: n\nlisten: ") + listen;
+    ExpectLines(Load(Save(text).c_str()).status(),
+                {"p.yaml:2: listen: ...security.key_file...security.allow_anyone..."});
+    Accept(text, {"security.allow_anyone=true"});
+  }
+}
+
 TEST(Profile, EveryKeyTakesEffectAndSurvivesPrinting) {
   const Settings first = Accept(R"(
 name: "null"

@@ -113,7 +113,7 @@ std::vector<Definition> Definitions() {
     {"neap_messages_received_total", kCounter, "Messages queued on a port.",
      {{&Stats::messages_received}}},
     {"neap_messages_rejected_total", kCounter,
-     "Messages for a port that is unbound or draining, or too large for it.",
+     "Messages for a port that is unbound, draining or limited to other keys, or too large for it.",
      {{&Stats::messages_rejected}}},
 
     {"neap_sends_blocked_total", kCounter, "Sends that were told to wait.",

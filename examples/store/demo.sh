@@ -87,7 +87,8 @@ done < <(choose_files)
 
 host=${NEAP_DEMO_HOST:-$(rdma_host || echo 127.0.0.1)}
 mkfifo "$work/ready"
-"$store" serve "${options[@]}" --set "listen=$host:0" --dir "$work/store" \
+"$store" serve "${options[@]}" --set "listen=$host:0" --set security.allow_anyone=true \
+  --dir "$work/store" \
   --break-links-every $((total / 8)) >"$work/ready" 2>"$work/server.log" &
 server=$!
 exec {ready}<"$work/ready"

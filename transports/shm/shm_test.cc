@@ -98,7 +98,7 @@ TEST_F(Shm, IsChosenOnlyWhereBothEndsListIt) {
 
 // With shm alone no socket listens on the network, and none is dialled.
 TEST_F(Shm, AWildcardIsFoundThroughLocalAddressesOnly) {
-  const std::string address = Serve({"listen=0.0.0.0:0"}).address;
+  const std::string address = Serve({"listen=0.0.0.0:0", "security.allow_anyone=true"}).address;
   const std::string port = address.substr(address.find(':'));
   EXPECT_EQ(TransportOf(Dial("127.0.0.1" + port)), "shm");
   EXPECT_EQ(TransportOf(Dial("127.0.0.9" + port)), "shm");

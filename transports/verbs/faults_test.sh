@@ -5,7 +5,8 @@ set -euo pipefail
 neap=$1
 readonly SERVER=192.0.2.1 PORT=18700 DONE_PORT=7
 # Long, so that a busy machine is not taken for a dead peer.
-readonly SETTINGS=(--set 'transports=[verbs]' --set timeouts.connect=200s --set timeouts.peer=200s)
+readonly SETTINGS=(--set 'transports=[verbs]' --set security.allow_anyone=true
+  --set timeouts.connect=200s --set timeouts.peer=200s)
 
 fail() {
   echo "FAILED: $*" >&2

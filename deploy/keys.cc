@@ -1,0 +1,96 @@
+#include "deploy/keys.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+
+namespace neap::deploy {
+namespace {
+
+constexpr size_t kMinSecret = 32;
+constexpr size_t kMaxKeyFile = 4096;
+constexpr size_t kMaxKeyName = 63;
+constexpr const char* kMakeKey = "; make one with `openssl rand -hex 32`";
+
+absl::StatusOr<core::Key> ReadKey(const std::string& path) {
+  const auto fail = [&](const std::string& cause) {
+    return core::Fail(NEAP_BAD_PROFILE, core::Printable(path, path.size()) + " " + cause);
+  };
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  std::string text(kMaxKeyFile + 1, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) {
+    return fail("cannot be read: " + core::ErrnoText(errno) + "; check the path and its rights");
+  }
+  // As an editor may have saved it.
+  core::Key key{
+      .name = std::filesystem::path(path).stem(),
+      .secret = std::string(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xef\xbb\xbf")))};
+  if (text.size() > kMaxKeyFile || std::ranges::any_of(key.secret, absl::ascii_iscntrl)) {
+    return fail(std::string("is not one line of text, of up to 4 KiB") + kMakeKey);
+  }
+  if (key.secret.size() < kMinSecret) {
+    return fail(absl::StrFormat("holds a key of fewer than %d characters%s", kMinSecret, kMakeKey));
+  }
+  if (key.name != core::Printable(key.name, kMaxKeyName)) {
+    return fail("gives its key a name that is not up to 63 printable characters; rename the file");
+  }
+  return key;
+}
+
+Place PlaceOf(const Reading& reading, const char* key) {
+  const auto found = reading.places.find(key);
+  return found != reading.places.end() ? found->second : Place();
+}
+
+void CheckExposure(const Reading& reading, Problems& problems) {
+  if (reading.profile.security().allow_anyone() || reading.refused.contains("security")) return;
+  for (const std::string& text : reading.profile.listen()) {
+    const absl::StatusOr<core::Address> address = core::Address::Parse(text);
+    if (!address.ok() || address->is_loopback()) continue;
+    problems.Add(PlaceOf(reading, "listen"), "listen",
+                 text +
+                     " would let in anyone who can reach it; name a key in security.key_file, "
+                     "or set security.allow_anyone to true");
+    return;
+  }
+}
+
+}  // namespace
+
+std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
+  const auto& paths = reading.profile.security().key_file();
+  const auto refuse = [&](const std::string& text) {
+    problems.Add(PlaceOf(reading, "security.key_file"), "security.key_file", text);
+  };
+  if (paths.empty()) CheckExposure(reading, problems);
+  if (static_cast<size_t>(paths.size()) > core::kMaxKeys) {
+    refuse(absl::StrFormat("names %d files; keep %d at most", paths.size(), core::kMaxKeys));
+    return {};
+  }
+  std::vector<core::Key> keys;
+  for (const std::string& path : paths) {
+    absl::StatusOr<core::Key> key = ReadKey(path);
+    if (!key.ok()) {
+      refuse(std::string(key.status().message()));
+      continue;
+    }
+    for (const core::Key& other : keys) {
+      if (other.name == key->name) {
+        refuse("two files give their key the name " + Quote(key->name) + "; rename one");
+      } else if (other.secret == key->secret) {
+        refuse("the keys " + Quote(other.name) + " and " + Quote(key->name) +
+               " are the same, so peers could not be told apart; replace one");
+      }
+    }
+    keys.push_back(*std::move(key));
+  }
+  return keys;
+}
+
+}  // namespace neap::deploy

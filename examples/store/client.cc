@@ -16,7 +16,8 @@ constexpr std::chrono::seconds kCloseTime{1};
 Client::Client(neap::Node node, const std::string& address)
     : node_(std::move(node)),
       address_(address),
-      port_(node_.Bind(0, {.max_message_size = kPieceSize}).value()),
+      // Urgent, so that a request does not queue behind the pieces that the server is reading.
+      port_(node_.Bind(0, {.max_message_size = kInlineSize, .urgent = true}).value()),
       peer_(node_.Connect(address).value()),
       worker_(node_, 1) {}
 
@@ -27,17 +28,22 @@ uint64_t Client::Put(const File& source, const std::string& name, const Progress
   Call({.kind = Kind::kCreate}, name);
 
   uint64_t sent = 0;
-  size_t unanswered = 0;
-  std::string piece;
-  do {
-    WhilePolling([&] { piece = source.Read(kPieceSize); });
-    for (; unanswered == kWindow || !replies_.empty(); --unanswered) Receive();
-    Send({.kind = Kind::kWrite}, piece);
-    ++unanswered;
-    sent += piece.size();
+  for (size_t size = kPieceSize; size == kPieceSize;) {
+    while (unanswered() == kWindow || replies_.contains(received_)) Receive();
+    const std::span<std::byte> slot = Slot(sent);
+    WhilePolling([&] { size = source.Read(slot); });
+    if (size > kInlineSize) {
+      Send({.kind = Kind::kWrite,
+            .number = sent,
+            .remote = Expose({.read = true}, slot.first(size))});
+    } else if (size > 0) {
+      Send({.kind = Kind::kWrite, .number = sent}, slot.first(size));
+    }
+    sent += size;
     progress(sent, total);
-  } while (piece.size() == kPieceSize);
-  for (; unanswered > 0; --unanswered) Receive();
+  }
+  while (unanswered() > 0) Receive();
+  EndTransfer();
 
   Send({.kind = Kind::kCommit, .number = sent});
   while (replies_.empty() && failure_.empty()) Poll();
@@ -47,20 +53,28 @@ uint64_t Client::Put(const File& source, const std::string& name, const Progress
 }
 
 uint64_t Client::Get(const std::string& name, const File& target, const Progress& progress) {
-  const uint64_t total = Header::Of(*Call({.kind = Kind::kOpen}, name))->number;
+  const neap::Message opened = Call({.kind = Kind::kOpen}, name);
+  const uint64_t total = Header::Of(*opened)->number;
+  if (opened->size() == total) {
+    WhilePolling([&] { target.Write(opened->payload()); });
+    return total;
+  }
+
+  const auto piece = [&](uint64_t offset) {
+    return Slot(offset).first(std::min<uint64_t>(kPieceSize, total - offset));
+  };
   uint64_t asked = 0;
   for (uint64_t done = 0; done < total;) {
-    for (; asked < std::min(total, done + kWindow * kPieceSize); asked += kPieceSize) {
-      Send({.kind = Kind::kRead, .number = asked});
+    for (; asked < total && unanswered() < kWindow; asked += kPieceSize) {
+      Send({.kind = Kind::kRead, .number = asked, .remote = Expose({.write = true}, piece(asked))});
     }
-    const neap::Message piece = Receive();
-    if (piece->size() != std::min<uint64_t>(kPieceSize, total - done)) {
-      throw std::runtime_error("the object's file was changed behind the server's back");
-    }
-    WhilePolling([&] { target.Write(piece->payload()); });
-    done += piece->size();
+    Receive();
+    const neap::Segment bytes{piece(done).data(), piece(done).size()};
+    WhilePolling([&] { target.Write({&bytes, 1}); });
+    done += bytes.size;
     progress(done, total);
   }
+  EndTransfer();
   return total;
 }
 
@@ -79,10 +93,44 @@ std::map<std::string, uint64_t> Client::List() {
 
 void Client::Delete(const std::string& name) { Call({.kind = Kind::kDelete}, name); }
 
-void Client::Send(const Header& header, std::string_view payload) {
+std::span<std::byte> Client::Slot(uint64_t offset) const {
+  return window_.bytes().subspan(offset % window_.bytes().size(), kPieceSize);
+}
+
+// One cookie opens the whole window for the whole transfer.
+Remote Client::Expose(neap::Access access, std::span<std::byte> bytes) {
+  if (!registered_) {
+    // This only makes RDMA quicker, so it may fail.
+    neap::Result<neap::Buffer> buffer = node_.Register(window_.bytes());
+    if (buffer.ok()) registered_ = std::move(buffer).value();
+  }
+  while (!cookie_) {
+    if (!failure_.empty()) throw std::runtime_error(failure_);
+    neap::Result<neap::Cookie> cookie = node_.Expose(peer_, window_.bytes(), access);
+    if (cookie.ok() || cookie.error().status().error_class() != NEAP_CLASS_RECONNECT) {
+      cookie_ = cookie.value();
+    } else {
+      Poll();  // For the event that says why the connection ended.
+    }
+  }
+  return {*cookie_, static_cast<uint32_t>(bytes.data() - window_.bytes().data()),
+          static_cast<uint32_t>(bytes.size())};
+}
+
+// Waits out the pieces that a failure has left, and closes the window.
+void Client::EndTransfer() {
+  while (replies_.size() < unanswered() && failure_.empty()) Poll();
+  replies_.clear();
+  received_ = sent_;
+  if (cookie_) node_.Revoke(peer_, *cookie_);
+  cookie_.reset();
+}
+
+void Client::Send(Header request, neap::Bytes payload) {
+  request.id = sent_++;
   while (failure_.empty()) {
     const neap::Status status =
-        port_.Send(peer_, kPort, neap::AsBytes(payload), {.header = header.bytes()});
+        port_.Send(peer_, kClientPort, payload, {.header = request.bytes()});
     if (status.ok()) return;
     if (!status.would_block() && status.error_class() != NEAP_CLASS_RECONNECT) {
       throw std::runtime_error("cannot send to " + address_ + ": " + status.text());
@@ -93,35 +141,24 @@ void Client::Send(const Header& header, std::string_view payload) {
 }
 
 neap::Message Client::Receive() {
-  while (replies_.empty() && failure_.empty()) Poll();
-  if (replies_.empty()) throw std::runtime_error(failure_);
-  neap::Message reply = std::move(replies_.front());
-  replies_.pop_front();
-
-  const std::optional<Header> header = Header::Of(*reply);
-  if (!header) {
-    throw std::runtime_error(address_ + " does not speak version " +
-                             std::to_string(kProtocolVersion) + " of the store's protocol");
-  }
-  if (header->kind != Kind::kOk) throw std::runtime_error(address_ + ": " + reply->ToString());
-  return reply;
+  while (!replies_.contains(received_) && failure_.empty()) Poll();
+  if (!replies_.contains(received_)) throw std::runtime_error(failure_);
+  neap::Message reply = std::move(replies_.extract(received_++).mapped());
+  if (Header::Of(*reply)->kind == Kind::kOk) return reply;
+  EndTransfer();
+  throw std::runtime_error(address_ + ": " + reply->ToString());
 }
 
-neap::Message Client::Call(const Header& header, std::string_view payload) {
-  Send(header, payload);
+neap::Message Client::Call(const Header& request, std::string_view payload) {
+  if (payload.size() > kInlineSize) payload = payload.substr(0, kInlineSize);  // No name anyway.
+  EndTransfer();
+  Send(request, neap::AsBytes(payload));
   return Receive();
 }
 
 void Client::WhilePolling(const std::function<void()>& work) {
   std::exception_ptr error;
-  const auto guarded = [&] {
-    try {
-      work();
-    } catch (...) {
-      error = std::current_exception();
-    }
-  };
-  worker_.Start(guarded, [] {});
+  worker_.Start(work, [&](std::exception_ptr thrown) { error = std::move(thrown); });
   while (worker_.jobs() > 0) Poll();
   if (error) std::rethrow_exception(error);
 }
@@ -133,10 +170,14 @@ void Client::Poll() {
     if (!failure_.empty()) break;
     if (event.type() == neap::EventType::kMessage) {
       neap::Result<neap::Message> kept = node_.Keep(event);
-      if (kept.ok()) {
-        replies_.push_back(std::move(kept).value());
-      } else {
+      if (!kept.ok()) {
         failure_ = kept.error().what();
+      } else if (const std::optional<Header> header = Header::Of(*kept.value());
+                 header && header->id - received_ < unanswered()) {
+        replies_[header->id] = std::move(kept).value();
+      } else {
+        failure_ = address_ + " does not speak version " + std::to_string(kProtocolVersion) +
+                   " of the store's protocol";
       }
       info_ = node_.Info(peer_).value_or(info_);
     } else if (event.type() == neap::EventType::kPeerDown) {

@@ -2,9 +2,10 @@
 #define NEAP_EXAMPLES_STORE_CLIENT_H_
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,8 +16,8 @@
 
 namespace store {
 
-// One connection to a store. Each call blocks until it is done, and throws on failure; the
-// connection is then of no more use. Only the thread that owns the node may call.
+// One connection to a store. Each call blocks until it is done, and throws on failure.
+// Only the thread that owns the node may call.
 class Client {
  public:
   // Told the bytes done so far, and the total, or 0 if that is not known.
@@ -26,7 +27,8 @@ class Client {
   Client(neap::Node node, const std::string& address);
   ~Client();
 
-  // Both return the size. Put() returns once the object is on the server's disk.
+  // Both return the size. Put() returns once the object is on the server's disk, and on its
+  // replica's.
   uint64_t Put(const File& source, const std::string& name, const Progress& progress);
   uint64_t Get(const std::string& name, const File& target, const Progress& progress);
 
@@ -37,22 +39,32 @@ class Client {
   const neap_peer_info& server() const { return info_; }
 
  private:
-  void Send(const Header& header, std::string_view payload = {});
-  neap::Message Receive();
-  neap::Message Call(const Header& header, std::string_view payload = {});
+  std::span<std::byte> Slot(uint64_t offset) const;
+  Remote Expose(neap::Access access, std::span<std::byte> bytes);
+  void EndTransfer();
+
+  void Send(Header request, neap::Bytes payload = {});
+  neap::Message Receive();  // The reply to the oldest request.
+  neap::Message Call(const Header& request, std::string_view payload = {});
+  uint64_t unanswered() const { return sent_ - received_; }
 
   // Runs `work` on the worker, and polls meanwhile: a slow disk or pipe must not cost the
   // connection.
   void WhilePolling(const std::function<void()>& work);
   void Poll();
 
+  const Pages window_{kWindow * kPieceSize};  // The pieces that are under way.
   neap::Node node_;
+  neap::Buffer registered_;
+  std::optional<neap::Cookie> cookie_;
   const std::string address_;
   const neap::Port port_;
   const neap::Peer peer_;
   neap_peer_info info_{};
-  std::deque<neap::Message> replies_;
-  std::string failure_;  // Why no more replies will come.
+  uint64_t sent_ = 0;
+  uint64_t received_ = 0;
+  std::map<uint64_t, neap::Message> replies_;  // By id.
+  std::string failure_;                        // Why no more replies will come.
   Workers worker_;
 };
 

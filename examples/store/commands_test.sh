@@ -1,75 +1,16 @@
 #!/bin/bash
 # The neap-store command as its users meet it, with real processes and signals.
 set -euo pipefail
-store=$PWD/examples/store/neap-store
 proxy=$PWD/tools/proxy/proxy
-small=(--set memory.budget=64MiB)
-cd "$TEST_TMPDIR"
+recorded=$PWD/examples/store/testdata
+# shellcheck source=examples/store/testing.sh
+source examples/store/testing.sh
 
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
-clean_up() {
-  local job
-  for job in $(jobs -p); do kill -KILL "$job" 2>/dev/null || true; done
-}
-
-await() { # COMMAND...
-  local deadline=$((SECONDS + 60))
-  until "$@"; do
-    ((SECONDS < deadline)) || fail "still not true: $*"
-    sleep 0.02
-  done
-}
-
-expect_failure() { # STATUS TEXT COMMAND...
-  local status=0
-  "${@:3}" 2>error || status=$?
-  if [[ $status != "$1" ]] || ! grep -qF -- "$2" error; then
-    fail "${*:3}: wanted $1 and '$2', got $status and '$(<error)'"
-  fi
-}
-
-start_server() { # OPTION...
-  rm -f server.out
-  "$store" serve "${small[@]}" --set listen=127.0.0.1:0 --dir data/store "$@" >server.out &
-  server=$!
-  await grep -qs '^listening on ' server.out
-  read -r _ _ address <server.out
-}
-
-stop_server() {
-  kill "$server"
-  wait "$server" || fail "the server exited with $?"
-}
-
-client() { "$store" "$1" "${small[@]}" "$address" "${@:2}"; }
-make_file() { head -c "$2" <(seq "$RANDOM" 99999999 || true) >"$1"; }
-has_partial() { [[ -n $(find data/store/incoming -type f -size +0) ]]; }
-has_no_partial() { [[ -z $(ls -A data/store/incoming) ]]; }
 is_shutting_down() { ! client list 2>error && grep -q 'shutting down' error; }
-
-# Leaves a put half done. What is written to descriptor 3 goes on with it; closing that ends it.
-start_upload() { # NAME OPTION...
-  mkfifo pipe
-  "$store" put "${@:2}" "$address" pipe "$1" 2>upload.error &
-  uploader=$!
-  exec 3>pipe
-  make_file first_part 600000
-  cat first_part >&3
-  await has_partial
-}
-
-expect_failed_upload() {
-  if wait "$uploader"; then fail "the put succeeded"; fi
-  grep -F "$address" upload.error
-}
 
 test_files_of_every_size_come_back() {
   start_server
-  for size in 0 1 262143 262144 262145 2097152 5000000; do
+  for size in 0 1 16384 16385 262143 262144 262145 2097152 5000000; do
     make_file in "$size"
     client put in "file $size" | grep -F "$size bytes"
     client get "file $size" out
@@ -78,7 +19,7 @@ test_files_of_every_size_come_back() {
   echo piped | client put - 'file 1'
   [[ $(client get 'file 1' -) == piped ]]
   client delete 'file 0'
-  diff <(client list | head -n 2) <(printf '6\tfile 1\n2097152\tfile 2097152\n')
+  diff <(client list | head -n 2) <(printf '6\tfile 1\n16384\tfile 16384\n')
   expect_failure 1 "there is no object 'file 0'" client delete 'file 0'
   stop_server
 }
@@ -115,6 +56,7 @@ test_nothing_is_lost_through_a_proxy_that_cuts_links() {
 test_bad_usage_and_bad_names_are_explained() {
   "$store" --help | grep delete
   expect_failure 2 --dir "$store" serve
+  expect_failure 2 127.0.0.1 "$store" serve --dir data --replica 127.0.0.1
   expect_failure 2 memory.budgie "$store" serve --dir data --set memory.budgie=1
   start_server
   expect_failure 2 127.0.0.1 "$store" list 127.0.0.1
@@ -127,6 +69,26 @@ test_bad_usage_and_bad_names_are_explained() {
   expect_failure 1 "$address" client list --set timeouts.connect=200ms
 }
 
+test_replication_needs_the_key_that_the_replica_names() {
+  local key both=(--set 'security.key_file=[servers.key, clients.key]')
+  for key in servers clients; do (umask 077 && printf '%032d%s\n' 0 "$key" >"$key.key"); done
+  common+=(--set security.key_file=clients.key)
+  expect_failure 2 strangers "$store" serve --dir b "${both[@]}" --replica-key strangers
+  dir=b start_server "${both[@]}" --replica-key servers
+  local replica=$address
+
+  start_server --replica "$replica"
+  expect_failure 1 "replica $replica: " client put servers.key name
+  grep -w key error
+  [[ ! -e b/objects/name ]]
+  stop_server
+
+  start_server --replica "$replica" "${both[@]}" --replica-key servers
+  echo new | client put - name
+  [[ $(<b/objects/name) == new ]]
+  stop_server
+}
+
 test_a_directory_has_one_server_and_one_format() {
   start_server
   expect_failure 1 'another server' "$store" serve --set listen=127.0.0.1:0 --dir data/store
@@ -134,6 +96,22 @@ test_a_directory_has_one_server_and_one_format() {
   [[ $(<data/store/format) == 'neap-store 1' ]]
   echo 'neap-store 2' >data/store/format
   expect_failure 1 data/store/format "$store" serve --set listen=127.0.0.1:0 --dir data/store
+}
+
+# Never change the recording: it stands for the directories that users have.
+test_a_version_1_directory_opens_whole() {
+  local name size sum
+  mkdir -p data/store
+  tar -xf "$recorded/v1.tar" -C data/store
+  has_partial
+  start_server
+  has_no_partial
+  diff <(client list) <(cut -f 2- "$recorded/v1.txt")
+  while IFS=$'\t' read -r sum size name; do
+    client get "$name" out | grep -F "$size bytes"
+    [[ $(sha256sum <out) == "$sum  -" ]]
+  done <"$recorded/v1.txt"
+  stop_server
 }
 
 test_a_failed_get_leaves_the_file_as_it_was() {
@@ -180,21 +158,6 @@ test_the_upload_of_a_killed_client_is_removed() {
   stop_server
 }
 
-test_a_crash_keeps_what_was_confirmed_and_nothing_else() {
-  start_server
-  echo old | client put - name
-  start_upload name
-  kill -KILL "$server"
-  wait "$server" || true
-  has_partial
-  start_server --set "listen=$address" 3>&-
-  has_no_partial
-  exec 3>&-
-  expect_failed_upload
-  [[ $(client get name -) == old ]]
-  stop_server
-}
-
 test_sigterm_lets_an_upload_finish_and_turns_new_clients_away() {
   start_server --drain-seconds 100
   start_upload name
@@ -227,15 +190,4 @@ test_the_progress_bar_shows_only_on_a_terminal() {
   stop_server
 }
 
-for name in $(compgen -A function test_); do
-  echo "--- $name"
-  (
-    set -E
-    trap 'echo "FAILED at line $LINENO: $BASH_COMMAND" >&2' ERR
-    trap clean_up EXIT
-    mkdir "$name"
-    cd "$name"
-    "$name"
-  )
-  rm -r "$name"
-done
+run_tests

@@ -51,10 +51,6 @@ File Claim(const std::string& path) {
   return root;
 }
 
-void ThrowIfAbsent(int result, const Name& name) {
-  if (result < 0 && errno == ENOENT) throw std::runtime_error("there is no " + name.label());
-}
-
 }  // namespace
 
 Name::Name(std::string text) : text_(std::move(text)) {
@@ -100,7 +96,9 @@ Directory::Directory(const std::string& path)
 }
 
 std::unique_ptr<NewFile> Directory::Create(const Name& name) const {
-  return std::make_unique<NewFile>(incoming_, name.label());
+  auto upload = std::make_unique<NewFile>(incoming_, name.label());
+  upload->file().AllowDirect();
+  return upload;
 }
 
 void Directory::Commit(NewFile& upload, const Name& name) const {
@@ -111,17 +109,18 @@ File Directory::Open(const Name& name) const {
   // A link that someone put here must not lead outside, nor a FIFO hold up a thread.
   const int fd =
       openat(objects_.fd(), name.text().c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-  ThrowIfAbsent(fd, name);
+  if (fd < 0 && errno == ENOENT) throw std::runtime_error("there is no " + name.label());
   File file(fd, name.label());
   if (!S_ISREG(file.Stat().st_mode)) throw std::runtime_error(name.label() + " is not a file");
   return file;
 }
 
-void Directory::Delete(const Name& name) const {
+bool Directory::Delete(const Name& name) const {
   const int result = unlinkat(objects_.fd(), name.text().c_str(), 0);
-  ThrowIfAbsent(result, name);
+  if (result != 0 && errno == ENOENT) return false;
   objects_.Check(result, "delete from");
   objects_.Sync();
+  return true;
 }
 
 std::string Directory::List(Scan& scan) const {

@@ -52,7 +52,7 @@ class Directory {
 
   // The file keeps its content even if the object is then replaced or deleted.
   File Open(const Name& name) const;
-  void Delete(const Name& name) const;
+  bool Delete(const Name& name) const;  // False if there was none.
 
   Scan StartList() const { return Scan(objects_); }
   // The next few "SIZE\tNAME\n" lines, or none at the end.

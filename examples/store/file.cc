@@ -1,14 +1,16 @@
 #include "examples/store/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/random.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <climits>
 #include <cstdio>
+#include <new>
+#include <stdexcept>
 #include <system_error>
 #include <vector>
 
@@ -21,50 +23,96 @@ std::string PartialName(const File& directory) {
   return NewFile::kPrefix + std::to_string(suffix);
 }
 
+std::string PathOf(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
+
+constexpr off_t kCurrentPosition = -1;
+
+off_t CheckedOffset(uint64_t offset) {
+  if (offset > INT64_MAX / 2) throw std::runtime_error("the offset is beyond any file's end");
+  return static_cast<off_t>(offset);
+}
+
+bool IsWholeBlocks(const iovec& part) {
+  return (reinterpret_cast<uintptr_t>(part.iov_base) | part.iov_len) % kBlockSize == 0;
+}
+
 }  // namespace
+
+Pages::Pages(size_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  bytes_ = {static_cast<std::byte*>(data), size};
+}
+
+Pages::~Pages() { munmap(bytes_.data(), bytes_.size()); }
 
 File::File(int fd, std::string label) : fd_(fd), label_(std::move(label)) { Check(fd, "open"); }
 
 File::~File() {
   if (fd_ >= 0) close(fd_);
+  if (direct_fd_ >= 0) close(direct_fd_);
 }
 
 File File::Open(const std::string& path, int flags) {
   return File(open(path.c_str(), flags | O_CLOEXEC), path);
 }
 
-std::string File::Read(size_t size, std::optional<uint64_t> offset) const {
+size_t File::Read(std::span<std::byte> into) const {
+  return Transfer(preadv2, "read", kCurrentPosition, {{{into.data(), into.size()}}});
+}
+
+std::string File::Read(size_t size) const {
   std::string bytes(size, '\0');
-  size_t done = 0;
-  while (done < size) {
-    const ssize_t count =
-        offset ? pread(fd_, &bytes[done], size - done, static_cast<off_t>(*offset + done))
-               : read(fd_, &bytes[done], size - done);
-    if (count < 0 && errno == EINTR) continue;
-    Check(count, "read");
-    if (count == 0) break;
-    done += count;
-  }
-  bytes.resize(done);
+  bytes.resize(Read(std::as_writable_bytes(std::span(bytes))));
   return bytes;
 }
 
 void File::Write(std::span<const neap::Segment> segments) const {
+  Transfer(pwritev2, "write", kCurrentPosition, segments);
+}
+
+void File::ReadAt(uint64_t offset, std::span<std::byte> into) const {
+  if (Transfer(preadv2, "read", CheckedOffset(offset), {{{into.data(), into.size()}}}) <
+      into.size()) {
+    throw std::runtime_error(label_ + " ends too soon; was it changed behind the server's back?");
+  }
+}
+
+void File::WriteAt(uint64_t offset, std::span<const neap::Segment> segments) const {
+  Transfer(pwritev2, "write", CheckedOffset(offset), segments);
+}
+
+void File::AllowDirect() {
+  // A file system without direct I/O refuses this, and the first descriptor then does everything.
+  direct_fd_ = open(PathOf(fd_).c_str(), (fcntl(fd_, F_GETFL) & O_ACCMODE) | O_DIRECT | O_CLOEXEC);
+}
+
+size_t File::Transfer(Call call, const char* action, off_t offset,
+                      std::span<const neap::Segment> segments) const {
   std::vector<iovec> parts;
   for (const neap::Segment& segment : segments) {
-    parts.push_back({const_cast<void*>(segment.data), segment.size});
+    if (segment.size > 0) parts.push_back({const_cast<void*>(segment.data), segment.size});
   }
+  bool direct =
+      direct_fd_ >= 0 && offset % kBlockSize == 0 && std::ranges::all_of(parts, IsWholeBlocks);
+  size_t total = 0;
   for (std::span<iovec> left = parts; !left.empty();) {
-    const ssize_t count =
-        writev(fd_, left.data(), std::min(static_cast<int>(left.size()), IOV_MAX));
+    const ssize_t count = call(direct ? direct_fd_ : fd_, left.data(),
+                               std::min(static_cast<int>(left.size()), IOV_MAX), offset, 0);
     if (count < 0 && errno == EINTR) continue;
-    Check(count, "write");
+    // The disk's blocks are larger, or a short transfer has left the rest unaligned.
+    if (count < 0 && errno == EINVAL && std::exchange(direct, false)) continue;
+    Check(count, action);
+    if (count == 0) break;
+    total += count;
+    if (offset != kCurrentPosition) offset += count;
     size_t done = count;
     for (; !left.empty() && done >= left[0].iov_len; left = left.subspan(1)) {
       done -= left[0].iov_len;
     }
     if (done > 0) left[0] = {static_cast<char*>(left[0].iov_base) + done, left[0].iov_len - done};
   }
+  return total;
 }
 
 void File::Sync() const { Check(fsync(fd_), "sync"); }
@@ -102,17 +150,22 @@ int NewFile::CreateUnnamed() {
   return fd >= 0 ? fd : CreateNamed();
 }
 
+void NewFile::Sync() {
+  if (!synced_) file_.Sync();
+  synced_ = true;
+}
+
 void NewFile::Commit(const File& directory, const std::string& name) {
   if (partial_name_.empty()) {
     // Only rename() can replace a file, and it needs a name to start from.
     partial_name_ = PartialName(scratch_);
-    const std::string self = "/proc/self/fd/" + std::to_string(file_.fd());
+    const std::string self = PathOf(file_.fd());
     file_.Check(
         linkat(AT_FDCWD, self.c_str(), scratch_.fd(), partial_name_.c_str(), AT_SYMLINK_FOLLOW),
         "create");
   }
   // In this order, a crash leaves either the old file or all of the new one.
-  file_.Sync();
+  Sync();
   file_.Check(renameat(scratch_.fd(), partial_name_.c_str(), directory.fd(), name.c_str()),
               "create");
   partial_name_.clear();

@@ -3,9 +3,10 @@
 #define NEAP_EXAMPLES_STORE_FILE_H_
 
 #include <sys/stat.h>
+#include <sys/uio.h>
 
+#include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -14,21 +15,49 @@
 
 namespace store {
 
+// Direct I/O moves whole blocks between aligned places. This size suits all common disks.
+inline constexpr size_t kBlockSize = 4096;
+
+// Aligned memory, resident only once it is touched.
+class Pages {
+ public:
+  explicit Pages(size_t size);
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+  ~Pages();
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
 // An open file or directory.
 class File {
  public:
   // Takes over the result of open() or the like, throwing if that failed. Errors show `label`.
   File(int fd, std::string label);
   File(File&& other) noexcept
-      : fd_(std::exchange(other.fd_, -1)), label_(std::move(other.label_)) {}
+      : fd_(std::exchange(other.fd_, -1)),
+        direct_fd_(std::exchange(other.direct_fd_, -1)),
+        label_(std::move(other.label_)) {}
   File& operator=(File&&) = delete;
   ~File();
 
   static File Open(const std::string& path, int flags);
 
-  // Reads on from `offset`, or else from where the last read ended. Short only at the end.
-  std::string Read(size_t size, std::optional<uint64_t> offset = {}) const;
+  // These go on from where the last one ended, so they suit a pipe. A read is short only at the
+  // end.
+  size_t Read(std::span<std::byte> into) const;
+  std::string Read(size_t size) const;
   void Write(std::span<const neap::Segment> segments) const;
+
+  // These move all the bytes. After AllowDirect(), whole aligned blocks bypass the page cache where
+  // the file system allows it. Anything else, such as an object's tail, goes through the cache.
+  void ReadAt(uint64_t offset, std::span<std::byte> into) const;
+  void WriteAt(uint64_t offset, std::span<const neap::Segment> segments) const;
+  void AllowDirect();
+
   void Sync() const;
   struct stat Stat() const;
 
@@ -38,7 +67,12 @@ class File {
   int fd() const { return fd_; }
 
  private:
+  using Call = ssize_t (*)(int fd, const iovec* parts, int count, off_t offset, int flags);
+  size_t Transfer(Call call, const char* action, off_t offset,
+                  std::span<const neap::Segment> segments) const;
+
   int fd_;
+  int direct_fd_ = -1;  // A second one, since O_DIRECT belongs to the descriptor.
   std::string label_;
 };
 
@@ -59,7 +93,10 @@ class NewFile {
   NewFile& operator=(const NewFile&) = delete;
   ~NewFile();
 
-  const File& file() const { return file_; }
+  File& file() { return file_; }
+
+  // Does the first half of Commit() now. Nothing may be written afterwards.
+  void Sync();
 
   // Atomically creates or replaces `name` in `directory`, in a way that survives a power cut.
   void Commit(const File& directory, const std::string& name);
@@ -71,6 +108,7 @@ class NewFile {
   const File& scratch_;
   std::string partial_name_;  // Empty while the file has none.
   File file_;
+  bool synced_ = false;
 };
 
 }  // namespace store

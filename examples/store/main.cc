@@ -1,6 +1,5 @@
 // The `neap-store` command.
 #include <fcntl.h>
-#include <malloc.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -28,13 +27,21 @@ struct Arguments {
   std::string name;
 };
 
+Server Bind(neap::Node& node, const Directory& directory, const ServerOptions& options) {
+  try {
+    return {node, directory, options};
+  } catch (const neap::Error& error) {
+    throw cli::UsageError(error.what());  // The profile lacks a key, or room for the ports.
+  }
+}
+
 void Serve(const Arguments& arguments) {
-  // Otherwise glibc keeps freed pieces in a heap for each disk thread.
-  mallopt(M_ARENA_MAX, 1);
+  ServerOptions options = arguments.server;
+  if (!options.replica.empty()) options.replica = cli::ResolveAddress(options.replica);
   cli::RaiseDescriptorLimit();
   neap::Node node = cli::OpenNode(arguments.profile.Load());
   const Directory directory(arguments.directory);
-  Server server(node, directory, arguments.server);
+  Server server = Bind(node, directory, options);
   const cli::StopSignal stop(node);
   cli::ListenAndAnnounce(node);
   server.Run([&stop] { return stop.requested(); });
@@ -115,6 +122,17 @@ int Main(int argc, char** argv) {
 
   CLI::App* serve = add("serve", "Serve a directory, until SIGTERM or SIGINT", Serve);
   require(serve, "--dir", arguments.directory, "Where the objects are kept; made if need be");
+  serve
+      ->add_option("--replica", arguments.server.replica,
+                   "Confirm a put or a delete only once this server has it too")
+      ->type_name("ADDR")
+      ->check(cli::CommandLine::NotEmpty());
+  serve
+      ->add_option(
+          "--replica-key", arguments.server.replica_keys,
+          "Let only this key of security.key_file use the replication port; may be repeated")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
   serve
       ->add_option("--drain-seconds", arguments.server.drain_seconds,
                    "How long transfers may go on after the signal")

@@ -2,67 +2,77 @@
 #define NEAP_EXAMPLES_STORE_SERVER_H_
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
-#include <optional>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <vector>
 
 #include "examples/store/directory.h"
+#include "examples/store/loop.h"
 #include "examples/store/session.h"
-#include "examples/store/workers.h"
 #include "neap.hpp"
 
 namespace store {
 
 struct ServerOptions {
+  // The numeric address of a server that must have each change before it is confirmed, or empty.
+  std::string replica;
+  // If any, only peers that proved one of these keys may use the replication port.
+  std::vector<std::string> replica_keys;
   // How long the transfers that are under way may go on once the server is told to stop.
   uint16_t drain_seconds = 5;
   // For drills: break every busy link each time that this much data has passed. 0 is never.
   uint64_t break_links_every = 0;
 };
 
-// Passes requests from the node to the disk threads, and replies back.
+// Starts a task for each request, and sends its reply.
 //
-// A request waits for the disk as a kept message, which counts against the node's budget. When the
-// disk falls behind, Neap therefore stops the senders, and the server needs no code for that.
+// Requests on the client port wait for the replica, and may fill all the memory that is shared.
+// Those on the replication port wait only for the disk, and that port has a reserve of its own. So
+// two servers that replicate to each other cannot both be stuck.
 class Server {
  public:
-  // Binds the store's port; the caller then makes the node listen. Both must outlive this.
+  // Binds the store's ports; the caller then makes the node listen. Both must outlive this.
   Server(neap::Node& node, const Directory& directory, const ServerOptions& options);
+  ~Server();
 
   // Serves until `stop` is true after a poll. Then it drains, and closes the node.
   void Run(const std::function<bool()>& stop);
 
  private:
-  struct Client {
+  struct Caller {
     Session session;
-    std::deque<neap::Message> requests;  // Each stays here until its reply is sent.
-    std::optional<Reply> reply;          // To the first of them.
-    bool scheduled = false;              // In ready_, or a worker has `session` and `reply`.
-    bool gone = false;
+    size_t unanswered = 0;
+    bool exclusive = false;  // Its latest request was not a piece.
+    bool dismissed = false;
   };
+  using Key = std::tuple<neap::Peer, uint16_t /*port*/, uint64_t /*stream*/>;
+  enum class Phase : uint8_t { kServing, kDraining, kStopped };
 
-  void Poll(neap::Duration timeout);
-  void OnRequest(const neap::Event& request);
-  void OnWritable(neap::Peer peer);
-  void Dismiss(neap::Peer peer);
-  void Forget(neap::Peer peer);
-
-  void Schedule(neap::Peer peer, Client& client);
-  void StartWork();
-  void Answer(neap::Peer peer, Client& client);
-  neap::Status Send(const neap::Event& request, const Reply& reply);
+  void PollUntil(const std::function<bool()>& done, neap::Duration limit = neap::kForever);
+  void OnEvent(const neap::Event& event);
+  void OnRequest(const neap::Event& message);
+  Task Answer(std::shared_ptr<Caller> caller, Header request, neap::Event message);
+  void Refuse(const neap::Event& message, uint64_t id, const std::string& cause);
+  void Dismiss(neap::Peer peer, bool down);
+  Task Abandon(std::shared_ptr<Caller> caller);
   void CountForDrill(size_t bytes);
 
+  const neap::Port& PortOf(const neap::Event& message) const {
+    return message.port() == kClientPort ? client_port_ : replica_port_;
+  }
+
   neap::Node& node_;
-  const Directory& directory_;
   const ServerOptions options_;
-  const neap::Port port_;
-  bool draining_ = false;
+  const neap::Port client_port_;
+  const neap::Port replica_port_;
+  Phase phase_ = Phase::kServing;
   uint64_t bytes_since_break_ = 0;
-  std::map<neap::Peer, Client> clients_;
-  std::deque<neap::Peer> ready_;  // Clients take turns at the disk, one request each.
-  Workers workers_;
+  std::map<Key, std::shared_ptr<Caller>> callers_;
+  Loop loop_;
+  Shared shared_;
 };
 
 }  // namespace store

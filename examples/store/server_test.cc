@@ -1,161 +1,64 @@
 // What the commands cannot show: a disk that stalls or fails, and clients that break the rules.
-#include "examples/store/server.h"
-
 #include <fcntl.h>
-#include <gtest/gtest.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include <atomic>
+#include <algorithm>
 #include <cerrno>
-#include <filesystem>
 #include <fstream>
-#include <thread>
+#include <list>
 
-#include "examples/store/client.h"
+#include "examples/store/testing.h"
 
-namespace {
-
-// Runs in place of fsync() while it is set, and returns an errno value or 0.
-std::atomic<const std::function<int(int fd)>*> fsync_hook;
-
-}  // namespace
-
-// The linker's --wrap=fsync sends the store's calls here.
+// The linker's --wrap sends the store's calls here. Nothing is really synced, to save time.
 extern "C" int __wrap_fsync(int fd) {
-  const auto* hook = fsync_hook.load();
+  const store::Hook* hook = store::fsync_hook;
   errno = hook != nullptr ? (*hook)(fd) : 0;
   return errno == 0 ? 0 : -1;
+}
+
+extern "C" decltype(pwritev2) __real_pwritev2;
+extern "C" ssize_t __wrap_pwritev2(int fd, const iovec* parts, int count, off_t offset, int flags) {
+  const store::Hook* hook = store::write_hook;
+  errno = hook != nullptr && offset >= 0 ? (*hook)(fd) : 0;  // Only a server gives an offset.
+  return errno == 0 ? __real_pwritev2(fd, parts, count, offset, flags) : -1;
 }
 
 namespace store {
 namespace {
 
-namespace fs = std::filesystem;
-using Settings = std::vector<std::string>;
-constexpr std::chrono::milliseconds kTick{5};
-
-neap::Node OpenNode(Settings settings = {}) {
-  settings.insert(settings.end(), {"listen=127.0.0.1:0", "memory.budget=64MiB"});
-  return neap::Node::Open(neap::Profile::Load("", settings).value()).value();
-}
-
-void Put(Client& client, const std::string& name, const std::string& content) {
-  const File file(memfd_create("content", 0), "content");
-  file.Write({{{content.data(), content.size()}}});
-  lseek(file.fd(), 0, SEEK_SET);
-  client.Put(file, name, [](uint64_t, uint64_t) {});
-}
-
-std::string Get(Client& client, const std::string& name) {
-  const File file(memfd_create("content", 0), "content");
-  return file.Read(client.Get(name, file, [](uint64_t, uint64_t) {}), 0);
-}
-
-std::string Pattern(size_t size) {
-  std::string text;
-  for (size_t i = 0; text.size() < size; ++i) text += std::to_string(i) + std::string(1000, ' ');
-  return text;
-}
-
-testing::AssertionResult FailsWith(const std::string& cause, const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const std::exception& error) {
-    const std::string text = error.what();
-    return testing::AssertionResult(text.find(cause) != std::string::npos) << text;
-  }
-  return testing::AssertionFailure() << "it succeeded";
-}
-
-// Speaks the protocol by hand.
-struct RawClient {
-  explicit RawClient(const std::string& address) : peer(node.Connect(address).value()) {}
-  ~RawClient() { node.Close(std::chrono::seconds(1)); }
-
-  void Send(neap::Bytes header, std::string_view payload = {}) const {
-    EXPECT_TRUE(port.Send(peer, kPort, neap::AsBytes(payload), {.header = header}).ok());
-  }
-
-  // The payload of the next reply, or "down".
-  std::string Receive() {
-    while (received.empty()) {
-      for (const neap::Event& event : node.Poll(neap::kForever)) {
-        if (event.type() == neap::EventType::kMessage) received.push_back(event.ToString());
-        if (event.type() == neap::EventType::kPeerDown) received.emplace_back("down");
-      }
-    }
-    std::string next = std::move(received.front());
-    received.pop_front();
-    return next;
-  }
-
-  std::string Call(const Header& header, std::string_view payload = {}) {
-    Send(header.bytes(), payload);
-    return Receive();
-  }
-
-  neap::Node node = OpenNode();
-  neap::Port port = node.Bind(0).value();
-  neap::Peer peer;
-  std::deque<std::string> received;
-};
-
-class ServerTest : public testing::Test {
+class ServerTest : public StoreTest {
  protected:
-  ~ServerTest() override {
-    stop_ = true;
-    node_->Wake();
-    thread_.join();
-    fsync_hook = nullptr;
-    fs::remove_all(root_);
-  }
+  ServerTest() { const Directory made(root_); }  // Before a hook can see it.
 
   void Start(const Settings& settings = {}) {
-    node_ = OpenNode(settings);
-    server_.emplace(*node_, directory_, ServerOptions{});
-    address_ = node_->Listen().value().front();
-    thread_ = std::thread([this] { server_->Run([this] { return stop_.load(); }); });
+    server_.emplace(root_, settings).Start();
+    address_ = server_->address();
   }
 
-  void OnFsync(std::function<int(int)> hook) {
-    hook_ = std::move(hook);
-    fsync_hook = &hook_;
-  }
+  Client Connect(const Settings& settings = {}) { return server_->Connect(settings); }
 
-  Client Connect(const Settings& settings = {}) { return Client(OpenNode(settings), address_); }
-
-  const fs::path root_ = fs::path(testing::TempDir()) / ("store" + std::to_string(getpid()));
-  const Directory directory_{root_};
-  std::function<int(int)> hook_;
-  std::atomic<int> syncs_ = 0;  // For the hook, which can outlast the body of a test.
-  std::atomic<bool> stalled_ = false;
-  std::optional<neap::Node> node_;
-  std::optional<Server> server_;
+  std::optional<TestServer> server_;
   std::string address_;
-  std::atomic<bool> stop_ = false;
-  std::thread thread_;
 };
 
 TEST_F(ServerTest, ConfirmsAPutOnlyAfterSyncingTheFileAndThenItsName) {
   OnFsync([&](int fd) {
-    const fs::path synced = fs::read_symlink("/proc/self/fd/" + std::to_string(fd));
+    const fs::path synced = FileOf(fd);
     const bool named = fs::exists(root_ / "objects/a");
-    if (syncs_ == 0) {
+    if (calls_ == 0) {
       EXPECT_TRUE(!named && fs::file_size(synced) == 4);
-    } else if (syncs_ == 1) {
+    } else if (calls_ == 1) {
       EXPECT_TRUE(named && synced.filename() == "objects");
     }
     std::this_thread::sleep_for(10 * kTick);  // Time for an early confirmation to be noticed.
-    ++syncs_;
+    ++calls_;
     return 0;
   });
   Start();
   Client client = Connect();
   Put(client, "a", "data");
-  EXPECT_EQ(syncs_, 2);
+  EXPECT_EQ(calls_, 2);
   client.Delete("a");
-  EXPECT_EQ(syncs_, 3);
+  EXPECT_EQ(calls_, 3);
 }
 
 TEST_F(ServerTest, ReportsAFailedSyncOfTheFileOrTheDirectory) {
@@ -174,7 +77,7 @@ TEST_F(ServerTest, ReportsAFailedSyncOfTheFileOrTheDirectory) {
 
 TEST_F(ServerTest, ServesOthersWhileASyncStalls) {
   OnFsync([&](int) {
-    if (syncs_++ == 0) {
+    if (calls_++ == 0) {
       for (stalled_ = true; stalled_;) std::this_thread::sleep_for(kTick);
     }
     return 0;
@@ -204,11 +107,113 @@ TEST_F(ServerTest, WaitsForRoomOnBothSidesWhenTheWindowIsSmall) {
 TEST_F(ServerTest, AReaderKeepsItsVersionOfAReplacedObject) {
   Start();
   Client writer = Connect();
-  Put(writer, "a", "old");
+  Put(writer, "a", std::string(kPieceSize, 'o'));
   RawClient reader(address_);
   reader.Call({.kind = Kind::kOpen}, "a");
-  Put(writer, "a", "new");
-  EXPECT_EQ(reader.Call({.kind = Kind::kRead}), "old");
+  Put(writer, "a", std::string(kPieceSize, 'n'));
+  EXPECT_EQ(reader.Call({.kind = Kind::kRead, .remote = reader.Expose({.write = true})}), "");
+  EXPECT_EQ(std::ranges::count(reader.memory.bytes(), std::byte{'o'}), kPieceSize);
+}
+
+TEST_F(ServerTest, WritesWholeBlocksDirectlyAndFallsBackWhenRefused) {
+  const int probe = open((root_ / "format").c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+  if (probe < 0) GTEST_SKIP() << "this file system has no direct I/O";
+  close(probe);
+  Start();
+  Client client = Connect();
+  const std::string content = Pattern(3 * kPieceSize + kInlineSize + 1);
+  for (const int refusal : {0, EINVAL}) {
+    calls_ = direct_calls_ = 0;
+    OnWrite([this, refusal](int fd) {
+      const bool direct = (fcntl(fd, F_GETFL) & O_DIRECT) != 0;
+      ++(direct ? direct_calls_ : calls_);
+      return direct ? refusal : 0;
+    });
+    Put(client, "a", content);
+    EXPECT_EQ(direct_calls_, 3);
+    EXPECT_EQ(calls_, refusal == 0 ? 1 : 4);
+    EXPECT_TRUE(Get(client, "a") == content);
+  }
+}
+
+TEST_F(ServerTest, HoldsFewPiecesHoweverManyClientsWaitForTheDisk) {
+  stalled_ = true;
+  OnWrite([&](int) {
+    Await([&] { return !stalled_; });
+    return 0;
+  });
+  const Settings tcp = {"transports=tcp", "memory.budget=256MiB"};
+  Start(tcp);
+  constexpr size_t kClients = 20;
+  std::list<RawClient> clients;
+  for (size_t i = 0; i < kClients; ++i) {
+    clients.emplace_back(address_, tcp).Call({.kind = Kind::kCreate}, "a");
+  }
+  for (RawClient& client : clients) {
+    const Header piece{.kind = Kind::kWrite, .remote = client.Expose({.read = true})};
+    for (size_t i = 0; i < kWindow; ++i) client.Send(piece.bytes());
+  }
+  Await([&] {
+    for (RawClient& client : clients) client.node.Poll({});
+    const neap_node_stats stats = server_->node().stats();
+    return stats.messages_received >= kClients * (1 + kWindow) &&
+           stats.memory_bytes >= PiecePool::kMaxBuffers * kPieceSize;
+  });
+  EXPECT_LT(server_->node().stats().memory_peak_bytes, 2 * PiecePool::kMaxBuffers * kPieceSize);
+  stalled_ = false;
+}
+
+TEST_F(ServerTest, FrozenClientsGiveTheirBuffersBackAndGoOnOnceThawed) {
+  const Settings patient = {"timeouts.link=1h", "timeouts.peer=1h"};
+  Start(patient);
+  const std::string content = Pattern(2 * kPieceSize);
+  Client client = Connect();
+  Put(client, "a", content);
+
+  std::list<RawClient> frozen;
+  const uint64_t before = server_->node().stats().messages_received;
+  for (const bool put : {true, false}) {
+    for (size_t i = 0; i < PiecePool::kMaxBuffers / kWindow; ++i) {
+      RawClient& raw = frozen.emplace_back(address_, patient);
+      raw.Call({.kind = put ? Kind::kCreate : Kind::kOpen}, "a");
+      const Header piece{.kind = put ? Kind::kWrite : Kind::kRead,
+                         .remote = raw.Expose({.read = put, .write = !put})};
+      for (size_t j = 0; j < kWindow; ++j) raw.Send(piece.bytes());
+      raw.node.Flush();
+    }
+  }
+  Await([&] {
+    return server_->node().stats().messages_received >= before + frozen.size() * (1 + kWindow);
+  });
+  Put(client, "b", content);
+  EXPECT_TRUE(Get(client, "b") == content);
+  for (RawClient& raw : frozen) {
+    for (size_t j = 0; j < kWindow; ++j) EXPECT_EQ(raw.Receive(), "");
+  }
+  EXPECT_EQ(std::memcmp(frozen.back().memory.bytes().data(), content.data(), kPieceSize), 0);
+}
+
+TEST_F(ServerTest, RefusesPiecesThatMakeNoSense) {
+  Start();
+  RawClient client(address_);
+  const Remote good = client.Expose({.read = true});
+  const auto write = [&](uint64_t offset, const Remote& remote) {
+    client.Call({.kind = Kind::kCreate}, "a");
+    return client.Call({.kind = Kind::kWrite, .number = offset, .remote = remote});
+  };
+  EXPECT_EQ(write(0, {good.cookie, 0, kPieceSize + 1}), "a piece has 1 byte to 256 KiB");
+  EXPECT_EQ(write(0, {good.cookie, 1, kPieceSize}), neap_status_text(NEAP_BAD_COOKIE));
+  EXPECT_EQ(write(0, {{}, 0, 1}), neap_status_text(NEAP_BAD_COOKIE));
+  EXPECT_EQ(write(UINT64_MAX, good), "the offset is beyond any file's end");
+  EXPECT_EQ(write(kPieceSize, good), "");
+  EXPECT_EQ(client.Call({.kind = Kind::kCommit, .number = 2 * kPieceSize}),
+            "the upload is incomplete");
+
+  // The rest of the buffer holds other clients' data.
+  std::ofstream(root_ / "objects/a") << "short";
+  client.Call({.kind = Kind::kOpen}, "a");
+  EXPECT_TRUE(client.Call({.kind = Kind::kRead, .remote = client.Expose({.write = true})})
+                  .starts_with("object 'a' ends too soon"));
 }
 
 TEST_F(ServerTest, ListsMoreNamesThanOneMessageHolds) {
@@ -266,18 +271,33 @@ TEST_F(ServerTest, AnswersMalformedRequestsWithTheCause) {
 
 TEST_F(ServerTest, DisconnectsAClientThatOverrunsTheWindow) {
   stalled_ = true;
-  OnFsync([&](int) {
+  OnWrite([&](int) {
     while (stalled_) std::this_thread::sleep_for(kTick);
     return 0;
   });
   Start();
   RawClient client(address_);
   client.Call({.kind = Kind::kCreate}, "a");
-  client.Send(Header{.kind = Kind::kCommit}.bytes());
-  for (size_t i = 0; i < kWindow; ++i) client.Send(Header{.kind = Kind::kList}.bytes());
+  for (size_t i = 0; i <= kWindow; ++i) client.Send(Header{.kind = Kind::kWrite}.bytes(), "1");
   EXPECT_EQ(client.Receive(), "down");
   stalled_ = false;
   EXPECT_TRUE(FailsWith("there is no", [&] { Connect().Delete("b"); }));
+}
+
+TEST_F(ServerTest, DisconnectsAClientThatCommitsWhileAPieceIsUnanswered) {
+  stalled_ = true;
+  OnWrite([&](int) {
+    Await([&] { return !stalled_; });
+    return 0;
+  });
+  Start();
+  RawClient client(address_);
+  client.Call({.kind = Kind::kCreate}, "a");
+  client.Send(Header{.kind = Kind::kWrite}.bytes(), "1");
+  EXPECT_EQ(client.Call({.kind = Kind::kCommit, .number = 1}), "down");
+  stalled_ = false;
+  Await([&] { return fs::is_empty(root_ / "incoming"); });
+  EXPECT_TRUE(fs::is_empty(root_ / "objects"));
 }
 
 TEST(ClientTest, TellsAStoreFromAnotherNode) {

@@ -1,50 +1,92 @@
 #ifndef NEAP_EXAMPLES_STORE_SESSION_H_
 #define NEAP_EXAMPLES_STORE_SESSION_H_
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <random>
+#include <span>
 #include <string>
 #include <variant>
 
 #include "examples/store/directory.h"
+#include "examples/store/loop.h"
+#include "examples/store/name_lock.h"
+#include "examples/store/piece_pool.h"
 #include "examples/store/protocol.h"
+#include "examples/store/replica.h"
 #include "neap.hpp"
 
 namespace store {
 
+// What all of a server's sessions use.
+struct Shared {
+  Loop& loop;
+  const Directory& directory;
+  std::optional<Replica> replica;
+  // Apart, so that puts which wait for the replica do not hold up gets.
+  PiecePool put_buffers{loop};
+  PiecePool get_buffers{loop};
+  NameLock::Table locks;
+  std::random_device random;
+};
+
 struct Reply {
   Header header;
   std::string payload;
-  bool repeatable = false;  // Serving the request again would give the same reply.
-
-  static Reply Error(std::string cause) { return {{.kind = Kind::kError}, std::move(cause)}; }
 };
 
-// Carries out one client's requests on the disk. One thread at a time, and not the one that polls.
+// Carries out the requests of one client, or of one stream from another server. Only the thread
+// that polls may call, and the caller sees to it that only pieces overlap.
 class Session {
  public:
-  explicit Session(const Directory& directory) : directory_(directory) {}
+  Session(Shared& shared, neap::Port port, neap::Peer peer);
 
-  // A failure ends the transfer, and its cause goes into the reply.
-  Reply Serve(const neap::Event& request);
+  // A failure ends the transfer, and its cause goes into the reply. `message` need last only until
+  // this returns, not until the task ends.
+  Task Serve(Header request, neap::Event message, Reply& reply);
 
-  // Closes the transfer's file. An upload that was not committed is removed.
-  void EndTransfer() { transfer_.emplace<std::monostate>(); }
+  // Fails the transfer. It is cleared away now, or by the last request that is working on it.
+  Task Abandon();
 
  private:
   struct Upload {
     Name name;
     std::unique_ptr<NewFile> target;
-    uint64_t size = 0;
+    uint64_t written = 0;
   };
+  using Transfer = std::variant<std::monostate, Upload, File, Scan>;
 
-  Reply Execute(const Header& header, const neap::Event& request);
+  Task Execute(const Header& request, neap::Event message, Reply& reply);
+  Task Create(Name name);
+  Task Write(const Header& request, neap::Event message);
+  Task Store(uint64_t offset, std::span<const neap::Segment> piece);
+  Task Commit(const Header& request);
+  Task Open(Name name, Reply& reply);
+  Task Read(const Header& request);
+  Task List(bool from_start, Reply& reply);
+  Task Delete(const Header& request, Name name);
+
+  Task WithBuffer(PiecePool& pool, size_t size, std::function<Task(std::span<std::byte>)> use);
+  Task Move(const Header& request, std::span<std::byte> bytes);
+  Task Change(const Name& name, Header request, std::function<void()> apply);
+  Task Forward(Header request, const Name& name);
+  Task EndTransfer();
 
   template <typename T>
   T& Current();
 
-  const Directory& directory_;
-  std::variant<std::monostate, Upload, File, Scan> transfer_;
+  Shared& shared_;
+  Loop& loop_;
+  const neap::Port port_;
+  const neap::Peer peer_;
+  Replica* const replica_;  // Null if changes are not passed on.
+  Replica::Stream stream_;
+  Transfer transfer_;
+  std::string failure_;  // Why the transfer's remaining pieces fail.
+  size_t working_ = 0;
+  std::chrono::seconds patience_{2};  // For which a piece may hold a buffer while it moves.
 };
 
 }  // namespace store

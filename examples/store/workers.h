@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -24,9 +25,8 @@ class Workers {
     }
   }
 
-  // Runs `work`, which must not throw, on a worker. Then the poll returns, and Collect() runs
-  // `then`.
-  void Start(std::function<void()> work, std::function<void()> then) {
+  // Runs `work` on a worker. Then the poll returns, and Collect() gives `then` what it threw.
+  void Start(std::function<void()> work, std::function<void(std::exception_ptr)> then) {
     const std::scoped_lock lock(mutex_);
     waiting_.push_back({std::move(work), std::move(then)});
     changed_.notify_one();
@@ -38,8 +38,11 @@ class Workers {
     const std::vector<Job> finished = std::exchange(finished_, {});
     lock.unlock();
     jobs_ -= finished.size();
-    for (const Job& job : finished) job.then();
+    for (const Job& job : finished) job.then(job.error);
   }
+
+  // Waits for the threads to end. No job may be started afterwards.
+  void Join() { threads_.clear(); }
 
   // Those started and not yet collected.
   size_t jobs() const { return jobs_; }
@@ -47,7 +50,8 @@ class Workers {
  private:
   struct Job {
     std::function<void()> work;
-    std::function<void()> then;
+    std::function<void(std::exception_ptr)> then;
+    std::exception_ptr error;
   };
 
   void Work(const std::stop_token& stop) {
@@ -56,7 +60,11 @@ class Workers {
       Job job = std::move(waiting_.front());
       waiting_.pop_front();
       lock.unlock();
-      job.work();
+      try {
+        job.work();
+      } catch (...) {
+        job.error = std::current_exception();
+      }
       lock.lock();
       finished_.push_back(std::move(job));
       node_.Wake();

@@ -38,6 +38,17 @@ std::unique_ptr<Channel> Channel::Create(Context& context, std::unique_ptr<Link>
   return channel;
 }
 
+absl::StatusOr<std::unique_ptr<Channel>> Channel::Dial(Context& context, const Route& route,
+                                                       Connection& connection, bool trial) {
+  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Dial(route.address);
+  if (!link.ok()) return link.status();
+  std::unique_ptr<Channel> channel = Create(context, *std::move(link), route.address, &connection);
+  if (!channel) return Fail(NEAP_NO_MEMORY, "no memory for a link");
+  channel->trial_ = trial;
+  channel->address_number_ = route.id.address;
+  return channel;
+}
+
 bool Channel::Accept(Context& context, std::unique_ptr<Link> link, const Address& from) {
   const bool low = context.memory.budget().Room(context.memory.link_account()) < kLowLinkRoom;
   if (context.stranger_count >=
@@ -64,7 +75,7 @@ void Channel::Discard(std::unique_ptr<Channel> channel) {
 
 void Channel::Drop(const std::string& cause) {
   if (connection_ != nullptr) {
-    connection_->DropLink(cause);
+    trial_ ? connection_->OnTrialLost(*this, cause) : connection_->DropLink(cause);
   } else if (state_ != State::kClosed) {
     hook.Unlink();
     --context_.stranger_count;
@@ -90,11 +101,13 @@ size_t Channel::Write(std::span<const OutFrame> frames) {
 
 void Channel::OnWritable() {
   blocked_ = false;
+  if (state_ == State::kOnTrial && unsent_ != FrameType{}) SendOnTrial(unsent_);
   if (connection_ != nullptr) connection_->RequestFlush();
 }
 
 const char* Channel::FindFault(const FrameHeader& header) const {
   if (!open()) {
+    if (state_ == State::kOnTrial) return FindTrialFault(header);
     const bool hello = state_ == State::kAwaitingHello &&
                        (header.type == FrameType::kHello || header.type == FrameType::kChallenge ||
                         header.type == FrameType::kProof) &&
@@ -192,7 +205,9 @@ void Channel::OnPayload(const FrameHeader& header, Segments payload) {
     return;
   }
   if (!Verify(header, payload, 0)) return;
-  if (!open()) {
+  if (state_ == State::kOnTrial) {
+    OnTrialFrame(header);
+  } else if (!open()) {
     OnHandshakeFrame(header, payload);
   } else if (OneSided::Owns(header)) {
     OneSided* one_sided = connection_->MakeOneSided();

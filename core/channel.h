@@ -1,6 +1,7 @@
 // The core's end of one link: it shakes hands, checks each frame, and passes it to its connection.
 //
 // Ownership: it owns its link. Its connection owns it, or until it has one, the list of strangers.
+//   A dialled trial link is the pathfinder's.
 // Threading: owner thread only.
 #ifndef NEAP_CORE_CHANNEL_H_
 #define NEAP_CORE_CHANNEL_H_
@@ -12,14 +13,14 @@
 #include "core/context.h"
 #include "core/handshake.h"
 #include "core/link.h"
+#include "core/route.h"
 
 namespace neap::core {
 
 class Channel final : public SlabObject, private LinkHandler {
  public:
-  // `connection` is null for an accepted link. Null, with the link closed, if there is no memory.
-  static std::unique_ptr<Channel> Create(Context& context, std::unique_ptr<Link> link,
-                                         const Address& address, Connection* connection);
+  static absl::StatusOr<std::unique_ptr<Channel>> Dial(Context& context, const Route& route,
+                                                       Connection& connection, bool trial);
   static bool Accept(Context& context, std::unique_ptr<Link> link, const Address& from);
   // Closes the link at once, and destroys the channel in the next pass.
   static void Discard(std::unique_ptr<Channel> channel);
@@ -33,8 +34,11 @@ class Channel final : public SlabObject, private LinkHandler {
 
   TransportKind kind() const { return kind_; }
   const Key* key() const { return key_; }
+  const Address& address() const { return address_; }
+  PathId path() const { return {kind_, address_number_}; }
   const Terms& terms() const { return terms_; }
   Nanos handshake_deadline() const { return handshake_deadline_; }
+  void AnswerBy(Nanos deadline) { handshake_deadline_ = std::min(handshake_deadline_, deadline); }
   bool open() const { return state_ == State::kOpen || state_ == State::kSynced; }
   // The peer has restated its flows, so data may go.
   bool synced() const { return state_ == State::kSynced; }
@@ -48,10 +52,19 @@ class Channel final : public SlabObject, private LinkHandler {
   Room room() const { return link_->room(); }
   size_t Write(std::span<const OutFrame> frames);  // Returns how many were taken.
 
+  // For a trial link that has been answered: channel_trial.cc.
+  void SendOnTrial(FrameType type);
+  bool SendPromotion(uint64_t generation, bool failback);  // False if the link takes nothing now.
+  void EndTrial();
+
   Hook<Channel> hook{this};
 
  private:
-  enum class State : uint8_t { kAwaitingHello, kRefused, kOpen, kSynced, kClosed };
+  enum class State : uint8_t { kAwaitingHello, kRefused, kOnTrial, kOpen, kSynced, kClosed };
+
+  // `connection` is null for an accepted link. Null, with the link closed, if there is no memory.
+  static std::unique_ptr<Channel> Create(Context& context, std::unique_ptr<Link> link,
+                                         const Address& address, Connection* connection);
 
   void OnOpen() override;
   void OnWritable() override;
@@ -77,6 +90,11 @@ class Channel final : public SlabObject, private LinkHandler {
   void Refuse(Refusal refusal, const std::string& reason);
   void OnAnswer(const Hello& theirs);
   void Agree(const Hello& theirs);
+  void OnTurnedAway(neap_status cause, const std::string& details, bool by_peer);
+
+  bool WriteControl(const FrameHeader& header);
+  const char* FindTrialFault(const FrameHeader& header) const;
+  void OnTrialFrame(const FrameHeader& header);
 
   // Keys: channel_keys.cc.
   struct Challenge;
@@ -104,9 +122,12 @@ class Channel final : public SlabObject, private LinkHandler {
   State state_ = State::kAwaitingHello;
   bool blocked_ = false;
   bool expedited_ = false;
+  bool trial_ = false;
+  uint8_t address_number_ = 0;
+  FrameType unsent_{};  // On a trial link that was blocked.
   const LinkLimits limits_;
   Terms terms_;
-  const Nanos handshake_deadline_;
+  Nanos handshake_deadline_;  // For a trial link at the listener, that of the next probe.
 };
 
 }  // namespace neap::core

@@ -19,6 +19,13 @@ Hello Channel::OurHello() const {
     hello.dialler_id = identity.dialler_id;
     hello.acceptor_id = identity.acceptor_id;
     hello.generation = identity.generation;
+    if (dialled_) {
+      hello.trial = trial_;
+      hello.address_number = address_number_;
+    } else if (!trial_) {
+      hello.advertised = context_.advertised;
+      hello.transports = context_.listening;
+    }
   }
   return hello;
 }
@@ -61,11 +68,11 @@ void Channel::Answer(const Hello& theirs) {
       Refuse(Refusal::kUnknownConnection, {});
       return;
     }
-    if (theirs.generation <= known.generation) {
+    if (!theirs.trial && theirs.generation <= known.generation) {
       Refuse(Refusal::kNotNow, "a later link has replaced this one");
       return;
     }
-  } else if (theirs.acceptor_id != 0) {
+  } else if (theirs.acceptor_id != 0 || theirs.trial) {
     Refuse(Refusal::kUnknownConnection, {});
     return;
   } else {
@@ -79,8 +86,26 @@ void Channel::Answer(const Hello& theirs) {
   hook.Unlink();
   --context_.stranger_count;
   connection_ = connection;
-  connection->Adopt(std::unique_ptr<Channel>(this), address_, theirs.generation);
+  trial_ = theirs.trial;
+  address_number_ = theirs.address_number;
+  if (trial_) {
+    connection->HoldTrial(std::unique_ptr<Channel>(this));
+  } else {
+    connection->Adopt(std::unique_ptr<Channel>(this), theirs.generation);
+  }
   if (SendHello(OurHello())) Agree(theirs);
+}
+
+// Only the dialled address, or the peer itself, can tell that the peer has gone. And while a link
+// to it is up, it has not.
+void Channel::OnTurnedAway(neap_status cause, const std::string& details, bool by_peer) {
+  if ((by_peer || address_number_ == 0) && !connection_->linked()) {
+    connection_->End(cause, details);
+  } else if (trial_ && !by_peer) {
+    connection_->pathfinder()->OnStranger(*this, details);
+  } else {
+    Drop(details);
+  }
 }
 
 void Channel::OnAnswer(const Hello& theirs) {
@@ -88,11 +113,13 @@ void Channel::OnAnswer(const Hello& theirs) {
   const bool restarted = identity.acceptor_id != 0 && identity.incarnation != theirs.incarnation;
   const std::string conflict = FindConflict(OurHello(), theirs);
   if (restarted) {
-    connection_->End(NEAP_PEER_RESTARTED, "it has restarted, or another node has its address");
+    OnTurnedAway(NEAP_PEER_RESTARTED, "it has restarted, or another node has its address",
+                 /*by_peer=*/false);
   } else if (!conflict.empty() || theirs.refusal == Refusal::kIncompatible) {
-    connection_->End(NEAP_INCOMPATIBLE, conflict.empty() ? theirs.reason : conflict);
+    OnTurnedAway(NEAP_INCOMPATIBLE, conflict.empty() ? theirs.reason : conflict, /*by_peer=*/false);
   } else if (theirs.refusal == Refusal::kUnknownConnection) {
-    connection_->End(NEAP_TIMED_OUT, "it has given this connection up, after too long a silence");
+    OnTurnedAway(NEAP_TIMED_OUT, "it has given this connection up, after too long a silence",
+                 /*by_peer=*/true);
   } else if (theirs.refusal != Refusal::kNone) {
     Drop("refused for now: " + theirs.reason);
   } else if (theirs.dialler_id != identity.dialler_id || theirs.acceptor_id == 0 ||
@@ -107,8 +134,13 @@ void Channel::Agree(const Hello& theirs) {
   terms_.frame_size = std::min<size_t>(limits_.frame_size, theirs.frame_size);
   terms_.fragment_size = std::min<size_t>(limits_.fragment_size, theirs.fragment_size);
   terms_.checksums = limits_.checksums && (context_.config.checksums || theirs.checksums);
-  state_ = State::kOpen;
-  connection_->OnHandshake(theirs);
+  handshake_deadline_ = After(context_.now, context_.config.link_timeout);
+  state_ = trial_ ? State::kOnTrial : State::kOpen;
+  if (!trial_) {
+    connection_->OnHandshake(theirs);
+  } else if (dialled_) {
+    connection_->pathfinder()->OnAnswer(*this);
+  }
 }
 
 }  // namespace neap::core

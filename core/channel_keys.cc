@@ -161,6 +161,8 @@ bool Channel::CheckListener(const Hello& theirs, const std::string& bytes,
   if (!conflict) context_.stats.key_failures.Add();
   if (connection_->identity().acceptor_id == 0) {
     connection_->End(conflict ? NEAP_INCOMPATIBLE : NEAP_NOT_ALLOWED, reason);
+  } else if (trial_) {
+    connection_->pathfinder()->OnStranger(*this, reason);
   } else {
     Drop(reason);
   }

@@ -15,6 +15,8 @@ void CopyText(const std::string& text, std::span<char> out) {
   out[text.copy(out.data(), out.size() - 1)] = '\0';
 }
 
+bool IsSignal(FrameType type) { return type >= FrameType::kSynced && type <= FrameType::kGoodbye; }
+
 }  // namespace
 
 Connection::Connection(Context& context, const Address& address, bool dialler)
@@ -26,7 +28,7 @@ Connection::Connection(Context& context, const Address& address, bool dialler)
 
 Connection::~Connection() {
   phase_ = Phase::kEnded;
-  Channel::Discard(std::move(channel_));
+  DropAllLinks();
   one_sided_.reset();
   SetTimer(kNever);
   context_.memory.budget().Refund(context_.memory.link_account(), kHeapCost);
@@ -64,10 +66,10 @@ Connection* Connection::Accept(Context& context, const Address& address, const H
 }
 
 void Connection::GetInfo(neap_peer_info& info) const {
-  info.linked = channel_ && channel_->synced() ? 1 : 0;
+  info.linked = linked() ? 1 : 0;
   info.reconnects = reconnects_;
   CopyText(address_.ToString(), info.address);
-  CopyText(transport_ == TransportKind::kCount ? "" : NameOf(transport_), info.transport);
+  CopyText(path_.kind == TransportKind::kCount ? "" : NameOf(path_.kind), info.transport);
   CopyText(name_, info.name);
   CopyText(identity_.key != nullptr ? identity_.key->name : "", info.key);
 }
@@ -136,6 +138,7 @@ void Connection::OnTaken(const Receipt& receipt, const OutFrame& frame) {
 
 void Connection::Flush() {
   if (!channel_ || !channel_->open()) return;
+  bool traffic = busy();
   if (!channel_->blocked()) {
     FrameBuilder& builder = context_.builder;
     builder.Reset(channel_->terms(), channel_->room());
@@ -145,6 +148,8 @@ void Connection::Flush() {
       OnTaken(builder.receipts()[index], builder.frames()[index]);
     }
     if (!complete && !channel_->blocked()) RequestFlush();
+    // Whatever arrives is acknowledged or answered, so this sees both directions.
+    if (taken != 0) traffic |= !IsSignal(builder.receipts()[taken - 1].type);
   }
   if (receiver_.owes_nothing()) {
     lazy_hook_.Unlink();
@@ -152,6 +157,10 @@ void Connection::Flush() {
   }
   context_.active = true;
   if (busy()) Schedule(context_.now + context_.config.link_timeout / 4);
+  if (traffic && watches_path()) {
+    pathfinder_->NoteTraffic();
+    Schedule(context_.now + context_.config.path_timeout / 2);
+  }
 }
 
 bool Connection::Report() {
@@ -220,7 +229,7 @@ void Connection::End(neap_status cause, const std::string& details, bool final_a
   if (cause != NEAP_CLOSED && cause != NEAP_PEER_CLOSED) {
     context_.log.Warn("connection ended with " + trouble_);
   }
-  Channel::Discard(std::move(channel_));
+  DropAllLinks();
   SetTimer(kNever);
   if (!dialler_) context_.peers.accepted.erase(identity_.dialler_id);
   context_.stats.peers.Set(context_.stats.peers.get() - 1);

@@ -16,6 +16,7 @@
 #include "core/context.h"
 #include "core/handshake.h"
 #include "core/one_sided.h"
+#include "core/pathfinder.h"
 #include "core/receiver.h"
 #include "core/sender.h"
 
@@ -47,6 +48,8 @@ class Connection final : public SlabObject {
   OneSided* one_sided() { return one_sided_.get(); }
   OneSided* MakeOneSided();  // Null if there is no memory.
   DirectAccess* direct() const { return channel_ ? channel_->direct() : nullptr; }
+  Pathfinder* pathfinder() { return pathfinder_.get(); }
+  bool linked() const { return channel_ && channel_->synced(); }
   bool closing() const { return phase_ != Phase::kLive; }
   bool ended() const { return phase_ == Phase::kEnded; }
   void GetInfo(neap_peer_info& info) const;
@@ -61,7 +64,7 @@ class Connection final : public SlabObject {
   void OnViolation(const std::string& cause) { channel_->OnViolation(cause); }
 
   // For its channel.
-  void Adopt(std::unique_ptr<Channel> channel, const Address& address, uint64_t generation);
+  void Adopt(std::unique_ptr<Channel> channel, uint64_t generation);
   void OnHandshake(const Hello& theirs);
   void OnSynced();
   void OnHeard() {
@@ -70,6 +73,14 @@ class Connection final : public SlabObject {
   }
   void OnProbe() { Signal(kProbeReply); }
   void OnGoodbye() { End(NEAP_PEER_CLOSED, "it said goodbye", /*final_acks=*/true); }
+
+  // For trial links and the pathfinder: connection_paths.cc.
+  void HoldTrial(std::unique_ptr<Channel> trial);
+  void OnTrialLost(Channel& trial, const std::string& cause);
+  // Takes the link, unless it returns false.
+  bool Promote(std::unique_ptr<Channel>& trial, bool failback);
+  void OnPromoted(Channel& trial, uint64_t generation, bool failback);
+  void NoteTrouble(TransportKind kind, const std::string& cause);
 
   // For its parts and the ports.
   void NoteProgress() { failures_ = 0; }
@@ -120,9 +131,22 @@ class Connection final : public SlabObject {
   // Links and time: connection_links.cc.
   void SetTimer(Nanos when);
   void TryTransports();
+  bool DialOn(const Route& route);
+  void Redial();
   void BackOff();
+  void StartLink();
+  Nanos ProbeDelay() const;
   Nanos WatchLink();
   Nanos AwaitLink();
+
+  // Paths: connection_paths.cc.
+  bool LearnPaths(const Hello& theirs);
+  // Shared memory is silent only while the peer is, and no other path helps with that.
+  bool watches_path() const { return pathfinder_ && path_.kind != TransportKind::kShm; }
+  void TakeOver(std::unique_ptr<Channel> trial, uint64_t generation, bool failback);
+  Nanos WatchPaths();
+  void DropAllLinks();
+  void ReportMove();
 
   Context& context_;
   const neap_peer peer_;
@@ -132,10 +156,13 @@ class Connection final : public SlabObject {
   bool lazy_acks_due_ = false;
   bool announced_ = false;  // PEER_UP has been reported.
   bool reported_down_ = false;
-  TransportKind transport_ = TransportKind::kCount;  // Of the latest link.
+  bool failing_back_ = false;  // That is what the link which is coming up is for.
+  PathId path_;                // Of the latest link that was up.
   uint8_t next_transport_ = 0;
   uint8_t failures_ = 0;  // Rounds of dialling since anything got through.
   std::unique_ptr<Channel> channel_;
+  std::unique_ptr<Pathfinder> pathfinder_;  // Only at a dialler that has a choice.
+  List<Channel> held_trials_;               // Owned. Only at the listener, and oldest first.
 
   Hook<Connection> flush_hook_{this};
   Hook<Connection> report_hook_{this};
@@ -152,7 +179,7 @@ class Connection final : public SlabObject {
   Nanos close_time_ = kNever;
 
   Identity identity_;
-  Address address_;
+  Address address_;             // Of the latest link that was up, and before that of the first.
   size_t queued_messages_ = 0;  // On ports. PEER_DOWN waits for them.
   uint64_t reconnects_ = 0;
   neap_status end_cause_ = NEAP_OK;

@@ -6,12 +6,6 @@
 #include "core/connection.h"
 
 namespace neap::core {
-namespace {
-
-constexpr Nanos kFirstBackoff = 2 * kMillisecond;
-constexpr int kMaxDoublings = 8;  // Half a second.
-
-}  // namespace
 
 void Connection::SetTimer(Nanos when) {
   if (timer_ != kNever) context_.timers.erase({timer_, peer_});
@@ -19,43 +13,60 @@ void Connection::SetTimer(Nanos when) {
   if (timer_ != kNever) context_.timers.emplace(timer_, peer_);
 }
 
+void Connection::NoteTrouble(TransportKind kind, const std::string& cause) {
+  trouble_ = absl::StrCat(NameOf(kind), ": ", cause);
+}
+
+bool Connection::DialOn(const Route& route) {
+  absl::StatusOr<std::unique_ptr<Channel>> channel =
+      Channel::Dial(context_, route, *this, /*trial=*/false);
+  if (!channel.ok()) {
+    NoteTrouble(route.id.kind, std::string(channel.status().message()));
+    return false;
+  }
+  channel_ = *std::move(channel);
+  ++identity_.generation;
+  return true;
+}
+
+// Without trial links, which need a connection, transports take turns. One that may be swallowing
+// packets gets a short turn at first.
 void Connection::TryTransports() {
   while (next_transport_ < context_.transports.size()) {
-    Transport& transport = *context_.transports[next_transport_++];
-    absl::StatusOr<std::unique_ptr<Link>> link = transport.Dial(address_);
-    const std::string cause(link.ok() ? "no memory for a link" : link.status().message());
-    if (link.ok()) channel_ = Channel::Create(context_, *std::move(link), address_, this);
-    if (channel_) {
-      ++identity_.generation;
-      Schedule(std::min(channel_->handshake_deadline(), give_up_time_));
-      return;
+    Transport* transport = context_.transports[next_transport_++];
+    if (!DialOn({transport, address_, {transport->kind()}})) continue;
+    if (identity_.acceptor_id == 0 && next_transport_ < context_.transports.size() &&
+        transport->kind() != TransportKind::kShm) {
+      channel_->AnswerBy(context_.now + (context_.config.path_timeout << failures_));
     }
-    trouble_ = absl::StrCat(NameOf(transport.kind()), ": ", cause);
+    Schedule(std::min(channel_->handshake_deadline(), give_up_time_));
+    return;
   }
   BackOff();
+}
+
+// With a choice of paths, the last one gets a single try of its own. The rest is a search.
+void Connection::Redial() {
+  if (!pathfinder_) return TryTransports();
+  redial_time_ = kNever;
+  if (!DialOn(pathfinder_->current())) pathfinder_->SearchFrom(context_.now);
 }
 
 // Starts a new round of dialling: at once the first time, and then ever later.
 void Connection::BackOff() {
   next_transport_ = 0;
   redial_time_ = context_.now;
-  if (failures_ != 0) {
-    // The jitter keeps the clients of a restarted server from all coming back together.
-    const Nanos half = (kFirstBackoff << (failures_ - 1)) / 2;
-    redial_time_ += half + static_cast<Nanos>(context_.random() % half);
-  }
-  if (failures_ <= kMaxDoublings) ++failures_;
+  if (failures_ != 0) redial_time_ += Jittered(context_, kFirstBackoff << (failures_ - 1));
+  if (failures_ <= kMaxBackoffDoublings) ++failures_;
   Schedule(std::min(redial_time_, give_up_time_));
 }
 
-void Connection::Adopt(std::unique_ptr<Channel> channel, const Address& address,
-                       uint64_t generation) {
-  if (channel_ && channel_->synced()) {
-    give_up_time_ = After(context_.now, context_.config.peer_timeout);
-  }
+// The old link is closed before anything is read from the new one.
+void Connection::Adopt(std::unique_ptr<Channel> channel, uint64_t generation) {
+  if (linked()) give_up_time_ = After(context_.now, context_.config.peer_timeout);
   Channel::Discard(std::exchange(channel_, std::move(channel)));
-  address_ = address;
   identity_.generation = generation;
+  failing_back_ = false;
 }
 
 void Connection::OnHandshake(const Hello& theirs) {
@@ -69,9 +80,18 @@ void Connection::OnHandshake(const Hello& theirs) {
     identity_.incarnation = theirs.incarnation;
     identity_.acceptor_id = theirs.acceptor_id;
     identity_.key = channel_->key();
+    if (!pathfinder_ && !LearnPaths(theirs)) return;
   }
   name_ = theirs.name;
   sender_.set_max_flows(std::min(context_.config.max_flows, theirs.max_flows));
+  StartLink();
+}
+
+void Connection::StartLink() {
+  if (pathfinder_) {
+    pathfinder_->SearchFrom(context_.now + context_.config.path_timeout);
+    Schedule(context_.now);
+  }
   sender_.OnNewLink();
   if (one_sided_) one_sided_->OnNewLink();
   receiver_.RestateAll();
@@ -81,7 +101,9 @@ void Connection::OnHandshake(const Hello& theirs) {
 }
 
 void Connection::OnSynced() {
-  transport_ = channel_->kind();
+  if (announced_ && path_ != channel_->path()) ReportMove();
+  path_ = channel_->path();
+  address_ = channel_->address();
   trouble_ = std::string();
   if (std::exchange(announced_, true)) {
     ++reconnects_;
@@ -91,7 +113,7 @@ void Connection::OnSynced() {
     NoteProgress();
   }
   RequestFlush();
-  Schedule(After(context_.now, context_.config.idle_probe));
+  Schedule(pathfinder_ ? context_.now : After(context_.now, context_.config.idle_probe));
 }
 
 void Connection::DropLink(const std::string& cause) {
@@ -101,7 +123,8 @@ void Connection::DropLink(const std::string& cause) {
     return;
   }
   const bool was_up = channel_->synced();
-  trouble_ = absl::StrCat(NameOf(channel_->kind()), ": ", cause);
+  NoteTrouble(channel_->kind(), cause);
+  failing_back_ = false;
   if (was_up) {
     context_.log.Info(absl::StrCat("link with ", address_.ToString(), " lost (", trouble_, ")"));
     give_up_time_ = After(context_.now, context_.config.peer_timeout);
@@ -111,22 +134,37 @@ void Connection::DropLink(const std::string& cause) {
   Schedule(give_up_time_);
   if (closing()) RequestReport();
   if (!dialler_) return;
-  if (was_up || next_transport_ == context_.transports.size()) {
+  if (pathfinder_) {
+    BackOff();
+    const Nanos search_time = was_up ? redial_time_ + context_.config.path_timeout / 2
+                                     : std::exchange(redial_time_, kNever);
+    pathfinder_->SearchFrom(std::min(pathfinder_->search_time(), search_time));
+  } else if (was_up || next_transport_ == context_.transports.size()) {
     BackOff();
   } else {
     Schedule(redial_time_ = context_.now);
   }
 }
 
-// Silence counts only from a probe on. One is sent soon if an answer is owed, and else rarely.
+// Short if an answer is owed, and else long.
+Nanos Connection::ProbeDelay() const {
+  const Config& config = context_.config;
+  const Nanos delay = busy() ? config.link_timeout / 4 : config.idle_probe;
+  if (!watches_path()) return delay;
+  return std::min(delay, busy() ? config.path_timeout / 2 : pathfinder_->idle_probe());
+}
+
+// Silence counts only from a probe on.
 Nanos Connection::WatchLink() {
   const Config& config = context_.config;
   const Nanos patience = config.link_timeout / 4;
   if (probe_time_ == kNever) {
-    const Nanos due = After(heard_time_, busy() ? patience : config.idle_probe);
+    if (pathfinder_) pathfinder_->SearchFrom(kNever);
+    const Nanos due = After(heard_time_, ProbeDelay());
     if (context_.now < due) return due;
     probe_time_ = context_.now;
     Signal(kProbe);
+    if (watches_path()) pathfinder_->SearchFrom(probe_time_ + config.path_timeout / 2);
   }
   const Nanos limit = After(probe_time_, config.link_timeout - patience);
   // Looking again before the limit notices an answer, after which the next probe is due.
@@ -146,7 +184,7 @@ Nanos Connection::AwaitLink() {
     return kNever;
   }
   if (channel_ && context_.now >= channel_->handshake_deadline()) DropLink("no answer");
-  if (!channel_ && dialler_ && !ended() && context_.now >= redial_time_) TryTransports();
+  if (!channel_ && dialler_ && !ended() && context_.now >= redial_time_) Redial();
   if (channel_) return std::min(give_up_time_, channel_->handshake_deadline());
   return dialler_ ? std::min(give_up_time_, redial_time_) : give_up_time_;
 }
@@ -164,7 +202,8 @@ void Connection::OnTimer() {
   Schedule(sender_.Expire());
   Schedule(receiver_.Expire());
   if (one_sided_) Schedule(one_sided_->transfers.Expire());
-  Schedule(channel_ && channel_->synced() ? WatchLink() : AwaitLink());
+  Schedule(linked() ? WatchLink() : AwaitLink());
+  Schedule(WatchPaths());
 }
 
 }  // namespace neap::core

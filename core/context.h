@@ -58,6 +58,8 @@ struct Context {
   const Random random;
   const uint64_t incarnation;
   std::vector<Transport*> transports;  // Best first.
+  uint32_t listening = 0;              // The BitOf() each transport that listens.
+  std::vector<Address> advertised;     // With their real ports.
 
   Nanos now;  // Read once per pass.
   Nanos shortage_until = 0;

@@ -50,6 +50,7 @@ absl::StatusOr<Address> Engine::ListenOn(const Address& address) {
         context_.transports[index]->Listen(bound.value_or(address), *this);
     if (result.ok()) {
       bound = *result;
+      context_.listening |= BitOf(context_.transports[index]->kind());
     } else if (CodeOf(result.status()) == NEAP_NO_DEVICE) {
       passed_over = result.status();
     } else {
@@ -78,10 +79,15 @@ absl::StatusOr<std::vector<Address>> Engine::Listen(std::span<const Address> add
       return result.status();
     }
   }
+  context_.advertised = context_.config.advertise;
+  for (Address& address : context_.advertised) {
+    if (address.port() == 0 && !bound.empty()) address = address.WithPort(bound.front().port());
+  }
   return bound;
 }
 
 void Engine::StopListening() {
+  context_.listening = 0;
   for (Transport* transport : context_.transports) transport->StopListening();
 }
 

@@ -1,6 +1,7 @@
 #include "core/handshake.h"
 
 #include "absl/strings/str_format.h"
+#include "core/config.h"
 #include "core/hello.pb.h"
 #include "core/status.h"
 
@@ -13,6 +14,16 @@ constexpr size_t kMaxReason = 400;
 bool IsUsable(const Hello& hello) {
   return hello.frame_size >= kMinFrameSize && hello.fragment_size >= kMinFrameSize &&
          hello.max_flows != 0;
+}
+
+// One that a later version writes in another way is of no use here, but no reason to refuse.
+std::vector<Address> AdvertisedIn(const wire::Hello& message) {
+  std::vector<Address> addresses;
+  for (const std::string& text : message.advertised()) {
+    if (addresses.size() == kMaxAdvertised) break;
+    if (const auto address = Address::Parse(text); address.ok()) addresses.push_back(*address);
+  }
+  return addresses;
 }
 
 }  // namespace
@@ -34,6 +45,10 @@ std::string Encode(const Hello& hello) {
   message.set_refusal(static_cast<wire::Hello::Refusal>(hello.refusal));
   message.set_reason(hello.reason);
   message.set_nonce(hello.nonce);
+  message.set_trial(hello.trial);
+  message.set_address_number(hello.address_number);
+  for (const Address& address : hello.advertised) message.add_advertised(address.ToString());
+  message.set_transports(hello.transports);
   return message.SerializeAsString();
 }
 
@@ -58,7 +73,11 @@ std::optional<Hello> DecodeHello(const std::string& bytes) {
                .checksums = message.checksums(),
                .refusal = refusal,
                .reason = Printable(message.reason(), kMaxReason),
-               .nonce = message.nonce()};
+               .nonce = message.nonce(),
+               .trial = message.trial(),
+               .address_number = static_cast<uint8_t>(message.address_number()),
+               .advertised = AdvertisedIn(message),
+               .transports = message.transports()};
 }
 
 Hello ForStrangers(const Hello& hello) {

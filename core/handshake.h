@@ -6,7 +6,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "core/address.h"
+#include "core/stats.h"
 #include "core/wire.h"
 
 namespace neap::core {
@@ -30,7 +33,14 @@ struct Hello {
   Refusal refusal = Refusal::kNone;
   std::string reason;
   std::string nonce;
+
+  bool trial = false;
+  uint8_t address_number = 0;
+  std::vector<Address> advertised;  // At most kMaxAdvertised.
+  uint32_t transports = 0;
 };
+
+constexpr uint32_t BitOf(TransportKind kind) { return 1U << static_cast<int>(kind); }
 
 std::string Encode(const Hello& hello);
 // The texts of the result are printable and of bounded length, whatever the bytes were.

@@ -31,6 +31,8 @@ enum class FrameType : uint8_t {
   // Between the two hellos, if there are keys. `sequence` is kMagic.
   kChallenge = 14,  // The listener's nonce.
   kProof = 15,      // The dialler's, for each of its keys.
+  // Makes a trial link the connection's, as number `sequence`. `detail` is 1 for a failback.
+  kPromote = 16,
 };
 
 enum FrameFlags : uint8_t {

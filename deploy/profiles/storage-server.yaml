@@ -9,6 +9,15 @@ listen: 127.0.0.1:18700
 # With [verbs] alone, a missing device is an error.
 transports: [verbs, tcp]
 
+# With a second network, listen on its address too and name it here, so that clients can fail over.
+# advertise: [198.51.100.1:0]
+
+timeouts:
+  # Delivery resumes on another path after little more than this. Clients need it too: the end that
+  # connected is the one that moves.
+  path: 400ms
+  failback: 5s
+
 memory:
   # A ceiling, not an allocation: memory is taken as load comes, and goes back when it ends.
   # At the ceiling, clients wait. With RDMA, `ulimit -l` has to allow what gets registered.

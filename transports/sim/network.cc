@@ -1,19 +1,30 @@
 #include "transports/sim/network.h"
 
+#include <algorithm>
+
 #include "transports/sim/transport.h"
 
 namespace neap::sim {
 
-core::Address Network::AddressOf(uint16_t host) {
-  return core::Address::Parse("192.0.2.1:1")->WithPort(host);
+core::Address Network::AddressOf(uint16_t host, uint8_t rail) {
+  return core::Address::Parse("192.0.2." + std::to_string(1 + rail) + ":1")->WithPort(host);
 }
 
-std::shared_ptr<Wire> Network::Connect(uint16_t from, uint16_t to) {
+Path Network::PathTo(const core::Address& address, core::TransportKind kind) {
+  const in_addr host = reinterpret_cast<const sockaddr_in*>(address.raw())->sin_addr;
+  return {address.port(), static_cast<uint8_t>(ntohl(host.s_addr) - 1), kind};
+}
+
+std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
+  ++dials_[path];
+  const uint16_t to = diversions_.contains(path) ? diversions_[path] : path.host;
   auto wire = std::make_shared<Wire>();
-  wire->pipes = {Pipe{.from = from, .to = to}, Pipe{.from = to, .to = from}};
+  wire->pipes = {Pipe{.from = from, .to = to, .path = path},
+                 Pipe{.from = to, .to = from, .path = path}};
   std::erase_if(wires_, [](const std::weak_ptr<Wire>& old) { return old.expired(); });
   wires_.push_back(wire);
-  if (const auto listener = listeners_.find(to); listener != listeners_.end()) {
+  const auto listener = listeners_.find({to, path.kind});
+  if (listener != listeners_.end() && !broken_.contains(path)) {
     listener->second->Knock(wire);
   } else {
     Shut(wire->pipes[1]);
@@ -69,8 +80,44 @@ void Network::SetPartition(uint16_t from, uint16_t to, bool partitioned) {
   }
 }
 
+void Network::SetSilent(Path path, bool silent) {
+  if (silent) {
+    silent_.insert(path);
+  } else {
+    silent_.erase(path);
+  }
+}
+
+void Network::SetBroken(Path path, bool broken) {
+  if (!broken) {
+    broken_.erase(path);
+    return;
+  }
+  broken_.insert(path);
+  for (const std::weak_ptr<Wire>& weak : wires_) {
+    const std::shared_ptr<Wire> wire = weak.lock();
+    if (!wire || wire->pipes[0].path != path) continue;
+    for (Pipe& pipe : wire->pipes) Shut(pipe);
+  }
+}
+
+void Network::Heal() {
+  partitions_.clear();
+  silent_.clear();
+  broken_.clear();
+  diversions_.clear();
+}
+
+size_t Network::open_links(Path path) const {
+  return std::ranges::count_if(wires_, [&](const std::weak_ptr<Wire>& weak) {
+    const std::shared_ptr<Wire> wire = weak.lock();
+    return wire && wire->pipes[0].path == path && !wire->pipes[0].closed && !wire->pipes[1].closed;
+  });
+}
+
 Nanos Network::NextArrival(const Pipe& pipe) const {
-  const bool silent = pipe.packets.empty() || partitions_.contains({pipe.from, pipe.to});
+  const bool silent = pipe.packets.empty() || partitions_.contains({pipe.from, pipe.to}) ||
+                      silent_.contains(pipe.path);
   return silent ? core::kNever : pipe.packets.front().arrival;
 }
 

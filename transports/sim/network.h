@@ -17,6 +17,7 @@
 
 #include "core/address.h"
 #include "core/base.h"
+#include "core/stats.h"
 
 namespace neap::sim {
 
@@ -41,6 +42,15 @@ struct Conditions {
   size_t corrupt_every = 0;
 };
 
+// One way to a host: one of its addresses, over one transport.
+struct Path {
+  auto operator<=>(const Path&) const = default;
+
+  uint16_t host = 0;
+  uint8_t rail = 0;
+  core::TransportKind kind = core::TransportKind::kSim;
+};
+
 // One direction of a link.
 struct Pipe {
   struct Packet {
@@ -52,6 +62,7 @@ struct Pipe {
   bool closed = false;
   uint16_t from = 0;  // Hosts.
   uint16_t to = 0;
+  Path path;  // That was dialled.
 };
 
 struct Wire {
@@ -71,17 +82,29 @@ class Network {
   uint64_t Random() { return random_(); }
   uint64_t Below(uint64_t limit) { return random_() % limit; }
 
-  // A host is named by the port of its address.
-  static core::Address AddressOf(uint16_t host);
+  // A host is named by the port of its addresses, and has one on each rail.
+  static core::Address AddressOf(uint16_t host, uint8_t rail = 0);
+  static Path PathTo(const core::Address& address, core::TransportKind kind);
 
   // Both ends of every link see it end, after the bytes that are under way.
   void CutAll();
   // While it lasts, bytes from one host to the other wait, and nothing tells either of them.
   void SetPartition(uint16_t from, uint16_t to, bool partitioned);
-  void Heal() { partitions_.clear(); }
+  // The same for both directions of all links on one path.
+  void SetSilent(Path path, bool silent);
+  // Its links end, and while it lasts so does each new one.
+  void SetBroken(Path path, bool broken);
+  // New links on the path reach another host.
+  void Divert(Path path, uint16_t host) { diversions_[path] = host; }
+  void Heal();
+
+  // How many links have been dialled on a path, and how many of them neither end has closed.
+  size_t dials(Path path) { return dials_[path]; }
+  size_t open_links(Path path) const;
 
   // For transports, and for tests that play a peer by hand.
-  std::shared_ptr<Wire> Connect(uint16_t from, uint16_t to);
+  std::shared_ptr<Wire> Connect(uint16_t from, uint16_t to) { return Connect(from, Path{to}); }
+  std::shared_ptr<Wire> Connect(uint16_t from, Path path);
   void Send(Wire& wire, int direction, std::string bytes);
   void Shut(Pipe& pipe);
   Nanos NextArrival(const Pipe& pipe) const;
@@ -94,9 +117,13 @@ class Network {
 
   std::mt19937_64 random_;
   std::shared_ptr<FakeClock> clock_ = std::make_shared<FakeClock>();
-  std::map<uint16_t, Transport*> listeners_;
+  std::map<std::pair<uint16_t, core::TransportKind>, Transport*> listeners_;
   std::vector<std::weak_ptr<Wire>> wires_;
   std::set<std::pair<uint16_t, uint16_t>> partitions_;
+  std::set<Path> silent_;
+  std::set<Path> broken_;
+  std::map<Path, uint16_t> diversions_;
+  std::map<Path, size_t> dials_;
 };
 
 }  // namespace neap::sim

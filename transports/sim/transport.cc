@@ -20,7 +20,7 @@ class Transport::Link final : public core::Link {
   }
   ~Link() override { Close(); }
 
-  core::TransportKind kind() const override { return core::TransportKind::kSim; }
+  core::TransportKind kind() const override { return transport_.kind_; }
   core::LinkLimits limits() const override {
     return {transport_.frame_size_,
             std::max(transport_.frame_size_, network_.conditions.fragment_size)};
@@ -113,7 +113,7 @@ class Transport::Link final : public core::Link {
 
 absl::StatusOr<core::Address> Transport::Listen(const core::Address& address,
                                                 core::Acceptor& acceptor) {
-  if (!network_.listeners_.emplace(host_, this).second) {
+  if (!network_.listeners_.emplace(std::pair(host_, kind_), this).second) {
     return core::Fail(NEAP_ADDRESS_IN_USE, address.ToString() + " is in use");
   }
   acceptor_ = &acceptor;
@@ -121,13 +121,13 @@ absl::StatusOr<core::Address> Transport::Listen(const core::Address& address,
 }
 
 void Transport::StopListening() {
-  if (std::exchange(acceptor_, nullptr) != nullptr) network_.listeners_.erase(host_);
+  if (std::exchange(acceptor_, nullptr) != nullptr) network_.listeners_.erase({host_, kind_});
   for (const std::shared_ptr<Wire>& wire : backlog_) network_.Shut(wire->pipes[1]);
   backlog_.clear();
 }
 
 absl::StatusOr<std::unique_ptr<core::Link>> Transport::Dial(const core::Address& address) {
-  const std::shared_ptr<Wire> wire = network_.Connect(host_, address.port());
+  const std::shared_ptr<Wire> wire = network_.Connect(host_, Network::PathTo(address, kind_));
   if (auto link = memory_.New<Link>(*this, wire, 0)) return link;
   network_.Shut(wire->pipes[0]);
   return core::Fail(NEAP_NO_MEMORY, "no memory for a link");
@@ -142,7 +142,8 @@ void Transport::Progress() {
   for (; !backlog_.empty(); backlog_.pop_front()) {
     const std::shared_ptr<Wire>& wire = backlog_.front();
     if (auto link = memory_.New<Link>(*this, wire, 1)) {
-      acceptor_->Accept(std::move(link), Network::AddressOf(wire->pipes[0].from));
+      acceptor_->Accept(std::move(link),
+                        Network::AddressOf(wire->pipes[0].from, wire->pipes[0].path.rail));
     } else {
       network_.Shut(wire->pipes[1]);
     }

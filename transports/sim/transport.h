@@ -15,12 +15,13 @@ namespace neap::sim {
 
 class Transport final : public core::Transport {
  public:
-  // `frame_size` stands for the fragment size of a ring.
-  Transport(Network& network, uint16_t host, core::Memory& memory, size_t frame_size)
-      : network_(network), host_(host), memory_(memory), frame_size_(frame_size) {}
+  // `frame_size` stands for the fragment size of a ring. `kind` is only a name: all behave alike.
+  Transport(Network& network, uint16_t host, core::Memory& memory, size_t frame_size,
+            core::TransportKind kind)
+      : network_(network), host_(host), kind_(kind), memory_(memory), frame_size_(frame_size) {}
   ~Transport() override { Recycle(); }
 
-  core::TransportKind kind() const override { return core::TransportKind::kSim; }
+  core::TransportKind kind() const override { return kind_; }
   absl::StatusOr<core::Address> Listen(const core::Address& address,
                                        core::Acceptor& acceptor) override;
   void StopListening() override;
@@ -39,6 +40,7 @@ class Transport final : public core::Transport {
 
   Network& network_;
   const uint16_t host_;
+  const core::TransportKind kind_;
   core::Memory& memory_;
   const size_t frame_size_;
   core::Acceptor* acceptor_ = nullptr;

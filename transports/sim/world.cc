@@ -29,11 +29,15 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
                                     .mapper = mapper,
                                     .records = options.records})
                   .value()),
-      logger_(memory_->clock(), [this](int, const char* line) { log.emplace_back(line); }),
-      transport_(network, host, *memory_, options.frame_size),
-      engine_(core::Engine::Create(options.config, *memory_, logger_,
-                                   [&network] { return network.Random(); }, {&transport_})
-                  .value()) {
+      logger_(memory_->clock(), [this](int, const char* line) { log.emplace_back(line); }) {
+  std::vector<core::Transport*> transports;
+  transports.reserve(options.transports.size());
+  for (const core::TransportKind kind : options.transports) {
+    transports.push_back(
+        &transports_.emplace_back(network, host, *memory_, options.frame_size, kind));
+  }
+  const auto random = [&network] { return network.Random(); };
+  engine_ = core::Engine::Create(options.config, *memory_, logger_, random, transports).value();
   memory_->set_waker([this] { woken_ = true; });
   const core::Address address = Network::AddressOf(host);
   NEAP_ASSERT(engine_->Listen({&address, 1}).ok());
@@ -43,8 +47,8 @@ Node::~Node() { memory_->set_waker(nullptr); }
 
 Nanos Node::NextPass() {
   if (engine_->closed()) return core::kNever;
-  const Nanos next =
-      woken_ || !engine_->Arm() ? 0 : std::min(engine_->NextTimer(), transport_.NextArrival());
+  Nanos next = woken_ || !engine_->Arm() ? 0 : engine_->NextTimer();
+  for (const Transport& transport : transports_) next = std::min(next, transport.NextArrival());
   return std::max(next, frozen_until);
 }
 

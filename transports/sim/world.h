@@ -3,6 +3,7 @@
 #define NEAP_TRANSPORTS_SIM_WORLD_H_
 
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <string>
@@ -30,6 +31,7 @@ struct NodeOptions {
   size_t frame_size = 16 * core::kKiB;
   std::shared_ptr<const core::PoolFactory> pools;  // The default ones, if null.
   core::RecordCallbacks records;
+  std::vector<core::TransportKind> transports = {core::TransportKind::kSim};  // Best first.
 };
 
 class Node {
@@ -57,7 +59,7 @@ class Node {
   bool woken_ = false;
   core::Memory::Owner memory_;
   core::Logger logger_;
-  Transport transport_;
+  std::list<Transport> transports_;
   std::unique_ptr<core::Engine> engine_;
 };
 

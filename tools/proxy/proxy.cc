@@ -1,6 +1,10 @@
 // A TCP proxy on loopback that cuts each link after a random number of bytes.
 //
-// It prints "listening on HOST:PORT" once ready, and "cuts: N" when SIGTERM or SIGINT ends it.
+// From SIGUSR1 to SIGUSR2 it swallows all traffic, as a path that drops packets does: nothing moves
+// and nobody is told, and afterwards the links that are left carry on.
+//
+// It prints "listening on HOST:PORT" once ready, "swallowing" and "forwarding" at each change, and
+// "cuts: N" when SIGTERM or SIGINT ends it.
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -22,6 +26,7 @@
 #include <stdexcept>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -61,6 +66,7 @@ class Link {
   }
 
   bool spent() const { return allowance_ == 0; }
+  uint64_t allowance() const { return allowance_; }
 
   void Watch(std::vector<pollfd>& waits) const {
     for (size_t i = 0; i < 2; ++i) {
@@ -114,6 +120,30 @@ struct Options {
   uint64_t min_bytes = 1;
   uint64_t max_bytes = 1 << 20;
   uint64_t seed = 1;
+  bool cuts = true;
+  uint64_t swallow_after = UINT64_MAX;
+};
+
+// Whether traffic passes.
+class Gate {
+ public:
+  explicit Gate(uint64_t quota) : quota_(quota) {}
+
+  bool open() const { return open_; }
+  void Set(bool open) {
+    if (std::exchange(open_, open) == open) return;
+    passed_ = 0;
+    std::cout << (open ? "forwarding" : "swallowing") << std::endl;
+  }
+  void Count(uint64_t bytes) {
+    passed_ += bytes;
+    if (passed_ >= quota_) Set(false);
+  }
+
+ private:
+  const uint64_t quota_;
+  uint64_t passed_ = 0;
+  bool open_ = true;
 };
 
 int Listen(sockaddr_in address) {
@@ -132,35 +162,44 @@ int Listen(sockaddr_in address) {
 
 // Returns the number of cuts.
 uint64_t Run(const Options& options) {
-  sigset_t endings;
-  sigemptyset(&endings);
-  sigaddset(&endings, SIGTERM);
-  sigaddset(&endings, SIGINT);
-  sigprocmask(SIG_BLOCK, &endings, nullptr);
-  const int signals = Check(signalfd(-1, &endings, 0), "watch for signals");
+  sigset_t watched;
+  sigemptyset(&watched);
+  for (const int number : {SIGTERM, SIGINT, SIGUSR1, SIGUSR2}) sigaddset(&watched, number);
+  sigprocmask(SIG_BLOCK, &watched, nullptr);
+  const int signals = Check(signalfd(-1, &watched, 0), "watch for signals");
   const int listener = Listen(options.listen);
 
   std::mt19937_64 random(options.seed);
   std::uniform_int_distribution<uint64_t> allowance(options.min_bytes, options.max_bytes);
   std::list<Link> links;
+  Gate gate(options.swallow_after);
   uint64_t cuts = 0;
   for (;;) {
     std::vector<pollfd> waits = {{.fd = signals, .events = POLLIN},
                                  {.fd = listener, .events = POLLIN}};
     for (const Link& link : links) link.Watch(waits);
-    Check(poll(waits.data(), waits.size(), -1), "poll");
-    if (waits[0].revents != 0) return cuts;
+    Check(poll(waits.data(), gate.open() ? waits.size() : 1, -1), "poll");
+    if (waits[0].revents != 0) {
+      signalfd_siginfo signal{};
+      Check(static_cast<int>(read(signals, &signal, sizeof signal)), "read a signal");
+      if (signal.ssi_signo != SIGUSR1 && signal.ssi_signo != SIGUSR2) return cuts;
+      gate.Set(signal.ssi_signo == SIGUSR2);
+      continue;
+    }
     if (waits[1].revents != 0) {
       const int client = Check(accept(listener, nullptr, nullptr), "accept");
       const int server = Check(socket(AF_INET, SOCK_STREAM, 0), "open a socket");
-      links.emplace_back(client, server, allowance(random));
+      links.emplace_back(client, server, options.cuts ? allowance(random) : UINT64_MAX);
       const auto* target = reinterpret_cast<const sockaddr*>(&options.target);
       if (connect(server, target, sizeof options.target) != 0) links.pop_back();
     }
     links.remove_if([&](Link& link) {
-      if (link.Pump()) return false;
+      if (!gate.open()) return false;
+      const uint64_t before = link.allowance();
+      const bool alive = link.Pump();
+      gate.Count(before - link.allowance());
       if (link.spent()) ++cuts;
-      return true;
+      return !alive;
     });
   }
 }
@@ -179,6 +218,12 @@ int main(int argc, char** argv) {
       ->check(CLI::PositiveNumber);
   app.add_option("--max-bytes", options.max_bytes, "The most")->check(CLI::PositiveNumber);
   app.add_option("--seed", options.seed, "Decides the series of cuts");
+  app.add_flag("!--no-cuts", options.cuts, "Let links last");
+  app.add_option("--swallow-after", options.swallow_after,
+                 "Act as on SIGUSR1 whenever this many more bytes have passed")
+      ->check(CLI::PositiveNumber)
+      ->default_str("");
+  app.footer("SIGUSR1 makes it swallow all traffic silently, and SIGUSR2 ends that.");
   try {
     app.parse(argc, argv);
     options.listen = ParseLoopback("--listen", listen);

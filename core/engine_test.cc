@@ -22,6 +22,23 @@ TEST_F(EngineTest, ALoneMessageAndItsAckWaitForNoTimer) {
   EXPECT_EQ(server.messages.at(0).text, "hello");
 }
 
+TEST_F(EngineTest, AnAckThatOvertakesTheDeviceWaitsForItButNotForEver) {
+  Add(kServer);
+  App& client = AddClient();
+  const std::string payload(100 * kKiB, 'b');
+  for (const Nanos hold : {20 * kMillisecond, 3600 * kSecond}) {
+    world_.network.conditions.holds_bodies = hold;
+    const Nanos start = now();
+    ASSERT_EQ(client.Send(payload, {.flags = NEAP_SEND_BORROW}), NEAP_OK);
+    ASSERT_TRUE(Await(client.outcomes, client.outcomes.size() + 1));
+    EXPECT_EQ(client.outcomes.back().outcome, NEAP_DELIVERED);
+    const Nanos expected = std::min(hold, Config().link_timeout);
+    EXPECT_NEAR(now() - start, expected + 2 * kMillisecond, 2 * kMillisecond);
+    world_.RunFor(kSecond);
+    EXPECT_EQ(client.node.stats().reconnects.get(), hold == expected ? 0 : 1);
+  }
+}
+
 TEST_F(EngineTest, AcksRideOnReplies) {
   App& server = Add(kServer);
   App& client = AddClient();

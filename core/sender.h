@@ -28,10 +28,11 @@ struct SendFlow : SlabObject {
 
   SendQueue queue;
   Cursor cursor;
-  uint64_t acked;           // The receiver has passed all before this.
-  uint64_t transmitted;     // It has heard nothing, on any link, of this one and the later ones.
-  size_t unreported = 0;    // Entries with that flag.
-  Nanos deadline = kNever;  // No entry's is earlier.
+  uint64_t acked;            // The receiver has passed all before this.
+  uint64_t transmitted;      // It has heard nothing, on any link, of this one and the later ones.
+  size_t unreported = 0;     // Entries with that flag.
+  Nanos deadline = kNever;   // No entry's is earlier.
+  Nanos let_go_by = kNever;  // Set while the first entry is acknowledged, but the link has it.
 
   Hook<SendFlow> active_hook{this};
   Hook<SendFlow> report_hook{this};
@@ -164,6 +165,7 @@ class Sender final : private PageSource {
   void Activate(SendFlow& flow);
   void RequestReport(SendFlow& flow);
   void GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status cause, bool certain);
+  bool AwaitsLink(SendFlow& flow, Entry& entry);
   void FreeBody(Entry& entry);
   void AddOutcome(const SendFlow& flow, const Entry& entry);
   bool Retire(SendFlow& flow);

@@ -161,6 +161,7 @@ void Sender::GiveUpAll(neap_status cause, bool certain) {
 Nanos Sender::Expire() {
   Nanos next = kNever;
   flows_.ForEach([&](SendFlow& flow) {
+    if (flow.let_go_by != kNever) RequestReport(flow);
     if (flow.deadline <= context_.now) {
       flow.deadline = kNever;
       // Looking walks the whole queue, so a long one is looked at less often.
@@ -178,6 +179,19 @@ Nanos Sender::Expire() {
     next = std::min(next, flow.deadline);
   });
   return next;
+}
+
+// An ack can overtake the device's word that it is done with a borrowed buffer. That word comes
+// soon, and a link does not pass it on, so look again.
+bool Sender::AwaitsLink(SendFlow& flow, Entry& entry) {
+  const Nanos limit = std::exchange(flow.let_go_by, kNever);
+  if ((entry.flags & Entry::kHasBody) == 0 || entry.body()->storage != Body::Storage::kBorrowed ||
+      entry.body()->references == 1 || context_.now >= limit) {
+    return false;
+  }
+  flow.let_go_by = std::min(limit, After(context_.now, context_.config.link_timeout));
+  connection_.Schedule(context_.now + kMillisecond);
+  return true;
 }
 
 void Sender::FreeBody(Entry& entry) {
@@ -223,6 +237,7 @@ bool Sender::Retire(SendFlow& flow) {
     const bool given_up = (entry.flags & Entry::kGivenUp) != 0;
     if (queue.head().sequence >= flow.acked && !given_up) break;
     if (entry.flags != 0) [[unlikely]] {
+      if (!given_up && AwaitsLink(flow, entry)) break;
       if ((entry.flags & (given_up ? Entry::kUnreported : Entry::kReport)) != 0) {
         complete = !batch.full();
         if (!complete) break;
@@ -254,7 +269,7 @@ bool Sender::Retire(SendFlow& flow) {
 bool Sender::Report() {
   for (SendFlow& flow : reporting_) {
     if (!Retire(flow)) return false;
-    flow.report_hook.Unlink();
+    if (flow.let_go_by == kNever) flow.report_hook.Unlink();
   }
   return waiters_.empty() || ReportWritable();
 }

@@ -37,6 +37,7 @@ struct Conditions {
   size_t capacity = 256 * core::kKiB;     // Bytes under way in one direction.
   size_t fragment_size = 64 * core::kKiB;
   bool split_reads = false;  // Bytes arrive in pieces of any size.
+  Nanos holds_bodies = 0;    // How long a link keeps those that it has written, as a device may.
   // The mean number of bytes between two such faults; 0 for none.
   size_t cut_every = 0;
   size_t corrupt_every = 0;

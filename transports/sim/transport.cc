@@ -1,6 +1,7 @@
 #include "transports/sim/transport.h"
 
 #include <array>
+#include <deque>
 #include <vector>
 
 #include "transports/stream_decoder.h"
@@ -37,6 +38,10 @@ class Transport::Link final : public core::Link {
       for (const core::Segment& segment : frames[taken].segments) {
         bytes.append(static_cast<const char*>(segment.data), segment.size);
       }
+      if (core::Body* body = frames[taken].body; body && network_.conditions.holds_bodies != 0) {
+        ++body->references;
+        held_.emplace_back(network_.now() + network_.conditions.holds_bodies, body);
+      }
     }
     network_.Send(*wire_, direction_, std::move(bytes));
     blocked_ = taken < frames.size();
@@ -46,6 +51,7 @@ class Transport::Link final : public core::Link {
   void Close() final {
     network_.Shut(out());
     decoder_.Stop();
+    LetGo(core::kNever);
     hook_.Unlink();
   }
 
@@ -55,6 +61,7 @@ class Transport::Link final : public core::Link {
   }
 
   void Progress() {
+    LetGo(network_.now());
     if (open() && std::exchange(opening_, false)) handler()->OnOpen();
     transports::Input none;
     if (open()) decoder_.Feed(none, *handler());
@@ -71,6 +78,12 @@ class Transport::Link final : public core::Link {
   bool open() const { return hook_.linked(); }
   Pipe& out() const { return wire_->pipes[direction_]; }
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
+
+  void LetGo(Nanos now) {
+    for (; !held_.empty() && held_.front().first <= now; held_.pop_front()) {
+      transport_.memory_.Unref(held_.front().second);
+    }
+  }
 
   void Read() {
     std::string& bytes = in().packets.front().bytes;
@@ -107,6 +120,7 @@ class Transport::Link final : public core::Link {
   const int direction_;
   bool opening_;
   bool blocked_ = false;
+  std::deque<std::pair<Nanos, core::Body*>> held_;  // And until when.
   transports::StreamDecoder decoder_;
   core::Hook<Link> hook_{this};
 };

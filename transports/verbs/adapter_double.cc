@@ -10,6 +10,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -57,6 +58,7 @@ struct State {
   std::map<const void*, Doorbell> doorbells;  // By queue.
   std::map<const ibv_srq*, std::pair<int, size_t>> geometries;
   std::map<const ibv_dm*, std::unique_ptr<DeviceRegion>> regions;
+  std::set<std::pair<uint32_t, uint64_t>> pieces;  // In flight, by queue pair and id.
 };
 
 State& TheState() {
@@ -189,6 +191,9 @@ int QueryDevice(ibv_context* context, const ibv_query_device_ex_input* input,
                 ibv_device_attr_ex* attributes, size_t size) {
   const int error = TheState().driver.query_device_ex(context, input, attributes, size);
   attributes->max_dm_size = TheAdapter().device_memory;
+  attributes->orig_attr.max_sge_rd = TheAdapter().max_read_sge;
+  attributes->orig_attr.max_qp_rd_atom = TheAdapter().max_reads;
+  attributes->orig_attr.max_qp_init_rd_atom = TheAdapter().max_reads;
   if (const int limit = TheAdapter().max_sge) {
     attributes->orig_attr.max_sge = attributes->orig_attr.max_srq_sge = limit;
   }
@@ -225,12 +230,29 @@ int PostSends(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
   for (ibv_send_wr* send = chain; send != nullptr; send = send->next) {
     send->imm_data |= htobe32(adapter.immediate_bits);
     adapter.inline_sends += (send->send_flags & IBV_SEND_INLINE) != 0 ? 1 : 0;
+    const bool piece = send->opcode == IBV_WR_RDMA_READ || send->opcode == IBV_WR_RDMA_WRITE;
+    if (piece) {
+      ++adapter.pieces;
+      TheState().pieces.emplace(qp->qp_num, send->wr_id);
+    }
     for (const ibv_sge& entry : std::span(send->sg_list, send->num_sge)) {
       Require(entry.length != 0, "to mlx5, a length of 0 means 2 GiB");
       adapter.last_send_entry = entry.addr;
+      adapter.piece_bytes += piece ? entry.length : 0;
     }
   }
+  adapter.pieces_in_flight = TheState().pieces.size();
   return TheState().driver.context.ops.post_send(qp, chain, refused);
+}
+
+int Poll(ibv_cq* cq, int limit, ibv_wc* completions) {
+  State& state = TheState();
+  const int count = state.driver.context.ops.poll_cq(cq, limit, completions);
+  for (const ibv_wc& one : std::span(completions, std::max(count, 0))) {
+    state.pieces.erase({one.qp_num, one.wr_id});
+  }
+  state.adapter.pieces_in_flight = state.pieces.size();
+  return count;
 }
 
 }  // namespace
@@ -256,6 +278,7 @@ ibv_context* __wrap_ibv_open_device(ibv_device* device) {
   operations.query_device_ex = QueryDevice;
   context->ops.post_srq_recv = PostReceives;
   context->ops.post_send = PostSends;
+  context->ops.poll_cq = Poll;
   if (TheAdapter().parent_domains) {
     operations.alloc_parent_domain = AllocateParent;
     operations.create_cq_ex = CreateExtendedCq;
@@ -285,7 +308,9 @@ int __wrap_ibv_dealloc_pd(ibv_pd* pd) {
 ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* pd, void* data, size_t size, uint64_t address,
                                 unsigned access) {
   ++TheAdapter().registrations;
-  Require((access & ~unsigned{IBV_ACCESS_LOCAL_WRITE}) == 0, "no peer may reach the pools");
+  const bool remote = (access & ~unsigned{IBV_ACCESS_LOCAL_WRITE}) != 0;
+  Require(!remote || address != reinterpret_cast<uintptr_t>(data),
+          "no peer may reach the pools, or learn an address");
   if (TheAdapter().fail_registration) return Refuse(ENOMEM);
   return __real_ibv_reg_mr_iova2(pd, data, size, address, access);
 }

@@ -22,6 +22,8 @@ struct Adapter {
   bool parent_domains = false;
   size_t device_memory = 0;  // What is left of it.
   int max_sge = 0;           // For sends and receives, if not 0.
+  int max_read_sge = 32;
+  int max_reads = 128;  // At once, either way.
   uint32_t max_inline = 512;
 
   // Faults.
@@ -43,6 +45,9 @@ struct Adapter {
   size_t refused_receive_chains = 0;
   size_t send_chains = 0;
   size_t inline_sends = 0;
+  size_t pieces = 0;  // RDMA READs and WRITEs.
+  size_t piece_bytes = 0;
+  size_t pieces_in_flight = 0;   // Their completions have not been polled.
   uint64_t last_send_entry = 0;  // The address of the last piece of the last SEND.
   int srq_entries = 0;           // As asked for.
   std::vector<std::string> breaches;

@@ -35,18 +35,17 @@ inline constexpr uint8_t kRnrTimer = 12;
 // Soft-RoCE retries on the very cores that have to refill the queue, so a few hundred links at that
 // pace would never let them. This is the code for 41 ms.
 inline constexpr uint8_t kSoftRnrTimer = 24;
-inline constexpr uint32_t kSoftRoceVendor = 0xffffff;
 // The most that the field holds. For "receiver not ready" it means for ever.
 inline constexpr uint8_t kRetries = 7;
 
-class ChunkRegistry;
+class Registry;
 
 // The node, as the transport sees it. All of it outlives the devices.
 struct Environment {
   core::Memory& memory;
   EventLoop& loop;
   core::Logger& logger;
-  ChunkRegistry& chunks;
+  Registry& registry;
   const VerbsOptions options;
 
   Nanos Now() const { return memory.clock().Now(); }
@@ -96,6 +95,13 @@ size_t LockedMemoryLimit();
 absl::Status Failure(const std::string& what, int error);
 // The same, for a call that pins memory, where ENOMEM means the limit on locked memory.
 absl::Status PinFailure(const std::string& what, int error);
+
+// Bytes that the device knows by the same address as the process.
+inline core::Region RegionOf(core::Segment bytes) {
+  return {.data = static_cast<std::byte*>(const_cast<void*>(bytes.data)),
+          .address = reinterpret_cast<uintptr_t>(bytes.data),
+          .size = bytes.size};
+}
 
 // Null, with errno set, on failure. It counts in `stats` until Unpin().
 ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::Stats& stats);

@@ -8,7 +8,7 @@
 #include <span>
 #include <utility>
 
-#include "transports/verbs/chunk_registry.h"
+#include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
 namespace {
@@ -45,6 +45,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const Environment& environm
   if (status.ok()) status = opened->pinned_.Open();
   if (status.ok()) status = opened->OpenQueues();
   if (!status.ok()) return status;
+  environment.registry.Add(opened->domain_.for_memory());
   return opened;
 }
 
@@ -88,18 +89,25 @@ Device::~Device() {
   const auto lingering = [](const auto& item) {
     return item.second->state_ == Endpoint::State::kLingering;
   };
-  for (Nanos waited = 0; waited < kGrace; waited += core::kMillisecond) {
-    if (has_endpoints()) Reap();
-    if (std::none_of(endpoints_.begin(), endpoints_.end(), lingering)) break;
-    poll(nullptr, 0, 1);
+  if (has_endpoints()) {
+    Await([&] { return std::none_of(endpoints_.begin(), endpoints_.end(), lingering); });
   }
   while (!ending_.empty()) Destroy(*ending_.front());
   NEAP_ASSERT(endpoints_.empty());
-  environment_.chunks.Forget(domain_.for_memory());
+  environment_.registry.Forget(domain_.for_memory());
   if (channel_) {
     environment_.loop.Remove(channel_->fd, completion_alarm_);
     environment_.loop.Remove(domain_.context()->async_fd, async_alarm_);
   }
+}
+
+bool Device::Await(absl::FunctionRef<bool()> done) {
+  for (Nanos waited = 0; waited < kGrace; waited += core::kMillisecond) {
+    Reap();
+    if (done()) return true;
+    poll(nullptr, 0, 1);
+  }
+  return false;
 }
 
 bool Device::has_links() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "core/list.h"
 #include "transports/event_loop.h"
 #include "transports/verbs/common.h"
@@ -63,6 +64,8 @@ class Device {
   void Owe(Endpoint& endpoint);       // Its Answer() is called once the batch is over.
   void DropArrivals(const Endpoint& endpoint);
   bool IsDown(uint8_t port);
+  // Takes completions until `done`, but for no more than a moment. It calls no handler.
+  bool Await(absl::FunctionRef<bool()> done);
 
  private:
   struct Arrival {

@@ -31,6 +31,7 @@ class Domain {
   ibv_context* context() const { return context_.get(); }
   const ibv_device_attr& limits() const { return attributes_.orig_attr; }
   size_t device_memory_size() const { return attributes_.max_dm_size; }
+  bool is_soft_roce() const { return limits().vendor_id == 0xffffff; }
 
   ibv_pd* for_memory() const { return pd_.get(); }
   ibv_pd* for_queues() const { return parent_ ? parent_.get() : pd_.get(); }

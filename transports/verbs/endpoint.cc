@@ -6,13 +6,15 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "transports/verbs/chunk_registry.h"
 #include "transports/verbs/device.h"
+#include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
 namespace {
 
 constexpr int kResolveMillis = 2000;
+// What most adapters allow. Each takes a little of the responder's memory.
+constexpr int kMaxReads = 16;
 // Reasons for a rejection, in InfiniBand's numbering.
 constexpr int kNoSuchService = 8;
 constexpr int kRefusedByConsumer = 28;
@@ -48,7 +50,7 @@ void Reject(rdma_cm_id* id, std::string_view reason) {
   rdma_reject(id, reason.data(), std::min(reason.size(), sizeof CmEvent::data));
 }
 
-class Endpoint::Link final : public core::Link {
+class Endpoint::Link final : public core::Link, private core::DirectAccess {
  public:
   ~Link() override { Close(); }
 
@@ -61,15 +63,41 @@ class Endpoint::Link final : public core::Link {
   size_t Write(std::span<const core::OutFrame> frames) override {
     return endpoint == nullptr ? 0 : endpoint->Write(frames);
   }
+  void KeepQueuesShort() override {
+    if (endpoint != nullptr) endpoint->sends_.KeepShort();
+  }
+  core::DirectAccess* direct() override {
+    return endpoint != nullptr && endpoint->reads_.usable() ? this : nullptr;
+  }
   void Close() override {
     if (endpoint != nullptr) endpoint->Close();
   }
 
   Endpoint* endpoint = nullptr;
   size_t frame_size = 0;
+
+ private:
+  std::optional<core::RemoteKey> Grant(uint64_t exposure, core::Segment range,
+                                       uint32_t flags) override {
+    return endpoint == nullptr ? std::nullopt : endpoint->grants_.Add(exposure, range, flags);
+  }
+  void Withdraw(uint64_t exposure) override {
+    if (endpoint != nullptr) endpoint->Withdraw(exposure);
+  }
+  bool Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote) override {
+    return endpoint != nullptr && endpoint->Move(transfer, write, local, remote);
+  }
 };
 
-Endpoint::Endpoint(Device& device) : device_(device), sends_(device.sends(), window_) {}
+Endpoint::Endpoint(Device& device)
+    : device_(device),
+      sends_(device.sends(), window_),
+      moves_(device.sends(), sends_),
+      grants_(device.environment(), device.domain().for_memory()) {
+  const ibv_device_attr& limits = device.domain().limits();
+  reads_ = {.served = static_cast<uint8_t>(std::min(limits.max_qp_rd_atom, kMaxReads)),
+            .issued = static_cast<uint8_t>(std::min(limits.max_qp_init_rd_atom, kMaxReads))};
+}
 
 Endpoint::~Endpoint() { NEAP_ASSERT(link_ == nullptr); }
 
@@ -118,7 +146,7 @@ absl::Status Endpoint::CreateQueuePair() {
     const int error = errno;
     if (error == ENOMEM && !std::exchange(relieved, true)) {
       // An adapter's rings count as locked memory too.
-      environment.chunks.Evict();
+      environment.registry.Evict();
       environment.memory.ReleaseCached();
     } else if (inline_size != 0) {
       // No attribute gives the limit for inline data.
@@ -142,7 +170,8 @@ absl::StatusOr<std::unique_ptr<core::Link>> Endpoint::Dial(Device& device, IdHan
   return std::unique_ptr<core::Link>(*std::move(link));
 }
 
-absl::Status Endpoint::Accept(Device& device, IdHandle id, core::Acceptor& acceptor) {
+absl::Status Endpoint::Accept(Device& device, IdHandle id, ReadDepths reads,
+                              core::Acceptor& acceptor) {
   const core::Address from = core::Address::From(rdma_get_peer_addr(id.get()));
   auto link = Create(device, id, State::kRequested);
   if (!link.ok()) {
@@ -150,6 +179,7 @@ absl::Status Endpoint::Accept(Device& device, IdHandle id, core::Acceptor& accep
     return link.status();
   }
   Endpoint& endpoint = *(*link)->endpoint;
+  endpoint.AgreeOn(reads);
   if (acceptor.Accept(*std::move(link), from) && endpoint.state_ == State::kRequested &&
       endpoint.MakeReady()) {
     endpoint.state_ = State::kAccepted;
@@ -162,6 +192,8 @@ absl::Status Endpoint::Accept(Device& device, IdHandle id, core::Acceptor& accep
 rdma_conn_param Endpoint::Parameters() const {
   return {.private_data = &kGreeting,
           .private_data_len = sizeof kGreeting,
+          .responder_resources = reads_.served,
+          .initiator_depth = reads_.issued,
           .retry_count = kRetries,
           .rnr_retry_count = kRetries,
           .srq = 1,
@@ -174,6 +206,11 @@ bool Endpoint::Check(int result, const char* what) {
   return result == 0;
 }
 
+void Endpoint::AgreeOn(ReadDepths theirs) {
+  reads_ = {std::min(reads_.served, theirs.served), std::min(reads_.issued, theirs.issued)};
+  moves_.set_max_reads(reads_.issued);
+}
+
 // Takes the queue pair through its states, on the path that rdma_cm has agreed.
 bool Endpoint::MakeReady() {
   uint16_t pkey_index = 0;
@@ -183,10 +220,11 @@ bool Endpoint::MakeReady() {
     if (!Check(rdma_init_qp_attr(id_.get(), &attributes, &fields), "find the RDMA path")) {
       return false;
     }
-    attributes.qp_access_flags = 0;  // The peer may only send.
-    attributes.max_rd_atomic = attributes.max_dest_rd_atomic = 0;
-    attributes.min_rnr_timer =
-        device_.domain().limits().vendor_id == kSoftRoceVendor ? kSoftRnrTimer : kRnrTimer;
+    attributes.qp_access_flags =
+        reads_.usable() ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : 0;
+    attributes.max_rd_atomic = reads_.issued;
+    attributes.max_dest_rd_atomic = reads_.served;
+    attributes.min_rnr_timer = device_.domain().is_soft_roce() ? kSoftRnrTimer : kRnrTimer;
     attributes.retry_cnt = attributes.rnr_retry = kRetries;
     attributes.timeout = AckTimeoutCode(device_.environment().options.ack_timeout);
     errno = ibv_modify_qp(qp_.get(), &attributes, fields);
@@ -236,6 +274,7 @@ void Endpoint::OnResponse(const CmEvent& event) {
     violated_ = true;
     return Break(std::move(fault));
   }
+  AgreeOn(event.reads);
   if (!MakeReady() || !Check(rdma_establish(id_.get()), "confirm the RDMA connection")) return;
   state_ = State::kOpen;
   link_->handler()->OnOpen();
@@ -244,7 +283,7 @@ void Endpoint::OnResponse(const CmEvent& event) {
 void Endpoint::Open() {
   if (state_ != State::kAccepted) return;
   state_ = State::kOpen;
-  if (blocked_) device_.Schedule(*this);
+  if (blocked_ || !moves_.empty()) device_.Schedule(*this);
 }
 
 size_t Endpoint::Write(std::span<const core::OutFrame> frames) {
@@ -256,11 +295,34 @@ size_t Endpoint::Write(std::span<const core::OutFrame> frames) {
     blocked_ = true;
     if (state_ == State::kOpen && !sends_.waiting() && window_.room() != 0) device_.Starve(*this);
   }
+  PostMoves();
   return result.taken;
 }
 
 uint8_t Endpoint::Grant() const {
   return device_.shares().WindowFor(mark_, device_.receives().capacity());
+}
+
+void Endpoint::Withdraw(uint64_t exposure) {
+  if (!grants_.Withdraw(exposure)) Break("a range could not be deregistered");
+}
+
+bool Endpoint::Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote) {
+  if (!moves_.Add(transfer, write, local, remote)) return false;
+  PostMoves();
+  return true;
+}
+
+// Whichever goes first may take all the room that a completion has made, so waiting frames get
+// every other turn.
+void Endpoint::PostMoves(bool may_yield) {
+  if (state_ != State::kOpen || !moves_.has_unposted()) return;
+  if (may_yield) yielded_ = !yielded_;
+  if (const int error = may_yield && yielded_ ? 0 : moves_.Post()) {
+    Break("cannot post an RDMA READ or WRITE: " + core::ErrnoText(error));
+  } else if (moves_.has_unposted() && !sends_.waiting()) {
+    device_.Starve(*this);
+  }
 }
 
 bool Endpoint::Answer() {
@@ -278,14 +340,17 @@ void Endpoint::OnReport(const Report& report, Nanos now) {
 
 void Endpoint::OnSent(const Send& send, ibv_wc_status status) {
   if (send.queue != &sends_) return;
+  const bool piece = send.piece;
+  if (piece) moves_.OnPiece(send, status);
   sends_.Complete(send);
   if (status == IBV_WC_RETRY_EXC_ERR) {
     Break("the peer's RDMA device has stopped answering");
   } else if (status != IBV_WC_SUCCESS) {
-    Break(std::string("a SEND failed: ") + ibv_wc_status_str(status));
+    Break(std::string(piece ? "an RDMA READ or WRITE failed: " : "a SEND failed: ") +
+          ibv_wc_status_str(status));
   } else if (state_ == State::kLingering && !sends_.waiting()) {
     HangUp();
-  } else if (blocked_) {
+  } else if (blocked_ || !moves_.empty()) {
     device_.Schedule(*this);
   }
 }
@@ -357,6 +422,14 @@ void Endpoint::Break(std::string cause) {
 void Endpoint::Notify() {
   if (link_ == nullptr) return;
   core::LinkHandler& handler = *link_->handler();
+  PostMoves(/*may_yield=*/blocked_);
+  if (state_ == State::kDead) Quiesce();
+  while (const std::optional<MoveQueue::Ended> ended = moves_.TakeEnded()) {
+    handler.OnMoved(ended->transfer, ended->result);
+    if (link_ == nullptr) return;
+    // The handler may have closed another link, and so have taken a refusal of this one's.
+    if (state_ == State::kDead) Quiesce();
+  }
   if (state_ != State::kDead) {
     if (std::exchange(blocked_, false)) handler.OnWritable();
   } else if (arrivals_ == 0) {
@@ -367,7 +440,8 @@ void Endpoint::Notify() {
 
 void Endpoint::Close() {
   // A goodbye or a refusal is written just before the link is closed, and should still arrive.
-  if (state_ == State::kOpen && !sends_.reads_bodies() && sends_.SignalEnd() && sends_.waiting()) {
+  if (grants_.WithdrawAll() && state_ == State::kOpen && !sends_.reads_bodies() &&
+      !sends_.uses_application_bytes() && sends_.SignalEnd() && sends_.waiting()) {
     state_ = State::kLingering;
     device_.Retire(*this);
   } else if (state_ != State::kDead) {
@@ -376,7 +450,25 @@ void Endpoint::Close() {
   Detach();
 }
 
+// A queue pair in the error state may still be in the middle of a packet. Only a completion says
+// that the device is done with a request's bytes.
+void Endpoint::Quiesce() {
+  const auto done = [&] { return !sends_.uses_application_bytes(); };
+  if (done()) return;
+  NEAP_ASSERT(state_ == State::kDead);
+  device_.Await([&] { return done() || sends_.stuck() || device_.failed(); });
+  if (done()) return;
+  // The last resort, because it can lose a receive that the queue pair has taken.
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_RESET};
+  ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE);
+  device_.Await([] { return true; });
+  sends_.Abandon();
+}
+
 void Endpoint::Detach() {
+  static_cast<void>(grants_.WithdrawAll());  // If there are any left, the queue pair is dead.
+  Quiesce();
+  moves_.Clear();
   sends_.FenceBodies();
   if (std::exchange(arrivals_, 0) != 0) device_.DropArrivals(*this);
   std::exchange(link_, nullptr)->endpoint = nullptr;

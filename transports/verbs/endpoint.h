@@ -13,12 +13,23 @@
 #include "core/list.h"
 #include "core/slab.h"
 #include "transports/verbs/common.h"
+#include "transports/verbs/grants.h"
+#include "transports/verbs/move_queue.h"
 #include "transports/verbs/send_queue.h"
 #include "transports/verbs/window.h"
 
 namespace neap::transports::verbs {
 
 class Device;
+
+// How many RDMA READs may be under way at once, as this end sees them.
+struct ReadDepths {
+  // Without READs both ways, a link does no one-sided work at all.
+  bool usable() const { return served != 0 && issued != 0; }
+
+  uint8_t served = 0;
+  uint8_t issued = 0;
+};
 
 // An event of rdma_cm, copied so that it can be acknowledged before its id is destroyed.
 struct CmEvent {
@@ -27,6 +38,7 @@ struct CmEvent {
   rdma_cm_id* id = nullptr;
   rdma_cm_id* listen_id = nullptr;
   std::array<char, 148> data{};  // The peer's private data, padded with zeros.
+  ReadDepths reads;              // The most that the peer allows.
 };
 
 // Why this is not the request or the reply of a peer that we can talk to, or empty if it is.
@@ -51,11 +63,12 @@ class Endpoint final : public core::SlabObject {
   static absl::StatusOr<std::unique_ptr<core::Link>> Dial(Device& device, IdHandle id,
                                                           const core::Address& address);
   // Answers a connection request. Returns an error if this side was unable to take it.
-  static absl::Status Accept(Device& device, IdHandle id, core::Acceptor& acceptor);
+  static absl::Status Accept(Device& device, IdHandle id, ReadDepths reads,
+                             core::Acceptor& acceptor);
 
   void OnEvent(const CmEvent& event);
 
-  // A completion for one of its SENDs.
+  // A completion for one of its SENDs, READs or WRITEs.
   void OnSent(const Send& send, ibv_wc_status status);
   // A receive has completed on its queue pair. True if it is wanted: Deliver() must then follow.
   bool OnReceived(ibv_wc_status status);
@@ -83,6 +96,7 @@ class Endpoint final : public core::SlabObject {
 
   static absl::StatusOr<std::unique_ptr<Link>> Create(Device& device, IdHandle& id, State state);
   absl::Status CreateQueuePair();
+  void AgreeOn(ReadDepths theirs);
   bool MakeReady();
   rdma_conn_param Parameters() const;
   void OnResponse(const CmEvent& event);
@@ -91,7 +105,11 @@ class Endpoint final : public core::SlabObject {
 
   size_t Write(std::span<const core::OutFrame> frames);
   uint8_t Grant() const;
+  void Withdraw(uint64_t exposure);
+  bool Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote);
+  void PostMoves(bool may_yield = false);
   void Close();
+  void Quiesce();
   void Detach();
   void Kill();
   bool HangUp();  // Kills it, and tells the peer. False if that has to wait.
@@ -100,10 +118,14 @@ class Endpoint final : public core::SlabObject {
   Link* link_ = nullptr;  // Null once the core has closed it, or has been told that it is closed.
   Window window_;
   SendQueue sends_;
+  MoveQueue moves_;
+  Grants grants_;
   QpHandle qp_;
   IdHandle id_;
   State state_ = State::kDialling;
+  ReadDepths reads_;
   bool blocked_ = false;   // The handler is owed OnWritable().
+  bool yielded_ = false;   // Moves last let frames go first.
   bool violated_ = false;  // `cause_` is the peer's fault.
   uint32_t arrivals_ = 0;  // Received, and not yet delivered.
   std::string cause_;

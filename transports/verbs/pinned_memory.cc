@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "transports/verbs/chunk_registry.h"
+#include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
 
@@ -70,7 +70,7 @@ neap_status PinnedMemory::Deregister(const core::Region& region) {
 
 bool PinnedMemory::Relieve() {
   if (environment_.Now() < paused_until_) return false;
-  if (refusal_ == NEAP_LOCKED_MEMORY) environment_.chunks.Evict();
+  if (refusal_ == NEAP_LOCKED_MEMORY) environment_.registry.Evict();
   environment_.memory.ReleaseCached();
   return true;
 }

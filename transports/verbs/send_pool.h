@@ -7,25 +7,27 @@
 #include <vector>
 
 #include "core/body.h"
-#include "transports/verbs/chunk_registry.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device_memory.h"
 #include "transports/verbs/domain.h"
 #include "transports/verbs/pinned_memory.h"
+#include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
 
 class SendQueue;
 
-// A SEND in flight, and what it holds until it completes.
+// A SEND or a piece of a move in flight, and what it holds until it completes.
 struct Send {
   SendQueue* queue = nullptr;  // Null while the slot is free.
   Send* next = nullptr;
   core::Body* body = nullptr;  // Referenced, if the payload is sent from where it lies...
-  ChunkRegistry::Entry* registration = nullptr;  // ...under this registration.
+  Registry::Entry* registration = nullptr;  // ...under this registration.
   DeviceMemory::Block block;
   uint32_t ring_end = 0;  // How far the link's own page is free once this has completed.
+  uint32_t size = 0;      // Unless it is inline.
   uint8_t page_count = 0;
+  bool piece = false;
 };
 
 // What a device's links share for sending: places in the completion queue, and pages to copy to.
@@ -56,11 +58,15 @@ class SendPool {
   absl::Status Open();
 
   const Environment& environment() const { return environment_; }
+  const Domain& domain() const { return domain_; }
   ibv_pd* pd() const { return domain_.for_memory(); }
   PinnedMemory& pinned() { return pinned_; }
   DeviceMemory& device_memory() { return device_memory_; }
   Scratch& scratch() { return scratch_; }
   uint32_t max_entries() const { return max_entries_; }
+  uint32_t max_read_entries() const {
+    return std::clamp<uint32_t>(domain_.limits().max_sge_rd, 1, max_entries_);
+  }
 
   // What a waiting link may hold in all.
   size_t slot_share() const { return free_count_ / 8; }

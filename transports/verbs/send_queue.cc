@@ -4,6 +4,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 namespace neap::transports::verbs {
@@ -11,10 +12,11 @@ namespace {
 
 constexpr size_t kCacheLine = 64;
 
-// Below this, registering a borrowed buffer costs more than copying it.
-constexpr size_t kMinLoan = 256 * core::kKiB;
-// So that a few links do not take all of the locked memory.
-constexpr size_t kMaxLoan = core::kMiB;
+// What a link's moves may have in flight: 80 microseconds at 100 Gbit/s.
+constexpr size_t kMoveBytes = core::kMiB;
+// What an urgent frame may find ahead of it: 0.2 ms at 10 Gbit/s, and 20 microseconds at 100.
+// Frames and moves get half each if there are both.
+constexpr size_t kShortQueueBytes = 256 * core::kKiB;
 
 // From a fragment's payload to the end of the segment that it starts in.
 core::Segment RestOfSegment(const core::OutFrame& frame) {
@@ -24,16 +26,18 @@ core::Segment RestOfSegment(const core::OutFrame& frame) {
   return {static_cast<const std::byte*>(segment->data) + offset, segment->size - offset};
 }
 
-// How many bytes from `data` on a registration covers.
-size_t Covered(const ibv_mr& mr, const void* data) {
-  const size_t offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(mr.addr);
-  return offset < mr.length ? mr.length - offset : 0;
+// The peer may say that it has these bytes, and the application revoke them, before the SEND
+// completes. So they are copied.
+bool IsOfExposure(const core::OutFrame& frame) {
+  core::FrameHeader header;
+  std::memcpy(static_cast<void*>(&header), frame.segments[0].data, sizeof header);
+  return (header.flags & core::kOfRead) != 0;
 }
 
 }  // namespace
 
 SendQueue::~SendQueue() {
-  if (newest_ != nullptr) Complete(*newest_);
+  Abandon();
   attachment_.reset();
   if (status_ != nullptr) {
     pool_.environment().memory.records().Free(status_, NEAP_RECORD_CONNECTION_STATUS);
@@ -53,10 +57,29 @@ bool SendQueue::reads_bodies() const {
   return false;
 }
 
+bool SendQueue::uses_application_bytes() const {
+  for (const Send* send = oldest_; send != nullptr; send = send->next) {
+    if (send->body != nullptr && send->body->storage == core::Body::Storage::kBorrowed) return true;
+  }
+  return piece_count_ != 0;
+}
+
+size_t SendQueue::frame_room() const {
+  if (!short_) return SIZE_MAX;
+  const size_t limit = kShortQueueBytes / (piece_count_ != 0 ? 2 : 1);
+  return limit - std::min<size_t>(limit, frame_bytes_);
+}
+
+// Signalling within a long chain lets the link refill before it has run dry.
+bool SendQueue::signal_due() const {
+  return unsignalled_ + 1 >= depth_ / 2 || count_ + 1 == depth_ ||
+         (short_ && unsignalled_bytes_ >= kShortQueueBytes / 4);
+}
+
 size_t SendQueue::room(size_t frame_size) const {
   const size_t pages = pool_.page_share() - std::min<size_t>(pool_.page_share(), page_count_);
   const size_t frames = std::min(depth_ - count_, window_.room());
-  return std::min(frames * frame_size, std::max(pages * kPageSize, frame_size));
+  return std::min({frames * frame_size, std::max(pages * kPageSize, frame_size), frame_room()});
 }
 
 SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_t grant) {
@@ -66,6 +89,8 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
   for (; taken < frames.size() && count_ < depth_ && window_.room() != 0; ++taken) {
     const bool busy = waiting() || holds;
     if ((busy || taken != 0) && count_ >= pool_.slot_share()) break;
+    // Short frames are what the queue is kept short for.
+    if (frame_room() == 0 && frames[taken].size > kPageSize) break;
     Send* send = pool_.TakeSlot(*this);
     if (send == nullptr) break;
     ibv_send_wr& request = scratch.requests[taken];
@@ -79,6 +104,9 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
         frame.offset + frame.size - core::kFrameHeaderSize == lender_->size()) {
       EndLoan();
     }
+    if ((request.send_flags & IBV_SEND_INLINE) == 0) send->size = frames[taken].size;
+    frame_bytes_ += send->size;
+    unsignalled_bytes_ += send->size;
     Append(*send, request, signal_due());
     AddReport(request, grant, window_.Spend());
     holds = unsignalled_ != 0 && (holds || (request.send_flags & IBV_SEND_INLINE) == 0);
@@ -88,7 +116,7 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
 
   if (holds || taken < frames.size() || !pool_.slots_plentiful()) {
     scratch.requests[taken - 1].send_flags |= IBV_SEND_SIGNALED;
-    unsignalled_ = 0;
+    unsignalled_ = unsignalled_bytes_ = 0;
   }
   return {taken, Ring(scratch.requests.data(), taken)};
 }
@@ -107,9 +135,38 @@ bool SendQueue::SignalEnd() {
   // There is room, since a SEND that fills the queue is signalled. Receivers ignore empty ones.
   Send* send = pool_.TakeSlot(*this);
   if (send == nullptr) return false;
-  ibv_send_wr request{};
+  ibv_send_wr request{.opcode = IBV_WR_SEND};
   Append(*send, request, true);
   return Ring(&request, 1) == 0;
+}
+
+size_t SendQueue::max_piece_size() const { return (short_ ? kShortQueueBytes : kMoveBytes) / 4; }
+
+Send* SendQueue::TakeSlotForPiece() {
+  const size_t limit = short_ ? kShortQueueBytes / (frame_bytes_ != 0 ? 2 : 1) : kMoveBytes;
+  if (count_ == depth_ || piece_count_ >= depth_ / 2 || piece_bytes_ >= limit ||
+      (waiting() && count_ >= pool_.slot_share())) {
+    return nullptr;
+  }
+  return pool_.TakeSlot(*this);
+}
+
+// Each is signalled, so that a refusal names its own piece.
+int SendQueue::PostPiece(Send& send, ibv_send_wr& request) {
+  send.piece = true;
+  ++piece_count_;
+  piece_bytes_ += send.size;
+  Append(send, request, true);
+  return Ring(&request, 1);
+}
+
+bool SendQueue::TakePages(Send& send, size_t count, bool waiting) {
+  if ((waiting && page_count_ + count > pool_.page_share()) ||
+      !pool_.TakePages(send, count, !waiting)) {
+    return false;
+  }
+  page_count_ += count;
+  return true;
 }
 
 bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv_send_wr& request) {
@@ -132,19 +189,17 @@ bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv
 
   const size_t size = frame.size - core::kFrameHeaderSize;
   const core::Segment rest = frame.body != nullptr ? RestOfSegment(frame) : core::Segment{};
-  if (rest.size != 0 && rest.size >= size) {
-    const auto* payload = static_cast<const std::byte*>(rest.data);
-    send.registration = frame.body->storage == core::Body::Storage::kBorrowed
-                            ? FindLoan(*frame.body, rest, size)
-                            : pool_.environment().chunks.Find(pool_.pd(), payload, size);
+  if (rest.size != 0 && rest.size >= size && !IsOfExposure(frame)) {
+    send.registration = pool_.environment().registry.Find(pool_.pd(), {rest.data, size});
+    if (send.registration == nullptr && frame.body->storage == core::Body::Storage::kBorrowed) {
+      send.registration = FindLoan(*frame.body, rest, size);
+    }
     if (send.registration != nullptr) {
-      ++send.registration->sends;  // Before Copy(), which may evict what has none.
+      ++send.registration->users;  // Before Copy(), which may evict what has none.
       if (!Copy(frame, core::kFrameHeaderSize, waiting, send, request)) return false;
       send.body = frame.body;
       ++send.body->references;
-      request.sg_list[request.num_sge++] = {.addr = reinterpret_cast<uintptr_t>(payload),
-                                            .length = static_cast<uint32_t>(size),
-                                            .lkey = send.registration->mr->lkey};
+      request.sg_list[request.num_sge++] = send.registration->Describe(rest.data, size);
       return true;
     }
   }
@@ -152,13 +207,11 @@ bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv
 }
 
 // One message at a time has a loan: two that took turns would be registered for each fragment.
-ChunkRegistry::Entry* SendQueue::FindLoan(core::Body& body, core::Segment rest, size_t size) {
-  if (lender_ == &body && Covered(*loan_->mr, rest.data) < size) EndLoan();
-  if (loan_ == nullptr && rest.size >= kMinLoan) {
-    loan_ = pool_.environment().chunks.Borrow(pool_.pd(), static_cast<const std::byte*>(rest.data),
-                                              std::min(rest.size, kMaxLoan));
+Registry::Entry* SendQueue::FindLoan(core::Body& body, core::Segment rest, size_t size) {
+  if (lender_ == &body && loan_->Covered(rest.data) < size) EndLoan();
+  if (loan_ == nullptr && rest.size >= Registry::kMinLoan) {
+    loan_ = pool_.environment().registry.Borrow(pool_.pd(), rest, 0);
     if (loan_ == nullptr) return nullptr;
-    ++loan_->sends;
     lender_ = &body;
     ++body.references;
   }
@@ -167,7 +220,7 @@ ChunkRegistry::Entry* SendQueue::FindLoan(core::Body& body, core::Segment rest, 
 
 void SendQueue::EndLoan() {
   if (loan_ == nullptr) return;
-  pool_.environment().chunks.Release(*std::exchange(loan_, nullptr));
+  pool_.environment().registry.Release(*std::exchange(loan_, nullptr));
   pool_.environment().memory.Unref(std::exchange(lender_, nullptr));
 }
 
@@ -183,12 +236,10 @@ bool SendQueue::Copy(const core::OutFrame& frame, size_t size, bool waiting, Sen
     left -= size % kPageSize;
   }
   if (const size_t pages = core::RoundUp(left, kPageSize) / kPageSize; pages != 0) {
-    if ((waiting && page_count_ + pages > pool_.page_share()) ||
-        !pool_.TakePages(send, pages, !waiting)) {
+    if (!TakePages(send, pages, waiting)) {
       ring_head_ = ring_head;
       return false;
     }
-    page_count_ += pages;
     for (std::byte* page : pool_.PagesOf(send)) {
       pieces[count] = {page, std::min(left, kPageSize)};
       left -= pieces[count++].size;
@@ -236,8 +287,10 @@ void SendQueue::AddReport(ibv_send_wr& request, uint8_t grant, bool asks) {
 
 void SendQueue::Append(Send& send, ibv_send_wr& request, bool signalled) {
   request.wr_id = WorkId(Work::kSend, pool_.NumberOf(send));
-  request.opcode = IBV_WR_SEND;
-  if (signalled) request.send_flags |= IBV_SEND_SIGNALED;
+  if (signalled) {
+    request.send_flags |= IBV_SEND_SIGNALED;
+    unsignalled_bytes_ = 0;
+  }
   unsignalled_ = signalled ? 0 : unsignalled_ + 1;
   send.ring_end = ring_head_;
   (newest_ == nullptr ? oldest_ : newest_->next) = &send;
@@ -251,6 +304,7 @@ int SendQueue::Ring(ibv_send_wr* chain, size_t length) {
   pool_.environment().stats().writes.Add(length);
   ibv_send_wr* refused = nullptr;
   const int error = std::abs(ibv_post_send(qp_, chain, &refused));
+  stuck_ = stuck_ || error != 0 || refused != nullptr;
   return error == 0 && refused != nullptr ? EIO : error;
 }
 
@@ -261,6 +315,8 @@ void SendQueue::Complete(const Send& send) {
     oldest_ = done.next;
     ring_tail_ = done.ring_end;
     page_count_ -= done.page_count;
+    (done.piece ? piece_bytes_ : frame_bytes_) -= done.size;
+    if (done.piece) --piece_count_;
     --count_;
     pool_.Free(done);
   }
@@ -270,16 +326,19 @@ void SendQueue::Complete(const Send& send) {
   newest_ = nullptr;
   ring_head_ = ring_tail_ = 0;
   if (fence_ != core::kNoFence) {
-    pool_.environment().chunks.PassFence(std::exchange(fence_, core::kNoFence));
+    pool_.environment().registry.PassFence(std::exchange(fence_, core::kNoFence));
   }
+}
+
+void SendQueue::Abandon() {
+  if (newest_ != nullptr) Complete(*newest_);
 }
 
 void SendQueue::FenceBodies() {
   EndLoan();
   for (Send* send = oldest_; send != nullptr; send = send->next) {
     if (send->body == nullptr) continue;
-    if (send->registration->lent) pool_.environment().chunks.Recall(*send->registration);
-    if (fence_ == core::kNoFence) fence_ = pool_.environment().chunks.RaiseFence();
+    if (fence_ == core::kNoFence) fence_ = pool_.environment().registry.RaiseFence();
     send->body->fence = std::max(send->body->fence, fence_);
     pool_.environment().memory.Unref(std::exchange(send->body, nullptr));
   }

@@ -19,6 +19,8 @@ namespace neap::transports::verbs {
 //   - from the chunk or the borrowed buffer where its payload lies, behind a copy of its header;
 //   - as a copy: whole pages from the pool, and what is left over in a page of the link's own.
 // The pool's pages are held only in flight. The link's page is attached while the link is active.
+//
+// The pieces of the link's moves share the queue, and get at most half of it.
 class SendQueue {
  public:
   struct Result {
@@ -38,8 +40,14 @@ class SendQueue {
   bool waiting() const { return count_ > unsignalled_; }
   // A SEND reads from a message's own memory.
   bool reads_bodies() const;
+  // A work request may be using the application's bytes, which no fence can keep.
+  bool uses_application_bytes() const;
+  // A post has failed, so some completions will never come.
+  bool stuck() const { return stuck_; }
   uint32_t depth() const { return depth_; }
   size_t room(size_t frame_size) const;
+
+  void KeepShort() { short_ = true; }
 
   // Posts a prefix of the frames as one chain. Each SEND grants the peer a window of `grant`.
   Result Post(std::span<const core::OutFrame> frames, uint8_t grant);
@@ -49,20 +57,27 @@ class SendQueue {
   bool SignalEnd();
   // `send` has completed, and so have all before it.
   void Complete(const Send& send);
-  // Gives up its references to messages. Their chunks stay hot until the SENDs are over, and
-  // borrowed buffers are taken from the device at once.
+  // No completion will come for what is left.
+  void Abandon();
+  // Gives up its references to messages. Their chunks stay hot until the SENDs are over.
   void FenceBodies();
+
+  // For moves. A slot is null if a piece has to wait.
+  Send* TakeSlotForPiece();
+  size_t max_piece_size() const;
+  [[nodiscard]] bool TakePages(Send& send, size_t count, bool waiting);
+  int PostPiece(Send& send, ibv_send_wr& request);  // Returns an errno.
 
  private:
   bool Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv_send_wr& request);
   bool Copy(const core::OutFrame& frame, size_t size, bool waiting, Send& send,
             ibv_send_wr& request);
-  ChunkRegistry::Entry* FindLoan(core::Body& body, core::Segment rest, size_t size);
+  Registry::Entry* FindLoan(core::Body& body, core::Segment rest, size_t size);
   void EndLoan();
   std::byte* TakeFromOwnPage(size_t size);
   void ReleaseOwnPage();
-  // Signalling within a long chain lets the link refill before it has run dry.
-  bool signal_due() const { return unsignalled_ + 1 >= depth_ / 2 || count_ + 1 == depth_; }
+  size_t frame_room() const;
+  bool signal_due() const;
   void AddReport(ibv_send_wr& request, uint8_t grant, bool asks);
   void Append(Send& send, ibv_send_wr& request, bool signalled);
   int Ring(ibv_send_wr* chain, size_t length);
@@ -78,10 +93,16 @@ class SendQueue {
   uint32_t count_ = 0;
   uint32_t unsignalled_ = 0;  // At the end of the queue.
   uint32_t page_count_ = 0;   // From the pool.
+  uint32_t frame_bytes_ = 0;
+  uint32_t unsignalled_bytes_ = 0;
+  uint32_t piece_count_ = 0;
+  uint32_t piece_bytes_ = 0;
+  bool short_ = false;
+  bool stuck_ = false;
   uint64_t fence_ = core::kNoFence;
 
   // The part of a borrowed message that is registered and not yet all posted. Both are counted.
-  ChunkRegistry::Entry* loan_ = nullptr;
+  Registry::Entry* loan_ = nullptr;
   core::Body* lender_ = nullptr;
 
   void* status_ = nullptr;  // The attachment's record.

@@ -49,13 +49,14 @@ void End::Queue(size_t count, size_t size) {
   }
 }
 
-void End::Queue(core::Body& body) {
+void End::Queue(core::Body& body, uint8_t flags) {
   const size_t step = link->limits().fragment_size;
   for (size_t offset = 0; offset < body.size(); offset += step) {
     Queue(1, std::min(step, body.size() - offset));
     Frame& frame = queue_.back();
     core::CopySegments(body.segments(), offset, frame.segments, 0, frame.header.length);
     frame.body = &body;
+    frame.header.flags = flags;
     frame.header.size = offset;
     frame.segments.pop_back();
     core::ForEachPiece(body.segments(), offset, frame.header.length,

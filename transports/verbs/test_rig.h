@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -27,7 +28,7 @@ class End final : public core::LinkHandler {
   // Queues frames with payloads of `size` bytes.
   void Queue(size_t count, size_t size);
   // Fills a body, and queues it as fragments. It must live until they have been written.
-  void Queue(core::Body& body);
+  void Queue(core::Body& body, uint8_t flags = 0);
   void Flush();
   size_t queued() const { return queue_.size(); }
   // Writes `size` bytes as they are, the first of them a header that announces `length`.
@@ -43,6 +44,7 @@ class End final : public core::LinkHandler {
   size_t written = 0;
   size_t received = 0;
   size_t damaged = 0;
+  std::map<uint64_t, core::Moved> moved;  // By transfer.
 
  private:
   struct Frame {
@@ -61,6 +63,9 @@ class End final : public core::LinkHandler {
   void OnPayload(const core::FrameHeader& header, core::Segments payload) override;
   void OnPlaced(const core::FrameHeader& /*header*/) override { ++damaged; }
   void OnDropped(const core::FrameHeader& /*header*/) override { ++damaged; }
+  void OnMoved(uint64_t transfer, core::Moved result) override {
+    if (!moved.emplace(transfer, result).second) ++damaged;
+  }
 
   std::deque<Frame> queue_;
   std::vector<Frame> batch_;

@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "transports/verbs/chunk_registry.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device.h"
 #include "transports/verbs/endpoint.h"
+#include "transports/verbs/registry.h"
 
 namespace neap::transports {
 namespace verbs {
@@ -66,8 +66,8 @@ class VerbsTransport final : public core::Transport {
  public:
   VerbsTransport(core::Memory& memory, EventLoop& loop, core::Logger& logger,
                  const VerbsOptions& options, ChannelHandle channel)
-      : chunks_(memory),
-        environment_{memory, loop, logger, chunks_, options},
+      : registry_(memory),
+        environment_{memory, loop, logger, registry_, options},
         channel_(std::move(channel)) {}
 
   ~VerbsTransport() override {
@@ -130,7 +130,7 @@ class VerbsTransport final : public core::Transport {
   }
 
   Nanos Maintain(Nanos now) override {
-    Nanos next = chunks_.Maintain(now);
+    Nanos next = registry_.Maintain(now);
     for (OpenDevice& open : devices_) {
       next = std::min(next, open.device->Maintain(now));
       const bool needed = open.device->has_endpoints() || !listeners_.empty();
@@ -250,7 +250,9 @@ class VerbsTransport final : public core::Transport {
     rdma_cm_event* raw = nullptr;
     if (rdma_get_cm_event(channel_.get(), &raw) != 0) return std::nullopt;
     CmEvent event{raw->event, raw->status, raw->id, raw->listen_id};
-    if (const rdma_conn_param& peer = raw->param.conn; peer.private_data != nullptr) {
+    const rdma_conn_param& peer = raw->param.conn;
+    event.reads = {.served = peer.responder_resources, .issued = peer.initiator_depth};
+    if (peer.private_data != nullptr) {
       std::memcpy(event.data.data(), peer.private_data,
                   std::min<size_t>(peer.private_data_len, event.data.size()));
     }
@@ -287,7 +289,8 @@ class VerbsTransport final : public core::Transport {
       problem = std::string(device.status().message());
       Reject(id.get(), problem);
     } else {
-      problem = std::string(Endpoint::Accept(**device, std::move(id), acceptor).message());
+      problem =
+          std::string(Endpoint::Accept(**device, std::move(id), event.reads, acceptor).message());
     }
     if (problem.empty()) return;
     environment_.logger.Warn("refused an RDMA connection from " + from + ": " + problem);
@@ -306,7 +309,7 @@ class VerbsTransport final : public core::Transport {
     RestartListenersSoon();
   }
 
-  ChunkRegistry chunks_;
+  Registry registry_;
   const Environment environment_;
   ChannelHandle channel_;
   std::vector<OpenDevice> devices_;

@@ -1,0 +1,108 @@
+#ifndef NEAP_TRANSPORTS_VERBS_REGISTRY_H_
+#define NEAP_TRANSPORTS_VERBS_REGISTRY_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "core/buffers.h"
+#include "core/host_arena.h"
+#include "core/memory.h"
+#include "transports/verbs/common.h"
+
+namespace neap::transports::verbs {
+
+// Lets devices at the node's chunks and the application's bytes, within one allowance of locked
+// memory. Whatever it refuses can be copied instead.
+//
+//   What                   Registered                   Until
+//   a region of chunks     on first use                 it has been idle
+//   a buffer's memory      at once                      the buffer is released
+//   a loan                 for one message or move      its last work request completes
+//   a range for a peer     when the peer asks for it    it is withdrawn
+//
+// A SEND keeps its message alive by a reference. Only when a link closes under it does the message
+// get a fence instead, so fences pass within moments, whatever a stalled peer does.
+class Registry final : private core::Registrar, private core::Buffers::Observer {
+ public:
+  // A registration for this node's own work requests. No peer can use it.
+  struct Entry : core::SlabObject {
+    // How many bytes from `data` on it covers.
+    size_t Covered(const void* data) const;
+    ibv_sge Describe(const void* data, size_t size) const;
+
+    ibv_mr* mr = nullptr;
+    uint32_t users = 0;  // They count themselves, and each calls Release().
+    bool used = true;    // Since the last review.
+    bool lent = false;   // It goes with its last user.
+  };
+
+  // Below this, registering the application's bytes costs more than copying them.
+  static constexpr size_t kMinLoan = 256 * core::kKiB;
+
+  explicit Registry(core::Memory& memory);
+  Registry(const Registry&) = delete;
+  Registry& operator=(const Registry&) = delete;
+  ~Registry();
+
+  // Once a domain is ready, and before it goes.
+  void Add(ibv_pd* pd) { domains_.push_back(pd); }
+  void Forget(ibv_pd* pd);
+
+  // The registration of the region or the buffer that holds all these bytes, or null. It stays
+  // valid while it has users.
+  Entry* Find(ibv_pd* pd, core::Segment bytes);
+  // Registers the start of these bytes for one user, or returns null. Nothing is cached, since the
+  // application may unmap them after the outcome.
+  Entry* Borrow(ibv_pd* pd, core::Segment bytes, unsigned access);
+  void Release(Entry& entry);
+
+  // Registers a range for peers, or returns null. What is merely cached makes way for it.
+  ibv_mr* Expose(ibv_pd* pd, const core::Region& range, unsigned access);
+  // False if the device may still have the memory. It is then tried again from time to time.
+  bool Discard(ibv_mr* mr);
+
+  uint64_t RaiseFence() { return *fences_.insert(++last_fence_).first; }
+  void PassFence(uint64_t fence) { fences_.erase(fence); }
+
+  // Unpins all that has no users, to make room under the limit on locked memory.
+  void Evict();
+  // Returns when to call again.
+  Nanos Maintain(Nanos now);
+
+ private:
+  using Key = std::pair<uint64_t, ibv_pd*>;  // Where a region or a buffer starts, and a device.
+
+  neap_status Register(core::Region& /*region*/) override { return NEAP_OK; }
+  neap_status Deregister(const core::Region& region) override;
+  bool FencePassed(uint64_t fence) override { return fences_.empty() || *fences_.begin() > fence; }
+  void OnBufferAdded(core::Segment buffer) override;
+  void OnBufferRemoved(core::Segment buffer) override;
+
+  core::Region HomeOf(const void* data) const;
+  std::unique_ptr<Entry> NewEntry(ibv_pd* pd, const core::Region& region, unsigned access);
+  ibv_mr* CountedPin(ibv_pd* pd, const core::Region& region, unsigned access);
+  bool CountedUnpin(ibv_mr* mr);
+  bool Drop(Entry& entry) { return entry.users == 0 && CountedUnpin(entry.mr); }
+  bool Shed(size_t bytes);
+
+  core::Memory& memory_;
+  // The rest of the limit is for receives and queues, which cannot fall back to copying.
+  const size_t allowance_ = LockedMemoryLimit() / 2;
+  size_t pinned_ = 0;  // In whole pages, as the kernel counts.
+  std::vector<ibv_pd*> domains_;
+  std::map<Key, std::unique_ptr<Entry>> entries_;
+  std::map<uint64_t, size_t> homes_;  // How many buffers lie in what starts there.
+  std::vector<ibv_mr*> stuck_;        // Unwanted, but the driver has refused to let go.
+  std::set<uint64_t> fences_;         // Those that have not passed.
+  uint64_t last_fence_ = core::kNoFence;
+  Nanos paused_until_ = 0;
+  Nanos review_at_ = kNever;
+};
+
+}  // namespace neap::transports::verbs
+
+#endif  // NEAP_TRANSPORTS_VERBS_REGISTRY_H_

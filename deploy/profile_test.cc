@@ -367,6 +367,25 @@ TEST(Profile, TheShippedOnesLoadAndStayOnLoopback) {
   EXPECT_GE(count, 2);
 }
 
+TEST(Profile, TheStorageOneFailsOverWellWithinASecond) {
+  const absl::StatusOr<Settings> settings = Load("deploy/profiles/storage-server.yaml");
+  ASSERT_TRUE(settings.ok()) << settings.status();
+  // core/failover_test.cc shows that delivery resumes after 9/8 of it.
+  EXPECT_LT(settings->core.path_timeout * 9 / 8, core::kSecond / 2);
+}
+
+TEST(Profile, OnlyAFewAddressesThatCanBeDialledAreAdvertised) {
+  ExpectRefused("advertise:\n- 0.0.0.0:1\n- 192.0.2.1:0\n- '[::]:0'",
+                {"p.yaml:2: advertise: ...wildcard...", "p.yaml:4: advertise: ...wildcard..."});
+  std::string text = "advertise:";
+  for (size_t port = 1; port <= core::kMaxAdvertised; ++port) {
+    absl::StrAppend(&text, "\n- 192.0.2.1:", port);
+  }
+  EXPECT_EQ(Accept(text).core.advertise.size(), core::kMaxAdvertised);
+  ExpectRefused(text + "\n- 192.0.2.2:1",
+                {"p.yaml:10: advertise: has 9 addresses; list at most 8"});
+}
+
 TEST(Profile, TheManualListsExactlyTheSchemasKeys) {
   std::string table;
   for (const auto& [name, key] : ListKeys()) {

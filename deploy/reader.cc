@@ -126,6 +126,13 @@ class Reader {
     if (items.empty() && !KeyOf(field).default_().empty()) {
       problems_.Add(value.place, name, "is empty; give at least one, or remove the key");
     }
+    if (const Key& key = KeyOf(field); key.type() == Key::ADDRESS) {
+      if (const uint64_t most = Limit(Quantity::kCount, key.max(), items.size());
+          items.size() > most) {
+        problems_.Add(items[most].place, name,
+                      absl::StrCat("has ", items.size(), " addresses; list at most ", most));
+      }
+    }
     std::vector<std::string> texts;
     for (const Value& item : items) {
       const std::optional<std::string> text = ReadItem(item, name, field, message);
@@ -205,6 +212,9 @@ class Reader {
     if (key.type() == Key::ADDRESS) {
       const absl::StatusOr<core::Address> address = core::Address::Parse(word);
       if (!address.ok()) return address.status();
+      if (key.dialled() && address->is_wildcard()) {
+        return refuse(" is a wildcard, which peers cannot dial; name an interface's address");
+      }
       return address->ToString();
     }
     if (key.type() == Key::CHOICE) {

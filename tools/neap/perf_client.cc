@@ -71,13 +71,14 @@ void Client::Step(Duration timeout) {
   const Batch batch = node_.Poll(pinging ? pings_->Limit(timeout) : timeout);
   if (!batch.status().ok()) throw Error(batch.status().code(), batch.status().text());
   for (const Event& event : batch) OnEvent(event);
-  if (pinging && !done_) pings_->SendIfDue(peer_);
-  if (!can_send()) return;
-  if (due_) {
-    SendControl(*due_);
-  } else {
-    borrower_ ? Transfer() : Send();
+  if (can_send()) {
+    if (due_) {
+      SendControl(*due_);
+    } else {
+      borrower_ ? Transfer() : Send();
+    }
   }
+  if (pinging && !done_) pings_->SendIfDue(peer_);
 }
 
 void Client::OnEvent(const Event& event) {

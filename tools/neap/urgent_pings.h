@@ -16,8 +16,7 @@ namespace neap::perf {
 class UrgentPings {
  public:
   UrgentPings(Node& node, Histogram& round_trips)
-      : node_(node),
-        port_(node.Bind(0, {.max_message_size = 1, .urgent = true}).value()),
+      : port_(node.Bind(0, {.max_message_size = 1, .urgent = true}).value()),
         round_trips_(round_trips) {}
 
   bool Owns(const Event& event) const { return event.port() == port_.number(); }
@@ -29,6 +28,7 @@ class UrgentPings {
     return timeout == kForever ? cli::Until(due_) : std::min(timeout, cli::Until(due_));
   }
 
+  // It leaves with the next poll: a flush would go on to send the bulk, and not see the reply.
   // A ping that has to wait for room is timed from the first attempt.
   void SendIfDue(Peer peer) {
     const cli::Clock::time_point now = cli::Clock::now();
@@ -37,7 +37,6 @@ class UrgentPings {
     due_ = now + kInterval;
     awaiting_ = port_.Send(peer, NEAP_PING_PORT, Bytes()).ok();
     retrying_ = !awaiting_;
-    node_.Flush();
   }
 
   void OnReply() {
@@ -48,7 +47,6 @@ class UrgentPings {
  private:
   static constexpr Duration kInterval = std::chrono::milliseconds(1);
 
-  Node& node_;
   const Port port_;
   Histogram& round_trips_;
   bool awaiting_ = false;

@@ -1,6 +1,7 @@
 #include "transports/tcp/tcp_link.h"
 
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -27,6 +28,10 @@ constexpr size_t kWriteSize = core::kMiB;
 // lands in the window has to be copied.
 constexpr size_t kLookahead = 2 * kFrameHeaderSize + NEAP_MAX_HEADER;
 constexpr int kReadsPerPass = 4;
+// With urgent traffic: the most in one write, unsent in the kernel, and (doubled by it) unread.
+constexpr int kShortQueue = 2 * kFragmentSize;
+// Fits that buffer even where net.core.rmem_max is the usual 208 KiB.
+constexpr int kSafeWindow = 256 * kKiB;
 
 msghdr MessageOf(std::span<Segment> segments) {
   return {.msg_iov = reinterpret_cast<iovec*>(segments.data()), .msg_iovlen = segments.size()};
@@ -45,15 +50,42 @@ core::LinkLimits TcpLink::limits() const {
   return {.frame_size = context_.window->fragment_size(), .fragment_size = kFragmentSize};
 }
 
-core::Room TcpLink::room() const { return {short_queues_ ? kFragmentSize : kWriteSize}; }
+core::Room TcpLink::room() const { return {short_queues_ ? size_t{kShortQueue} : kWriteSize}; }
 
 // An urgent frame waits behind all that the kernel holds: unsent here, and unread over there.
 void TcpLink::KeepQueuesShort() {
   short_queues_ = true;
-  const int unsent = kFragmentSize;
-  setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
-  const int unread = 4 * kFragmentSize;
-  setsockopt(socket_.get(), IPPROTO_TCP, TCP_WINDOW_CLAMP, &unread, sizeof unread);
+  SetOption(IPPROTO_TCP, TCP_NOTSENT_LOWAT, kShortQueue);
+  // Only a smaller buffer bounds the unread bytes. But the kernel would then drop what it has
+  // already offered the peer room for, and stall it for 200 ms. So the window shrinks first.
+  int buffer = 0;
+  socklen_t size = sizeof buffer;
+  getsockopt(socket_.get(), SOL_SOCKET, SO_RCVBUF, &buffer, &size);
+  if (buffer <= kSafeWindow) {
+    SetOption(SOL_SOCKET, SO_RCVBUF, kShortQueue);
+    return;
+  }
+  SetOption(IPPROTO_TCP, TCP_WINDOW_CLAMP, kSafeWindow);
+  old_window_ = buffer;
+}
+
+void TcpLink::UseUpOldWindow(size_t read) {
+  int unread = 0;
+  if (read >= old_window_ && ioctl(socket_.get(), FIONREAD, &unread) == 0 &&
+      unread <= kSafeWindow / 2) {
+    old_window_ = 0;
+    SetOption(SOL_SOCKET, SO_RCVBUF, kShortQueue);
+    SetOption(IPPROTO_TCP, TCP_WINDOW_CLAMP, 2 * kShortQueue);
+    return;
+  }
+  old_window_ -= std::min<size_t>(read, old_window_ - 1);
+  // Under load, the kernel's own tuning lifts the clamp.
+  if (read >= kSafeWindow / 8) SetOption(IPPROTO_TCP, TCP_WINDOW_CLAMP, kSafeWindow);
+}
+
+// These only tune, so a failure does no harm.
+void TcpLink::SetOption(int level, int option, int value) {
+  setsockopt(socket_.get(), level, option, &value, sizeof value);
 }
 
 void TcpLink::Close() {
@@ -140,6 +172,7 @@ bool TcpLink::ReadOnce(size_t window_limit) {
   context_.latest = this;
 
   const auto size = static_cast<size_t>(result);
+  if (old_window_ != 0) UseUpOldWindow(size);
   decoder_.OnPlaced(std::min(size, direct));
   context_.input = context_.window->Claim(size - std::min(size, direct));
   Decode();

@@ -62,6 +62,8 @@ class TcpLink final : public core::Link, private Watcher {
   void KeepRest(const core::OutFrame& frame, size_t written);
   void WriteRest();
   void AwaitRoom(bool wanted);
+  void UseUpOldWindow(size_t read);
+  void SetOption(int level, int option, int value);
 
   TcpContext& context_;
   Descriptor socket_;
@@ -69,6 +71,7 @@ class TcpLink final : public core::Link, private Watcher {
   bool awaiting_room_ = false;
   bool short_queues_ = false;
   int write_error_ = 0;
+  uint32_t old_window_ = 0;  // What is left to read before the receive buffer may shrink.
   StreamDecoder decoder_{context_.memory, context_.spent};
 
   // The rest of a frame that the socket took a part of: some of its header, then a body's bytes.

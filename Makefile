@@ -7,6 +7,7 @@ BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
+.PHONY: package abi-baseline compile-commands
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -14,10 +15,10 @@ build: ## Build the library, the plugins and the commands
 	$(BAZEL) build $(BAZEL_FLAGS) //:install
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint bench peers
+	@$(SETUP) build guest lint bench peers package embedding editor
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -29,7 +30,7 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 
 # The benchmarks are built too, so that they cannot rot.
 test: ## Run every test, those for RDMA in the guest
-	@$(SETUP) build guest bench
+	@$(SETUP) build guest bench package embedding
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
 bench: bench-memory bench-speed ## Run both benchmarks
@@ -53,3 +54,15 @@ format: ## Lay out the C, C++ and Bazel files
 install: ## Install a relocatable tree in DESTDIR and PREFIX
 	@$(SETUP) build
 	$(BAZEL) run $(BAZEL_FLAGS) //:install -- "$(DESTDIR)$(PREFIX)"
+
+package: ## Make a Debian package in dist/
+	@$(SETUP) build package
+	$(BAZEL) run $(BAZEL_FLAGS) //:package -- dist
+
+abi-baseline: ## Record the C and plugin ABIs, which later changes may only add to
+	@$(SETUP) build embedding
+	$(BAZEL) run $(BAZEL_FLAGS) //tools/abi:record
+
+compile-commands: ## Write compile_commands.json, for clangd
+	@$(SETUP) build bench editor
+	tools/build/compile_commands

@@ -1,15 +1,12 @@
 #!/bin/bash
 # Installs a tree, moves it, and uses it as someone without the sources would.
-set -euo pipefail
-trap 'echo "FAILED at line $LINENO: $BASH_COMMAND" >&2' ERR
-sources=$PWD
+source tools/build/testing.sh
 tree="$TEST_TMPDIR/moved tree"
 
 tools/build/install "$TEST_TMPDIR/staged/usr"
 tools/build/install "$TEST_TMPDIR/staged/usr" # An upgrade goes over what is there.
 mv "$TEST_TMPDIR/staged/usr" "$tree"
 cd "$TEST_TMPDIR"
-unset LD_LIBRARY_PATH
 PATH=$tree/bin:$PATH
 
 [[ $(find "$tree" -type l -printf '%P %l') == 'lib/libneap.so libneap.so.1' ]]
@@ -17,13 +14,15 @@ for program in neap neap-store; do
   [[ $(ldd "$tree/bin/$program") == *"libneap.so.1 => $tree/"* ]]
 done
 for profile in "$tree"/share/neap/profiles/*; do neap check "$profile" >/dev/null; done
+for part in grafana prometheus; do diff -r "$sources/deploy/$part" "$tree/share/neap/$part"; done
 
-cp "$sources"/examples/{hello/hello.c,hello/hello.cc,plugin/simple_pages.c} .
-link=(-I "$tree/include" -L "$tree/lib" -lneap "-Wl,-rpath,$tree/lib")
-gcc hello.c "${link[@]}" -o hello_c
-g++ -std=c++20 hello.cc "${link[@]}" -o hello_cc
-[[ $(./hello_c) == hello && $(./hello_cc) == hello ]]
+[[ $(patchelf --print-soname "$tree/lib/libneap.so") == libneap.so.1 ]]
+exports=$(nm -D --defined-only --just-symbols "$tree/lib/libneap.so")
+[[ $exports == *neap_poll* && $(grep -vE '^(neap_|NEAP_[0-9.]+(@|$))' <<<"$exports" || true) == '' ]]
+[[ $(grep -rlF -e "$TEST_TMPDIR/staged" -e @VERSION@ "$tree" || true) == '' ]]
+build_against "$tree"
 
+cp "$sources/examples/plugin/simple_pages.c" .
 mkdir header plugins
 cp "$tree/include/neap_plugin.h" header/
 gcc -std=c11 -shared -fPIC -I header simple_pages.c -o plugins/simple-pages.so

@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# What the tests of the installed tree, the package and the Bazel dependency share.
+set -Eeuo pipefail
+trap 'echo "FAILED at ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND" >&2' ERR
+sources=$PWD
+unset LD_LIBRARY_PATH
+
+# The tests build with the very files that the manual shows.
+manual_block() { # LANGUAGE [INDEX]
+  awk -v fence="\`\`\`$1" -v wanted="${2:-1}" '
+    /^```$/ { inside = 0 }
+    inside
+    $0 == fence { inside = ++seen == wanted }' "$sources/docs/installing.md"
+}
+
+says_hello() { # PROGRAM...
+  local program
+  for program in "$@"; do [[ $("$program") == hello ]]; done
+}
+
+# Builds a C and a C++ program through pkg-config and through CMake, and runs all four.
+build_against() ( # PREFIX
+  cd "$(mktemp -d -p "$TEST_TMPDIR")"
+  cp "$sources"/examples/hello/hello.{c,cc} .
+
+  export PKG_CONFIG_PATH=$1/lib/pkgconfig
+  [[ "neap $(pkg-config --modversion neap)" == "$("$1/bin/neap" --version)" ]]
+  # shellcheck disable=SC2162 # pkg-config escapes the spaces in a path.
+  read -a flags < <(pkg-config --cflags --libs neap)
+  cc hello.c "${flags[@]}" "-Wl,-rpath,$1/lib" -o hello_c
+  c++ -std=c++20 hello.cc "${flags[@]}" "-Wl,-rpath,$1/lib" -o hello_cc
+
+  manual_block cmake >CMakeLists.txt
+  cmake -B build "-DCMAKE_PREFIX_PATH=$1"
+  cmake --build build
+
+  for program in {.,build}/hello_{c,cc}; do
+    [[ $(ldd "$program") == *"libneap.so.1 => $1/"* ]]
+    says_hello "$program"
+  done
+
+  sed -i 's/find_package(neap [0-9.]*/find_package(neap 999/' CMakeLists.txt
+  [[ $(cmake -B build 2>&1 || true) == *'requested version "999"'* ]]
+)

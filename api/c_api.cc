@@ -14,17 +14,21 @@ struct neap_profile {
 
 namespace {
 
+using neap::api::Metrics;
 using neap::api::Node;
 using neap::core::Engine;
 
 Node* Unwrap(neap_node* node) { return reinterpret_cast<Node*>(node); }
 const Node* Unwrap(const neap_node* node) { return reinterpret_cast<const Node*>(node); }
+const Metrics* Unwrap(const neap_metrics* metrics) {
+  return reinterpret_cast<const Metrics*>(metrics);
+}
 
-// Every call on a node starts with this.
-neap_status Check(const neap_node* node) {
-  if (node == nullptr) [[unlikely]]
+// Every call on a node or on metrics starts with this.
+neap_status Check(const auto* handle) {
+  if (handle == nullptr) [[unlikely]]
     return NEAP_INVALID_ARGUMENT;
-  if (Unwrap(node)->inherited()) [[unlikely]]
+  if (Unwrap(handle)->inherited()) [[unlikely]]
     return NEAP_FORKED;
   return NEAP_OK;
 }
@@ -141,6 +145,7 @@ neap_status neap_node_open(const neap_profile* profile, const neap_node_options*
       (known.allocate_record == nullptr) != (known.free_record == nullptr)) {
     return Explain(NEAP_INVALID_ARGUMENT, why);
   }
+  if (Check(known.metrics) == NEAP_FORKED) return Explain(NEAP_FORKED, why);
   return Guard(why, [&] {
     auto opened = Node::Open(profile->settings, known);
     if (opened.ok()) *node = reinterpret_cast<neap_node*>(opened->release());
@@ -158,8 +163,7 @@ const char* neap_node_address(const neap_node* node, size_t index) {
 }
 
 const char* neap_node_metrics_address(const neap_node* node) {
-  if (Check(node) != NEAP_OK || Unwrap(node)->metrics_address().empty()) return nullptr;
-  return Unwrap(node)->metrics_address().c_str();
+  return Check(node) == NEAP_OK ? Unwrap(node)->metrics_address() : nullptr;
 }
 
 void neap_node_close(neap_node* node, int64_t timeout_ns) {
@@ -195,8 +199,34 @@ neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
 neap_status neap_node_metrics(const neap_node* node, char** text) {
   if (const neap_status fault = Check(node)) return fault;
   if (text == nullptr) return NEAP_INVALID_ARGUMENT;
-  return Guard(nullptr,
-               [&] { return CopyOut(neap::metrics::Render(Unwrap(node)->stats()), text); });
+  return Guard(nullptr, [&] {
+    const neap::metrics::Source source = Unwrap(node)->metrics_source();
+    return CopyOut(neap::metrics::Render(neap::metrics::Collect({&source, 1})), text);
+  });
+}
+
+neap_status neap_metrics_open(const neap_profile* profile, neap_metrics** metrics, char** why) {
+  if (metrics == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  return Guard(why, [&] {
+    auto opened =
+        Metrics::Open(profile != nullptr ? profile->settings.metrics_listen : std::nullopt);
+    if (opened.ok()) *metrics = reinterpret_cast<neap_metrics*>(opened->release());
+    return opened.status();
+  });
+}
+
+const char* neap_metrics_address(const neap_metrics* metrics) {
+  return Check(metrics) == NEAP_OK ? Unwrap(metrics)->address() : nullptr;
+}
+
+neap_status neap_metrics_text(const neap_metrics* metrics, char** text) {
+  if (const neap_status fault = Check(metrics)) return fault;
+  if (text == nullptr) return NEAP_INVALID_ARGUMENT;
+  return Guard(nullptr, [&] { return CopyOut(Unwrap(metrics)->Text(), text); });
+}
+
+void neap_metrics_destroy(neap_metrics* metrics) {
+  if (metrics != nullptr) Metrics::Destroy(reinterpret_cast<Metrics*>(metrics));
 }
 
 neap_status neap_port_bind(neap_node* node, uint16_t* port, const neap_port_options* options,

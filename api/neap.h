@@ -101,6 +101,28 @@ NEAP_API const char* neap_profile_yaml(const neap_profile* profile);
 /* Nodes that were opened from the profile do not need it any more. */
 NEAP_API void neap_profile_free(neap_profile* profile);
 
+/* ---- Metrics of several nodes ---------------------------------------------------------------- */
+
+/* The metrics of every node that was opened with it in its options, told apart by the profile's
+ * `name`. It and its nodes may be destroyed in any order, also during a scrape. Any thread; and a
+ * child of fork() is answered as it is by a node. */
+typedef struct neap_metrics neap_metrics;
+
+/* Serves the profile's `metrics.listen`, from threads of its own. Without that, or if `profile` is
+ * NULL, it serves nothing and starts no thread. */
+NEAP_API neap_status neap_metrics_open(const neap_profile* profile, neap_metrics** metrics,
+                                       char** why);
+
+/* The address that serves /metrics, with its real port, or NULL. `metrics` owns the text. */
+NEAP_API const char* neap_metrics_address(const neap_metrics* metrics);
+
+/* The Prometheus text format, with each family once, to append to an endpoint's own. Free it with
+ * neap_string_free(). */
+NEAP_API neap_status neap_metrics_text(const neap_metrics* metrics, char** text);
+
+/* Stops serving. The nodes carry on. */
+NEAP_API void neap_metrics_destroy(neap_metrics* metrics);
+
 /* ---- Nodes ----------------------------------------------------------------------------------- */
 
 typedef struct neap_node neap_node;
@@ -126,6 +148,10 @@ typedef struct neap_node_options {
    * memory lies outside the budget; Neap zeroes it, and returns it before the node is destroyed. */
   void* (*allocate_record)(void* context, size_t size, size_t alignment, uint64_t resource);
   void (*free_record)(void* context, void* record, uint64_t resource);
+
+  /* The node joins these, and does not serve `metrics.listen` itself. Its `name` must differ from
+   * those of the others. */
+  neap_metrics* metrics;
 } neap_node_options;
 
 /* The calling thread becomes the owner. `options` may be NULL. Nothing listens yet. */
@@ -169,7 +195,7 @@ typedef struct neap_node_stats {
 /* Any thread. The memory figures are those of the last poll. */
 NEAP_API neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats);
 
-/* Every metric in the Prometheus text format. Free it with neap_string_free(). Any thread. */
+/* This node alone, as in neap_metrics_text(). Any thread, until destroy. */
 NEAP_API neap_status neap_node_metrics(const neap_node* node, char** text);
 
 /* ---- Ports ----------------------------------------------------------------------------------- */

@@ -36,6 +36,12 @@ inline std::vector<const char*> CStrings(const std::vector<std::string>& texts) 
   return pointers;
 }
 
+// Takes over a text from a C call. Empty for null.
+inline std::string AdoptText(char* text) {
+  const std::unique_ptr<char, void (*)(char*)> owner(text, neap_string_free);
+  return text != nullptr ? text : "";
+}
+
 }  // namespace internal
 
 // The result of a call on the data path: just a number.
@@ -95,8 +101,7 @@ inline Result<std::string> Resolve(const std::string& name) {
   char* address = nullptr;
   char* why = nullptr;
   if (neap_status code = neap_resolve(name.c_str(), &address, &why)) return Error::Adopt(code, why);
-  const std::unique_ptr<char, void (*)(char*)> owner(address, neap_string_free);
-  return std::string(address);
+  return internal::AdoptText(address);
 }
 
 // A checked configuration. Any thread.
@@ -122,6 +127,42 @@ class Profile {
   explicit Profile(neap_profile* profile) : profile_(profile, neap_profile_free) {}
 
   std::shared_ptr<neap_profile> profile_;
+};
+
+// The metrics of several nodes: open each with `{.metrics = metrics.get()}`. Any thread.
+class Metrics {
+ public:
+  // Serves the profile's `metrics.listen`.
+  static Result<Metrics> Open(const Profile& profile) { return OpenFrom(profile.get()); }
+  // Serves nothing: for a server that appends text() to an endpoint of its own.
+  static Result<Metrics> Open() { return OpenFrom(nullptr); }
+
+  // Empty if nothing is served.
+  std::string_view address() const {
+    const char* address = neap_metrics_address(get());
+    return address != nullptr ? address : "";
+  }
+  std::string text() const {
+    char* text = nullptr;
+    neap_metrics_text(get(), &text);
+    return internal::AdoptText(text);
+  }
+
+  neap_metrics* get() const { return metrics_.get(); }
+
+ private:
+  explicit Metrics(neap_metrics* metrics) : metrics_(metrics, neap_metrics_destroy) {}
+
+  static Result<Metrics> OpenFrom(const neap_profile* profile) {
+    neap_metrics* metrics = nullptr;
+    char* why = nullptr;
+    if (neap_status code = neap_metrics_open(profile, &metrics, &why)) {
+      return Error::Adopt(code, why);
+    }
+    return Metrics(metrics);
+  }
+
+  std::unique_ptr<neap_metrics, void (*)(neap_metrics*)> metrics_;
 };
 
 // Names one connection, and is never reused. A plain value, usable as a key in std containers.
@@ -533,9 +574,8 @@ class Node {
   }
   std::string metrics() const {
     char* text = nullptr;
-    if (neap_node_metrics(get(), &text) != NEAP_OK) return {};
-    const std::unique_ptr<char, void (*)(char*)> owner(text, neap_string_free);
-    return text;
+    neap_node_metrics(get(), &text);
+    return internal::AdoptText(text);
   }
 
   neap_node* get() const { return node_.get(); }

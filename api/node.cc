@@ -78,6 +78,9 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
                                      SystemRandom(), std::move(transports));
   if (!engine.ok()) return engine.status();
   node->engine_ = *std::move(engine);
+  if (auto* shared = reinterpret_cast<Metrics*>(options.metrics)) {
+    if (absl::Status status = node->Join(*shared); !status.ok()) return status;
+  }
   return node;
 }
 
@@ -93,7 +96,7 @@ void Node::Destroy(Node* node) {
   // Destructors would act on kernel objects that the parent shares, wait for threads that the child
   // lacks, and walk lists that the fork may have caught half changed. So the memory stays.
   node->loop_->CloseInherited();
-  if (node->metrics_) node->metrics_->CloseInherited();
+  if (node->metrics_) Metrics::Destroy(node->metrics_.get());
 }
 
 // One that the machine lacks is passed over, as long as the profile lists another.
@@ -112,18 +115,27 @@ absl::Status Node::AddTransports() {
   return transports_.empty() ? missing : absl::OkStatus();
 }
 
+absl::Status Node::Join(Metrics& metrics) {
+  auto membership = metrics.Add(metrics_source());
+  if (membership.ok()) membership_ = *std::move(membership);
+  return membership.status();
+}
+
+absl::Status Node::ServeMetrics() {
+  if (membership_ || !settings_.metrics_listen) return absl::OkStatus();
+  auto own = Metrics::Open(settings_.metrics_listen);
+  if (!own.ok()) return own.status();
+  metrics_ = *std::move(own);
+  return Join(*metrics_);
+}
+
 absl::Status Node::Listen() {
   if (!addresses_.empty()) return core::Fail(NEAP_INVALID_ARGUMENT, "the node listens already");
   const absl::StatusOr<std::vector<core::Address>> bound = engine_->Listen(settings_.listen);
   if (!bound.ok()) return bound.status();
-  if (settings_.metrics_listen) {
-    auto endpoint = metrics::Endpoint::Start(*settings_.metrics_listen, stats());
-    if (!endpoint.ok()) {
-      engine_->StopListening();
-      return endpoint.status();
-    }
-    metrics_ = *std::move(endpoint);
-    metrics_address_ = metrics_->address().ToString();
+  if (absl::Status status = ServeMetrics(); !status.ok()) {
+    engine_->StopListening();
+    return status;
   }
   for (const core::Address& address : *bound) addresses_.push_back(address.ToString());
   return absl::OkStatus();

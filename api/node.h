@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "api/metrics.h"
 #include "core/engine.h"
 #include "deploy/profile.h"
-#include "metrics/metrics.h"
 #include "transports/event_loop.h"
 
 namespace neap::api {
@@ -33,7 +33,8 @@ class Node {
 
   absl::Status Listen();
   const std::vector<std::string>& addresses() const { return addresses_; }
-  const std::string& metrics_address() const { return metrics_address_; }
+  const char* metrics_address() const { return metrics_ ? metrics_->address() : nullptr; }
+  metrics::Source metrics_source() const { return {settings_.core.name, &stats()}; }
 
   std::span<const neap_event> Poll(core::Nanos timeout);
   void Flush();
@@ -52,6 +53,8 @@ class Node {
   explicit Node(deploy::Settings settings) : settings_(std::move(settings)) {}
 
   absl::Status AddTransports();
+  absl::Status Join(Metrics& metrics);
+  absl::Status ServeMetrics();
   void UpdateFd();
 
   const deploy::Settings settings_;
@@ -60,12 +63,12 @@ class Node {
   std::unique_ptr<transports::EventLoop> loop_;
   std::vector<std::unique_ptr<core::Transport>> transports_;
   std::unique_ptr<core::Engine> engine_;
-  std::unique_ptr<metrics::Endpoint> metrics_;
+  std::unique_ptr<Metrics> metrics_;  // Its own, unless it was opened with shared ones.
+  metrics::Registry::Membership membership_;
 
   FdState fd_state_ = FdState::kUnused;
   std::atomic<bool> woken_ = false;
   std::vector<std::string> addresses_;
-  std::string metrics_address_;
 };
 
 }  // namespace neap::api

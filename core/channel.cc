@@ -53,7 +53,7 @@ bool Channel::Accept(Context& context, std::unique_ptr<Link> link, const Address
   const bool low = context.memory.budget().Room(context.memory.link_account()) < kLowLinkRoom;
   if (context.stranger_count >=
       std::min(context.config.max_strangers, low ? kFewStrangers : SIZE_MAX)) {
-    context.stats.handshakes_abandoned.Add();
+    if (!context.strangers.front()->refused()) context.stats.handshakes_displaced.Add();
     context.strangers.front()->Drop({});
   }
   std::unique_ptr<Channel> channel = Create(context, std::move(link), from, nullptr);

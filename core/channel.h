@@ -40,6 +40,7 @@ class Channel final : public SlabObject, private LinkHandler {
   Nanos handshake_deadline() const { return handshake_deadline_; }
   void AnswerBy(Nanos deadline) { handshake_deadline_ = std::min(handshake_deadline_, deadline); }
   bool open() const { return state_ == State::kOpen || state_ == State::kSynced; }
+  bool refused() const { return state_ == State::kRefused; }
   // The peer has restated its flows, so data may go.
   bool synced() const { return state_ == State::kSynced; }
   bool blocked() const { return blocked_; }
@@ -87,7 +88,7 @@ class Channel final : public SlabObject, private LinkHandler {
   Hello OurHello() const;
   bool SendHandshake(FrameType type, const std::string& bytes, size_t proof_size = 0);
   void Answer(const Hello& theirs);
-  void Refuse(Refusal refusal, const std::string& reason);
+  void Refuse(Refusal refusal, Counter& cause, const std::string& reason);
   void OnAnswer(const Hello& theirs);
   void Agree(const Hello& theirs);
   void OnTurnedAway(neap_status cause, const std::string& details, bool by_peer);

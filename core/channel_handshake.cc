@@ -44,7 +44,8 @@ bool Channel::SendHandshake(FrameType type, const std::string& bytes, size_t pro
 void Channel::OnOpen() { SendHello(OurHello()); }
 
 // The link stays until the dialler has read this and closes it, or the handshake's time is up.
-void Channel::Refuse(Refusal refusal, const std::string& reason) {
+void Channel::Refuse(Refusal refusal, Counter& cause, const std::string& reason) {
+  cause.Add();
   Hello hello = OurHello();
   hello.refusal = refusal;
   hello.reason = reason;
@@ -53,9 +54,10 @@ void Channel::Refuse(Refusal refusal, const std::string& reason) {
 }
 
 void Channel::Answer(const Hello& theirs) {
+  Stats& stats = context_.stats;
   if (const std::string conflict = FindConflict(theirs, OurHello()); !conflict.empty()) {
     context_.log.Warn(absl::StrCat("refusing ", address_.ToString(), ": ", conflict));
-    Refuse(Refusal::kIncompatible, conflict);
+    Refuse(Refusal::kIncompatible, stats.handshakes_incompatible, conflict);
     return;
   }
   const auto found = context_.peers.accepted.find(theirs.dialler_id);
@@ -65,20 +67,23 @@ void Channel::Answer(const Hello& theirs) {
     const Identity& known = connection->identity();
     if (known.incarnation != theirs.incarnation || known.key != key_ ||
         (theirs.acceptor_id != 0 && theirs.acceptor_id != known.acceptor_id)) {
-      Refuse(Refusal::kUnknownConnection, {});
+      Refuse(Refusal::kUnknownConnection, stats.handshakes_unknown, {});
       return;
     }
     if (!theirs.trial && theirs.generation <= known.generation) {
-      Refuse(Refusal::kNotNow, "a later link has replaced this one");
+      Refuse(Refusal::kNotNow, stats.handshakes_superseded, "a later link has replaced this one");
       return;
     }
   } else if (theirs.acceptor_id != 0 || theirs.trial) {
-    Refuse(Refusal::kUnknownConnection, {});
+    Refuse(Refusal::kUnknownConnection, stats.handshakes_unknown, {});
+    return;
+  } else if (context_.closing) {
+    Refuse(Refusal::kNotNow, stats.handshakes_while_closing, "it is closing");
     return;
   } else {
-    if (!context_.closing) connection = Connection::Accept(context_, address_, theirs, key_);
+    connection = Connection::Accept(context_, address_, theirs, key_);
     if (connection == nullptr) {
-      Refuse(Refusal::kNotNow, context_.closing ? "it is closing" : "its memory budget is used up");
+      Refuse(Refusal::kNotNow, stats.handshakes_without_memory, "its memory budget is used up");
       return;
     }
   }

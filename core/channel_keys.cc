@@ -134,9 +134,8 @@ void Channel::OnProofs(std::string_view proofs) {
 }
 
 void Channel::RefuseKey(const std::string& reason) {
-  context_.stats.key_failures.Add();
   context_.log.Warn(absl::StrCat("refusing ", address_.ToString(), ": ", reason));
-  Refuse(Refusal::kNotAllowed, reason);
+  Refuse(Refusal::kNotAllowed, context_.stats.key_failures, reason);
 }
 
 // False, with the link dropped, unless the answer can be believed and is not about keys.

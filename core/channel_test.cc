@@ -143,7 +143,7 @@ TEST_F(RawPeerTest, SilentLinksMakeWayForARealClient) {
   AddClient();
   EXPECT_LT(now() - start, 10 * kMillisecond);
   EXPECT_TRUE(silent.front()->pipes[1].closed);
-  EXPECT_EQ(server_.node.stats().handshakes_abandoned.get(), silent.size() + 1 - 2048);
+  EXPECT_EQ(server_.node.stats().handshakes_displaced.get(), silent.size() + 1 - 2048);
 }
 
 TEST_F(RawPeerTest, TheLogIsRateLimited) {

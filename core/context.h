@@ -71,6 +71,7 @@ struct Context {
   List<Connection> to_report;
   List<Connection> lazy_acks;
   Nanos lazy_acks_due = kNever;
+  Nanos next_latency_sample = 0;
   std::vector<neap_peer> finished;  // Reported down in this batch, and removed in the next pass.
   List<Sender> budget_waiters;      // Oldest first.
   std::set<std::pair<Nanos, neap_peer>> timers;

@@ -70,7 +70,7 @@ void Engine::RunTimers() {
   }
   for (Channel& channel : context_.strangers) {
     if (now < channel.handshake_deadline()) break;
-    context_.stats.handshakes_abandoned.Add();
+    if (!channel.refused()) context_.stats.handshakes_timed_out.Add();
     channel.Drop({});
   }
 }

@@ -67,7 +67,11 @@ bool Receiver::Admit(ReceiveFlow& flow, Port* port, uint64_t sequence, const Rec
 }
 
 void Receiver::Reject(ReceiveFlow& flow, Verdict verdict) {
-  context_.stats.messages_rejected.Add();
+  Stats& stats = context_.stats;
+  if (verdict == Verdict::kNoSuchPort) stats.rejected_no_such_port.Add();
+  if (verdict == Verdict::kTooLarge) stats.rejected_too_large.Add();
+  if (verdict == Verdict::kDraining) stats.rejected_draining.Add();
+  if (verdict == Verdict::kNotAllowed) stats.rejected_not_allowed.Add();
   flow.verdict = verdict;
   ++flow.rejected;
   flow.resend = true;

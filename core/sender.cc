@@ -10,6 +10,11 @@ namespace {
 // that waits for memory cannot shut it out.
 constexpr size_t kTrickle = 64 * kKiB;
 
+Counter& BlockedCounter(Stats& stats, neap_status cause) {
+  if (cause == NEAP_FLOW_FULL) return stats.blocked_by_flow;
+  return cause == NEAP_PEER_FULL ? stats.blocked_by_peer : stats.blocked_by_budget;
+}
+
 }  // namespace
 
 Sender::~Sender() {
@@ -142,7 +147,7 @@ neap_status Sender::Check(const SendFlow* flow, size_t weight, size_t cost) cons
 neap_status Sender::Block(const SendRequest& request, neap_status cause, size_t weight,
                           size_t cost) {
   if ((request.flags & Entry::kInternal) != 0) return cause;
-  context_.stats.sends_blocked.Add();
+  BlockedCounter(context_.stats, cause).Add();
   // By the time there is room, the message may need a page although it does not now.
   const Waiter waiter{request.port, request.flow, static_cast<uint32_t>(weight),
                       static_cast<uint32_t>(std::max(cost, kPageSize))};

@@ -26,6 +26,10 @@ struct SendFlow : SlabObject {
   bool refused = false;
   uint32_t allowance = 0;  // The receiver's limit on the weight in flight; 0 for none.
 
+  // The one message whose ack is being timed, if any, by the low bits of its number.
+  uint32_t timed = 0;
+  Nanos timed_since = kNever;
+
   SendQueue queue;
   Cursor cursor;
   uint64_t acked;            // The receiver has passed all before this.

@@ -7,6 +7,9 @@
 namespace neap::core {
 namespace {
 
+// For the whole node, so that timing costs the same however many messages and flows there are.
+constexpr Nanos kLatencySampleInterval = kMillisecond;
+
 // A body in more pieces than this is copied into a packed frame rather than referred to.
 constexpr size_t kMaxReferredPieces = 8;
 // How many flows share one write. The others have the next.
@@ -203,8 +206,17 @@ bool Sender::BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& b
 void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type) {
   const uint64_t before = flow.cursor.announced;
   const uint64_t after = cursor.announced + (cursor.begun ? 1 : 0);
-  if (before < flow.transmitted && (type == FrameType::kPacked || type == FrameType::kBegin)) {
-    context_.stats.messages_resent.Add(std::min(after, flow.transmitted) - before);
+  if (type == FrameType::kPacked || type == FrameType::kBegin) {
+    if (before < flow.transmitted) {
+      context_.stats.messages_resent.Add(std::min(after, flow.transmitted) - before);
+    }
+    if (context_.now >= context_.next_latency_sample && after > flow.transmitted &&
+        flow.timed_since == kNever) [[unlikely]] {
+      // The pass's time will not do: a flush comes before it is read, or between two passes.
+      flow.timed_since = context_.memory.clock().Now();
+      flow.timed = static_cast<uint32_t>(flow.transmitted);
+      context_.next_latency_sample = flow.timed_since + kLatencySampleInterval;
+    }
   }
   if (flow.id.lane() == Lane::kUrgent) {
     overtaken_ += cursor.at.weight + cursor.offset - flow.cursor.at.weight - flow.cursor.offset;

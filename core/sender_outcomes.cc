@@ -61,6 +61,11 @@ bool Sender::Acknowledge(SendFlow& flow, uint64_t sequence) {
     return false;
   }
   if (sequence == flow.acked) return true;
+  if (flow.timed_since != kNever &&
+      flow.timed - static_cast<uint32_t>(flow.acked) < sequence - flow.acked) [[unlikely]] {
+    context_.stats.ack_latency.Observe(context_.memory.clock().Now() - flow.timed_since);
+    flow.timed_since = kNever;
+  }
   flow.acked = sequence;
   CatchUp(flow);
   RequestReport(flow);
@@ -128,6 +133,7 @@ void Sender::GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status
   const bool undelivered = certain || sequence >= flow.transmitted;
   entry.outcome = undelivered && (entry.flags & Entry::kFollows) == 0 ? NEAP_FAILED : NEAP_UNKNOWN;
   entry.cause = cause;
+  if (flow.timed == static_cast<uint32_t>(sequence)) flow.timed_since = kNever;
   if ((entry.flags & Entry::kInternal) == 0) {
     entry.flags |= Entry::kUnreported;
     ++flow.unreported;

@@ -73,6 +73,25 @@ struct TransportStats {
   Counter reads;   // System calls or completions.
 };
 
+struct LatencyStats {
+  // In nanoseconds: from a round trip in shared memory to one that waits for a new link.
+  static constexpr auto kBounds = std::to_array<int64_t>(
+      {2'500,         5'000,         10'000,        25'000,      50'000,      100'000,
+       250'000,       500'000,       1'000'000,     2'500'000,   5'000'000,   10'000'000,
+       25'000'000,    50'000'000,    100'000'000,   250'000'000, 500'000'000, 1'000'000'000,
+       2'500'000'000, 5'000'000'000, 10'000'000'000});
+
+  void Observe(int64_t nanos) {
+    size_t index = 0;
+    while (index < kBounds.size() && nanos > kBounds[index]) ++index;
+    buckets[index].Add();
+    sum_nanos.Add(nanos);
+  }
+
+  std::array<Counter, kBounds.size() + 1> buckets;  // Not cumulative. The last has no bound.
+  Counter sum_nanos;
+};
+
 struct Stats {
   Counter budget_bytes;
   Counter memory_bytes;
@@ -85,11 +104,19 @@ struct Stats {
   Counter failovers;
   Counter failbacks;
   Counter protocol_errors;
-  Counter key_failures;
-  Counter handshakes_abandoned;  // Accepted links that were silent, or made way for others.
   Counter descriptor_shortages;
   Counter links_dropped_for_memory;
   ByEnum<TransportKind, TransportStats> transports;
+
+  // Handshakes that failed. The first is counted at both ends, the others where they were accepted.
+  Counter key_failures;
+  Counter handshakes_incompatible;
+  Counter handshakes_unknown;  // For a connection that this node does not have.
+  Counter handshakes_superseded;
+  Counter handshakes_while_closing;
+  Counter handshakes_without_memory;
+  Counter handshakes_timed_out;
+  Counter handshakes_displaced;  // By newer ones, when there were too many.
 
   Counter messages_sent;
   Counter messages_acknowledged;
@@ -97,8 +124,17 @@ struct Stats {
   Counter messages_unknown;
   Counter messages_resent;
   Counter messages_received;
-  Counter messages_rejected;  // No such port, too large, draining or not allowed.
-  Counter sends_blocked;
+  LatencyStats ack_latency;
+
+  Counter rejected_no_such_port;
+  Counter rejected_too_large;
+  Counter rejected_draining;
+  Counter rejected_not_allowed;
+
+  Counter blocked_by_flow;
+  Counter blocked_by_peer;
+  Counter blocked_by_budget;
+  Counter blocked_by_transfers;  // Too many are open.
   Counter pauses;
   Counter refusals;
 

@@ -16,7 +16,7 @@ neap_status Transfers::Start(const TransferRequest& request) {
   if (open_.size() == kMaxOpen) {
     const std::pair waiter(datagram.port, datagram.flow.port());
     if (std::ranges::find(waiters_, waiter) == waiters_.end()) waiters_.push_back(waiter);
-    context_.stats.sends_blocked.Add();
+    context_.stats.blocked_by_transfers.Add();
     return NEAP_PEER_FULL;
   }
   open_.reserve(std::bit_ceil(open_.size() + 1));  // Nothing may throw once the datagram is queued.

@@ -1,18 +1,19 @@
 #include "metrics/definitions.h"
 
+#include <limits>
 #include <sstream>
 #include <string_view>
 #include <utility>
 #include <variant>
 
 #include "core/base.h"
-#include "metrics/metrics.h"
 #include "prometheus/text_serializer.h"
 
 namespace neap::metrics {
 namespace {
 
 using core::Counter;
+using core::LatencyStats;
 using core::PoolKind;
 using core::PoolStats;
 using core::Stats;
@@ -22,11 +23,14 @@ using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 constexpr auto kCounter = prometheus::MetricType::Counter;
 constexpr auto kGauge = prometheus::MetricType::Gauge;
+constexpr auto kHistogram = prometheus::MetricType::Histogram;
 
 // A field of PoolStats gives a series for each `pool`, and one of TransportStats for each
 // `transport`.
 struct Field {
-  std::variant<Counter Stats::*, Counter PoolStats::*, Counter TransportStats::*> member;
+  std::variant<Counter Stats::*, Counter PoolStats::*, Counter TransportStats::*,
+               LatencyStats Stats::*>
+      member;
   const char* label_value = nullptr;
 };
 
@@ -83,16 +87,15 @@ std::vector<Definition> Definitions() {
     {"neap_path_changes_total", kCounter, "Times that a connection moved to another path or transport.",
      {{&Stats::failovers, "failover"},
       {&Stats::failbacks, "failback"}}, "reason"},
-    {"neap_protocol_errors_total", kCounter, "Links closed because of what arrived on them.",
-     {{&Stats::protocol_errors}}},
-    {"neap_key_failures_total", kCounter, "Handshakes in which the two ends proved no common key.",
-     {{&Stats::key_failures}}},
-    {"neap_handshakes_abandoned_total", kCounter, "Accepted links closed before their handshake was done, for their silence or their number.",
-     {{&Stats::handshakes_abandoned}}},
-    {"neap_descriptor_shortages_total", kCounter, "Links turned away or not made for lack of file descriptors.",
-     {{&Stats::descriptor_shortages}}},
-    {"neap_links_dropped_for_memory_total", kCounter, "Links closed for lack of memory.",
-     {{&Stats::links_dropped_for_memory}}},
+    {"neap_link_failures_total", kCounter, "Links that this node closed, turned away or could not make.",
+     {{&Stats::protocol_errors, "protocol"}, {&Stats::links_dropped_for_memory, "memory"},
+      {&Stats::descriptor_shortages, "descriptors"}}, "reason"},
+    {"neap_handshake_failures_total", kCounter, "Handshakes that this node refused or gave up.",
+     {{&Stats::key_failures, "key"}, {&Stats::handshakes_incompatible, "incompatible"},
+      {&Stats::handshakes_unknown, "unknown_connection"},
+      {&Stats::handshakes_superseded, "superseded"}, {&Stats::handshakes_while_closing, "closing"},
+      {&Stats::handshakes_without_memory, "memory"}, {&Stats::handshakes_timed_out, "timeout"},
+      {&Stats::handshakes_displaced, "displaced"}}, "reason"},
 
     {"neap_transport_sent_bytes_total", kCounter, "Bytes sent, with their headers.",
      {{&TransportStats::sent_bytes}}},
@@ -112,23 +115,27 @@ std::vector<Definition> Definitions() {
      {{&Stats::messages_resent}}},
     {"neap_messages_received_total", kCounter, "Messages queued on a port.",
      {{&Stats::messages_received}}},
-    {"neap_messages_rejected_total", kCounter,
-     "Messages for a port that is unbound, draining or limited to other keys, or too large for it.",
-     {{&Stats::messages_rejected}}},
+    {"neap_messages_rejected_total", kCounter, "Messages that arrived and were failed.",
+     {{&Stats::rejected_no_such_port, "no_such_port"}, {&Stats::rejected_too_large, "too_large"},
+      {&Stats::rejected_draining, "draining"}, {&Stats::rejected_not_allowed, "not_allowed"}},
+     "reason"},
+    {"neap_ack_latency_seconds", kHistogram, "From a sampled message's first transmission to its ack.",
+     {{&Stats::ack_latency}}},
 
-    {"neap_sends_blocked_total", kCounter, "Sends that were told to wait.",
-     {{&Stats::sends_blocked}}},
-    {"neap_flow_pauses_total", kCounter, "Times that a sender was told to pause, at a port's high mark.",
-     {{&Stats::pauses}}},
-    {"neap_flow_refusals_total", kCounter, "Times that a sender was turned away for lack of memory.",
-     {{&Stats::refusals}}},
+    {"neap_sends_blocked_total", kCounter, "Sends, reads and writes that were told to wait.",
+     {{&Stats::blocked_by_flow, "flow_full"}, {&Stats::blocked_by_peer, "peer_full"},
+      {&Stats::blocked_by_budget, "budget_full"}, {&Stats::blocked_by_transfers, "transfers_full"}},
+     "reason"},
+    {"neap_flow_stops_total", kCounter, "Times that this node held a sender back.",
+     {{&Stats::pauses, "high_mark"}, {&Stats::refusals, "memory"}}, "reason"},
+
     {"neap_exposures", kGauge, "Ranges that are open to a peer.",
      {{&Stats::exposures}}},
     {"neap_cookies_refused_total", kCounter, "Reads and writes of peers that had no right to their range.",
      {{&Stats::cookies_refused}}},
     {"neap_transferred_bytes_total", kCounter, "Bytes of this node's completed reads and writes.",
      {{&Stats::transferred_direct_bytes, "rdma"},
-      {&Stats::transferred_framed_bytes, "frames"}}, "by"},
+      {&Stats::transferred_framed_bytes, "frames"}}, "method"},
   };
   // clang-format on
 }
@@ -136,12 +143,31 @@ std::vector<Definition> Definitions() {
 constexpr auto kPoolNames = std::to_array({"pages", "chunks", "records", "state", "verbs", "shm"});
 static_assert(kPoolNames.size() == static_cast<size_t>(PoolKind::kCount));
 
-void AddSeries(const Definition& definition, const Field& field, const Stats& stats,
+double Seconds(uint64_t nanos) { return static_cast<double>(nanos) / core::kSecond; }
+
+// The count comes from the buckets, so that they agree although the node goes on counting.
+prometheus::ClientMetric::Histogram HistogramOf(const LatencyStats& stats) {
+  prometheus::ClientMetric::Histogram histogram{.sample_sum = Seconds(stats.sum_nanos.get())};
+  for (size_t i = 0; i < stats.buckets.size(); ++i) {
+    histogram.sample_count += stats.buckets[i].get();
+    histogram.bucket.push_back(
+        {histogram.sample_count, i < LatencyStats::kBounds.size()
+                                     ? Seconds(LatencyStats::kBounds[i])
+                                     : std::numeric_limits<double>::infinity()});
+  }
+  return histogram;
+}
+
+void AddSeries(const Definition& definition, const Field& field, const Source& source,
                prometheus::MetricFamily& family) {
+  const Stats& stats = *source.stats;
+  Labels of_node;
+  if (!source.name.empty()) of_node.push_back({"name", source.name});
   const bool is_time = std::string_view(definition.name).ends_with("_seconds_total");
   const auto add = [&](const Counter& counter, Labels labels) {
+    labels.insert(labels.begin(), of_node.begin(), of_node.end());
     if (definition.label != nullptr) labels.push_back({definition.label, field.label_value});
-    const double value = static_cast<double>(counter.get()) / (is_time ? core::kSecond : 1.0);
+    const double value = is_time ? Seconds(counter.get()) : static_cast<double>(counter.get());
     family.metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
   };
 
@@ -153,6 +179,8 @@ void AddSeries(const Definition& definition, const Field& field, const Stats& st
     for (const auto kind : {TransportKind::kShm, TransportKind::kVerbs, TransportKind::kTcp}) {
       add(stats.transports[kind].**of_transport, {{"transport", core::NameOf(kind)}});
     }
+  } else if (const auto* latency = std::get_if<LatencyStats Stats::*>(&field.member)) {
+    family.metric.push_back({.label = of_node, .histogram = HistogramOf(stats.**latency)});
   } else {
     add(stats.*std::get<Counter Stats::*>(field.member), {});
   }
@@ -160,20 +188,23 @@ void AddSeries(const Definition& definition, const Field& field, const Stats& st
 
 }  // namespace
 
-std::vector<prometheus::MetricFamily> Collect(const Stats& stats) {
+std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources) {
   std::vector<prometheus::MetricFamily> families;
+  if (sources.empty()) return families;
   for (const Definition& definition : Definitions()) {
     families.push_back({definition.name, definition.help, definition.type});
-    for (const Field& field : definition.fields) {
-      AddSeries(definition, field, stats, families.back());
+    for (const Source& source : sources) {
+      for (const Field& field : definition.fields) {
+        AddSeries(definition, field, source, families.back());
+      }
     }
   }
   return families;
 }
 
-std::string Render(const Stats& stats) {
+std::string Render(const std::vector<prometheus::MetricFamily>& families) {
   std::ostringstream text;
-  prometheus::TextSerializer().Serialize(text, Collect(stats));
+  prometheus::TextSerializer().Serialize(text, families);
   return text.str();
 }
 

@@ -1,7 +1,9 @@
-// Every metric that Neap exports.
+// Every metric that Neap exports. Reading them never waits for a node, nor holds it up.
 #ifndef NEAP_METRICS_DEFINITIONS_H_
 #define NEAP_METRICS_DEFINITIONS_H_
 
+#include <span>
+#include <string>
 #include <vector>
 
 #include "core/stats.h"
@@ -9,8 +11,17 @@
 
 namespace neap::metrics {
 
-// Always the same series, whatever the node has done. Any thread.
-std::vector<prometheus::MetricFamily> Collect(const core::Stats& stats);
+// One node.
+struct Source {
+  std::string name;  // The label `name` of its series, unless it is empty.
+  const core::Stats* stats;
+};
+
+// Each family once, with the same series for every source, whatever it has done. Any thread.
+std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources);
+
+// In the Prometheus text format.
+std::string Render(const std::vector<prometheus::MetricFamily>& families);
 
 }  // namespace neap::metrics
 

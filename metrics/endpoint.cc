@@ -1,3 +1,5 @@
+#include "metrics/endpoint.h"
+
 #include <CivetServer.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -9,8 +11,6 @@
 #include <mutex>
 #include <utility>
 
-#include "metrics/definitions.h"
-#include "metrics/metrics.h"
 #include "prometheus/exposer.h"
 #include "transports/descriptor.h"
 
@@ -138,26 +138,14 @@ int FindListener(const core::Address& address) {
   return -1;
 }
 
-class Source final : public prometheus::Collectable {
- public:
-  explicit Source(const core::Stats& stats) : stats_(stats) {}
-
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    return metrics::Collect(stats_);
-  }
-
- private:
-  const core::Stats& stats_;
-};
-
 class HttpEndpoint final : public Endpoint {
  public:
-  HttpEndpoint(const core::Address& address, const core::Stats& stats,
+  HttpEndpoint(const core::Address& address, std::shared_ptr<prometheus::Collectable> source,
                std::unique_ptr<prometheus::Exposer> exposer)
       : address_(address.WithPort(exposer->GetListeningPorts().at(0))),
         socket_(FindListener(address_)),
         heirloom_(socket_),
-        source_(std::make_shared<Source>(stats)),
+        source_(std::move(source)),
         exposer_(std::move(exposer)) {
     exposer_->RegisterCollectable(source_);
   }
@@ -173,17 +161,17 @@ class HttpEndpoint final : public Endpoint {
   const core::Address address_;
   const int socket_;  // The exposer's.
   transports::Heirloom heirloom_;
-  const std::shared_ptr<Source> source_;
+  const std::shared_ptr<prometheus::Collectable> source_;
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Start(const core::Address& address,
-                                                          const core::Stats& stats) {
+absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Start(
+    const core::Address& address, std::shared_ptr<prometheus::Collectable> source) {
   std::unique_ptr<prometheus::Exposer> exposer = NewExposerKeepingSignals(address);
   if (exposer == nullptr) return Diagnose(address);
-  return std::make_unique<HttpEndpoint>(address, stats, std::move(exposer));
+  return std::make_unique<HttpEndpoint>(address, std::move(source), std::move(exposer));
 }
 
 }  // namespace neap::metrics

@@ -1,5 +1,3 @@
-#include "metrics/metrics.h"
-
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,15 +6,23 @@
 #include <fstream>
 #include <set>
 #include <span>
+#include <sstream>
 
 #include "gtest/gtest.h"
 #include "metrics/definitions.h"
+#include "metrics/endpoint.h"
+#include "metrics/registry.h"
 
 namespace neap::metrics {
 namespace {
 
 std::span<core::Counter> CountersOf(auto& part) {
   return {reinterpret_cast<core::Counter*>(&part), sizeof part / sizeof(core::Counter)};
+}
+
+std::vector<prometheus::MetricFamily> FamiliesOf(const core::Stats& stats) {
+  const Source source{"", &stats};
+  return Collect({&source, 1});
 }
 
 bool Has(const std::string& text, const std::string& part) {
@@ -49,6 +55,7 @@ TEST(Metrics, EveryCounterIsExactlyOneSeries) {
   for (core::Counter& counter : CountersOf(stats.transports[core::TransportKind::kSim])) {
     counter.Set(0);
   }
+  for (core::Counter& counter : CountersOf(stats.ack_latency)) counter.Set(0);
   std::multiset<double> expected;
   for (const core::Counter& counter : CountersOf(stats)) {
     if (counter.get() != 0) expected.insert(static_cast<double>(counter.get()));
@@ -58,9 +65,10 @@ TEST(Metrics, EveryCounterIsExactlyOneSeries) {
   }
 
   std::multiset<double> exported;
-  for (const prometheus::MetricFamily& family : Collect(stats)) {
+  for (const prometheus::MetricFamily& family : FamiliesOf(stats)) {
     EXPECT_EQ(family.name.ends_with("_total"), family.type == prometheus::MetricType::Counter)
         << family.name;
+    if (family.type == prometheus::MetricType::Histogram) continue;
     for (const prometheus::ClientMetric& series : family.metric)
       exported.insert(series.gauge.value);
   }
@@ -76,7 +84,10 @@ TEST(Metrics, RendersExactValuesUnderTheirLabels) {
   stats.pools[core::PoolKind::kShm].shrink_released_bytes.Set(8192);
   stats.pools[core::PoolKind::kVerbs].shrink_nanos.Set(250'000'000);
   stats.transports[core::TransportKind::kTcp].writes.Set(7);
-  const std::string text = Render(stats);
+  for (const int64_t nanos : {250'000'000L, 250'000'001L, 499'999'999L, 60'000'000'000L}) {
+    stats.ack_latency.Observe(nanos);
+  }
+  const std::string text = Render(FamiliesOf(stats));
   for (const char* line : {
            "neap_memory_budget_bytes 68719476737",
            "neap_peers 3",
@@ -85,6 +96,12 @@ TEST(Metrics, RendersExactValuesUnderTheirLabels) {
            R"(neap_shrink_released_bytes_total{pool="shm"} 8192)",
            R"(neap_shrink_seconds_total{pool="verbs"} 0.25)",
            R"(neap_transport_writes_total{transport="tcp"} 7)",
+           R"(neap_ack_latency_seconds_bucket{le="0.1"} 0)",
+           R"(neap_ack_latency_seconds_bucket{le="0.25"} 1)",
+           R"(neap_ack_latency_seconds_bucket{le="10"} 3)",
+           R"(neap_ack_latency_seconds_bucket{le="+Inf"} 4)",
+           "neap_ack_latency_seconds_count 4",
+           "neap_ack_latency_seconds_sum 61",
        }) {
     EXPECT_TRUE(Has(text, std::string("\n") + line + "\n")) << line << " is not in\n" << text;
   }
@@ -92,12 +109,13 @@ TEST(Metrics, RendersExactValuesUnderTheirLabels) {
 
 TEST(Metrics, TheManualListsExactlyTheDefinitions) {
   std::vector<std::string> defined;
-  for (const prometheus::MetricFamily& family : Collect(core::Stats())) {
+  for (const prometheus::MetricFamily& family : FamiliesOf(core::Stats())) {
     std::string labels;
     for (const auto& label : family.metric.front().label) {
       labels += (labels.empty() ? "`" : ", `") + label.name + "`";
     }
     const char* type = family.type == prometheus::MetricType::Counter ? "counter" : "gauge";
+    if (family.type == prometheus::MetricType::Histogram) type = "histogram";
     defined.push_back("| `" + family.name + "` | " + type + " | " + labels + " | " + family.help +
                       " |");
   }
@@ -111,10 +129,24 @@ TEST(Metrics, TheManualListsExactlyTheDefinitions) {
   EXPECT_TRUE(listed == table) << "The table in docs/metrics.md should be:\n" << table;
 }
 
+TEST(Metrics, TheManualExplainsEveryLabelValue) {
+  std::ostringstream manual;
+  manual << std::ifstream("docs/metrics.md").rdbuf();
+  for (const prometheus::MetricFamily& family : FamiliesOf(core::Stats())) {
+    for (const prometheus::ClientMetric& series : family.metric) {
+      for (const auto& label : series.label) {
+        EXPECT_TRUE(Has(manual.str(), "`" + label.value + "`")) << label.value;
+      }
+    }
+  }
+}
+
 TEST(Endpoint, ServesLiveValuesAsAGoodGuest) {
   ASSERT_NE(std::signal(SIGPIPE, SIG_DFL), SIG_ERR);
   core::Stats stats;
-  const auto endpoint = Endpoint::Start(Loopback(), stats);
+  const auto registry = std::make_shared<Registry>();
+  const auto membership = Registry::Join(registry, {"", &stats});
+  const auto endpoint = Endpoint::Start(Loopback(), registry);
   ASSERT_TRUE(endpoint.ok()) << endpoint.status();
   const core::Address& address = (*endpoint)->address();
 
@@ -144,14 +176,16 @@ TEST(Endpoint, ServesLiveValuesAsAGoodGuest) {
   }
   EXPECT_GE(server_threads, 3);
 
-  const auto second = Endpoint::Start(address, stats);
+  const auto second = Endpoint::Start(address, registry);
   EXPECT_EQ(core::CodeOf(second.status()), NEAP_ADDRESS_IN_USE);
   EXPECT_TRUE(Has(std::string(second.status().message()), address.ToString()));
 }
 
 TEST(Endpoint, ServesOnIpv6OrSaysWhyNot) {
   const core::Stats stats;
-  const auto endpoint = Endpoint::Start(core::Address::Parse("[::1]:0").value(), stats);
+  const auto registry = std::make_shared<Registry>();
+  const auto membership = Registry::Join(registry, {"", &stats});
+  const auto endpoint = Endpoint::Start(core::Address::Parse("[::1]:0").value(), registry);
   if (endpoint.ok()) {
     EXPECT_TRUE(Has(Get((*endpoint)->address(), "/metrics"), "\nneap_peers 0\n"));
   } else {

@@ -264,9 +264,7 @@ void Flood(const std::string& transport, int size, Senders senders, const std::s
   Await("the senders to block", [&] {
     Sleep(0.5);
     const double before = std::exchange(sent, crowd.Ask("sent"));
-    return sent == before &&
-           server.Metric("neap_flow_pauses_total") + server.Metric("neap_flow_refusals_total") >=
-               kSenders;
+    return sent == before && server.Metric("neap_flow_stops_total") >= kSenders;
   });
   const double blocked = server.Resident();
   if (relay) relay->Read("hid a pause");

@@ -111,7 +111,7 @@ test_garbage_closes_only_its_own_link() {
   await grep -q '^reply 1 ' "$scratch/ping"
   printf 'GET / HTTP/1.0\r\nUser-Agent: not a Neap node, and long enough to tell\r\n\r\n' \
     >"/dev/tcp/${address%:*}/${address##*:}"
-  await metric_is neap_protocol_errors_total -eq 1
+  await metric_is 'neap_link_failures_total{reason="protocol"}' -eq 1
   await grep -q "^reply $(($(wc -l <"$scratch/ping") + 2)) " "$scratch/ping"
   metric_is neap_reconnects_total -eq 0 || fail "the other link was disturbed"
   kill -TERM "$client"

@@ -67,8 +67,13 @@ start() {
 serve() {
   start server "$neap" serve --set listen=127.0.0.1:0 --set metrics.listen=127.0.0.1:0 "$@"
   server=$pid
-  await grep -q '^metrics on ' "$scratch/server"
-  metrics=$(sed -n 's|^metrics on http://\(.*\)/metrics$|\1|p' "$scratch/server")
+  await_metrics server
+}
+
+# await_metrics NAME: sets $metrics to the endpoint of a server that was started under that name.
+await_metrics() {
+  await grep -q '^metrics on ' "$scratch/$1"
+  metrics=$(sed -n 's|^metrics on http://\(.*\)/metrics$|\1|p' "$scratch/$1")
 }
 
 # stop PID: it has to end with success.
@@ -77,11 +82,12 @@ stop() {
   wait "$1" || fail "exit status $? after SIGTERM"
 }
 
-# metric NAME: the sum of its series at the server.
+# metric NAME: the sum of its series at the server. With all its labels, NAME is one series.
 metric() {
   {
     printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3
-    awk -F '[{ ]' -v name="$1" '$1 == name { sum += $NF; n++ } END { if (n) printf "%.0f", sum }' <&3
+    awk -v name="$1" '$1 == name || index($1, name "{") == 1 { sum += $NF; n++ }
+      END { if (n) printf "%.0f", sum }' <&3
   } 3<>"/dev/tcp/${metrics%:*}/${metrics##*:}"
 }
 

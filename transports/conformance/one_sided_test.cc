@@ -56,7 +56,7 @@ TEST_F(OneSided, ExactlyTheBytesAskedForMove) {
     total += 2 * size;
   }
   const std::string by = Cluster::transport() == "verbs" ? "rdma" : "frames";
-  EXPECT_EQ(Metric(*client_, "neap_transferred_bytes_total{by=\"" + by + "\"}"), total);
+  EXPECT_EQ(Metric(*client_, "neap_transferred_bytes_total{method=\"" + by + "\"}"), total);
   EXPECT_EQ(client_->node.stats().reconnects, 0);
 }
 

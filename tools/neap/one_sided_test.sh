@@ -8,17 +8,17 @@ mib=$((1 << 20))
 
 test_every_size_under_a_small_budget() {
   serve "${small[@]}"
-  local transport mode size client
+  local transport mode size command
   for transport in shm tcp; do
     for mode in read write; do
-      client=(perf "$address" --mode "$mode" --json --set "transports=[$transport]" "${small[@]}")
+      command=(perf "$address" --mode "$mode" --json --set "transports=[$transport]" "${small[@]}")
       for size in 1 4097 100000; do
-        expect 0 "${client[@]}" --size "$size" --count 150 --warmup 7 --peers 2 --verify
+        expect 0 "${command[@]}" --size "$size" --count 150 --warmup 7 --peers 2 --verify
         intact 300
       done
-      expect 0 "${client[@]}" --size 16MiB --count 2 --verify
+      expect 0 "${command[@]}" --size 16MiB --count 2 --verify
       intact 2
-      expect 0 "${client[@]}" --size 1MiB --count 40 --warmup 3 --spin
+      expect 0 "${command[@]}" --size 1MiB --count 40 --warmup 3 --spin
       has "$out" "\"mode\": \"$mode\", \"transport\": \"$transport\"" mib_per_s
       result delivered -eq 40
       result reconnects -eq 0

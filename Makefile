@@ -7,7 +7,7 @@ BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
-.PHONY: package abi-baseline compile-commands
+.PHONY: bench-failover package abi-baseline compile-commands
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -33,7 +33,7 @@ test: ## Run every test, those for RDMA in the guest
 	@$(SETUP) build guest bench package embedding
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
-bench: bench-memory bench-speed ## Run both benchmarks
+bench: bench-memory bench-speed bench-failover ## Run all the benchmarks
 
 bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and options
 	@$(SETUP) build guest bench
@@ -42,6 +42,10 @@ bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and opt
 bench-speed: ## Measure speed beside UCX and ZeroMQ; ARGS chooses rows and options
 	@$(SETUP) build guest bench peers
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/bench/run speed $(ARGS)
+
+bench-failover: ## Measure the gap in delivery when a path goes silent
+	@$(SETUP) build
+	$(BAZEL) run $(BAZEL_FLAGS) //tools/bench:failover_gap
 
 lint: ## Run clang-format, buildifier, shellcheck and clang-tidy
 	@$(SETUP) build lint bench

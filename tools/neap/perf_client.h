@@ -52,7 +52,7 @@ class Client {
 
   // The last ping counts too, since it may be the slowest.
   bool done() const {
-    return done_ && !(phase_ == Phase::kMeasure && pings_ && pings_->awaiting());
+    return done_ && (phase_ != Phase::kMeasure || !pings_ || !pings_->awaiting());
   }
   // Whether a step has work even without an event.
   bool can_send() const { return !blocked_ && (due_ || sent_ < allowed_); }

@@ -190,4 +190,4 @@ test_the_progress_bar_shows_only_on_a_terminal() {
   stop_server
 }
 
-run_tests
+run_tests test_

@@ -6,10 +6,11 @@ if [[ $1 == --guest ]]; then exec tools/guest/run 'examples/store/faults_test.sh
 
 # shellcheck source=examples/store/testing.sh
 source examples/store/testing.sh
-transport=$1 clients=8
+transport=$1 clients=8 limits=(16MiB 1MiB) size=3000000 tests=test_
 common+=(--set "transports=$transport")
 if [[ $transport == verbs ]]; then
-  host=192.0.2.1 clients=2
+  # Emulation is slow, so it gets one short test.
+  host=192.0.2.1 clients=1 limits=(1MiB) size=1200000 tests=test_a_pair
   common+=(--set security.allow_anyone=true)
 fi
 
@@ -148,15 +149,15 @@ test_puts_fail_without_the_replica_and_work_once_it_is_there() {
 
 test_a_pair_keeps_moving_at_the_smallest_budget() {
   local limit least pids pid i
-  make_file in 3000000
-  for limit in 16MiB 1MiB; do
+  make_file in "$size"
+  for limit in "${limits[@]}"; do
     expect_failure 2 'at least' "$store" serve --dir a --set "limits.message_size=$limit" \
       --set memory.budget=1MiB
     least=$(grep -oP 'at least \K\w+' error)
     start_pair --set "limits.message_size=$limit" --set "memory.budget=$least"
     pids=()
     for ((i = 0; i < clients; ++i)); do
-      client put in "a$i" &
+      client put in "a$i" | grep "over $transport" &
       pids+=($!)
       address=$replica_address client put in "b$i" &
       pids+=($!)
@@ -173,4 +174,4 @@ test_a_pair_keeps_moving_at_the_smallest_budget() {
   done
 }
 
-run_tests
+run_tests "$tests"

@@ -68,11 +68,11 @@ expect_failed_upload() {
   grep -F "$address" upload.error
 }
 
-# Runs each function whose name starts with test_, in a directory of its own.
-run_tests() {
+# Runs each function whose name starts with PREFIX, in a directory of its own.
+run_tests() { # PREFIX
   local name
   cd "${TEST_TMPDIR:-$TMPDIR}" || exit
-  for name in $(compgen -A function test_); do
+  for name in $(compgen -A function "$1"); do
     echo "--- $name"
     (
       set -E

@@ -22,7 +22,6 @@ class Waiters {
  private:
   friend class Loop;
   struct Join : std::suspend_always {
-    // NOLINTNEXTLINE(readability-identifier-naming)
     void await_suspend(std::coroutine_handle<> task) const { waiters->tasks_.push_back(task); }
     Waiters* waiters;
   };

@@ -11,7 +11,6 @@ namespace store {
 // or given to Loop::Spawn(), and what it takes by reference has to last until it ends.
 class [[nodiscard]] Task {
  public:
-  // NOLINTBEGIN(readability-identifier-naming): the language chooses these names.
   struct promise_type;
   using Handle = std::coroutine_handle<promise_type>;
 
@@ -37,7 +36,6 @@ class [[nodiscard]] Task {
   void await_resume() const {
     if (handle_.promise().error) std::rethrow_exception(handle_.promise().error);
   }
-  // NOLINTEND(readability-identifier-naming)
 
   Task(Task&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
   Task& operator=(Task&&) = delete;

@@ -43,6 +43,7 @@ class Direct : public Verbs {
     mover = &NewRig();
     owner = &NewRig();
     address_ = owner->Listen("192.0.2.1:0").value();
+    ASSERT_TRUE(mover->Listen("192.0.2.1:0").ok());  // Or its device would close between links.
     Relink();
     idle = mover->stats().registered_bytes.get();
   }
@@ -257,7 +258,19 @@ TEST_F(Direct, ARefusalIsReportedForThatMoveAlone) {
   EXPECT_EQ(remote, (Bytes{local[0], {}, {}}));
 }
 
-// The link lingers, and its key would work on any other.
+TEST_F(Direct, APeerThatWasGivenNoKeyCannotUseAnothers) {
+  Bytes remote(100);
+  const RemoteKey key = Grant(All(remote));
+  Bytes local = Noise(remote.size(), 1);
+  for (const bool write : {true, false}) {
+    Relink();
+    EXPECT_NE(Move(write, {All(local)}, key), Moved::kAll);
+  }
+  EXPECT_EQ(remote, Bytes(100));
+  EXPECT_EQ(local, Noise(remote.size(), 1));
+}
+
+// The link lingers, and its key would work on another.
 TEST_F(Direct, AClosedLinkLeavesNoKeyBehind) {
   Bytes remote(100);
   const RemoteKey key = Grant(All(remote));
@@ -267,6 +280,7 @@ TEST_F(Direct, AClosedLinkLeavesNoKeyBehind) {
   first->Flush();
   first->link->Close();
   EXPECT_EQ(Extra(owner), 0U);
+  Grant(All(remote));
   ExpectDenied(true, remote.size(), key);
   EXPECT_EQ(mover->ends.front().received, 1U);
   EXPECT_EQ(remote, Bytes(100));

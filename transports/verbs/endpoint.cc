@@ -79,7 +79,7 @@ class Endpoint::Link final : public core::Link, private core::DirectAccess {
  private:
   std::optional<core::RemoteKey> Grant(uint64_t exposure, core::Segment range,
                                        uint32_t flags) override {
-    return endpoint == nullptr ? std::nullopt : endpoint->grants_.Add(exposure, range, flags);
+    return endpoint == nullptr ? std::nullopt : endpoint->Expose(exposure, range, flags);
   }
   void Withdraw(uint64_t exposure) override {
     if (endpoint != nullptr) endpoint->Withdraw(exposure);
@@ -220,8 +220,7 @@ bool Endpoint::MakeReady() {
     if (!Check(rdma_init_qp_attr(id_.get(), &attributes, &fields), "find the RDMA path")) {
       return false;
     }
-    attributes.qp_access_flags =
-        reads_.usable() ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : 0;
+    attributes.qp_access_flags = 0;  // Until Expose().
     attributes.max_rd_atomic = reads_.issued;
     attributes.max_dest_rd_atomic = reads_.served;
     attributes.min_rnr_timer = device_.domain().is_soft_roce() ? kSoftRnrTimer : kRnrTimer;
@@ -301,6 +300,16 @@ size_t Endpoint::Write(std::span<const core::OutFrame> frames) {
 
 uint8_t Endpoint::Grant() const {
   return device_.shares().WindowFor(mark_, device_.receives().capacity());
+}
+
+// Keys work on every queue pair of the domain, so one whose peer was never given any takes none.
+std::optional<core::RemoteKey> Endpoint::Expose(uint64_t exposure, core::Segment range,
+                                                uint32_t flags) {
+  if (!exposed_) {
+    ibv_qp_attr attributes{.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE};
+    exposed_ = ibv_modify_qp(qp_.get(), &attributes, IBV_QP_ACCESS_FLAGS) == 0;
+  }
+  return exposed_ ? grants_.Add(exposure, range, flags) : std::nullopt;
 }
 
 void Endpoint::Withdraw(uint64_t exposure) {

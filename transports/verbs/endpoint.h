@@ -105,6 +105,7 @@ class Endpoint final : public core::SlabObject {
 
   size_t Write(std::span<const core::OutFrame> frames);
   uint8_t Grant() const;
+  std::optional<core::RemoteKey> Expose(uint64_t exposure, core::Segment range, uint32_t flags);
   void Withdraw(uint64_t exposure);
   bool Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote);
   void PostMoves(bool may_yield = false);
@@ -124,6 +125,7 @@ class Endpoint final : public core::SlabObject {
   IdHandle id_;
   State state_ = State::kDialling;
   ReadDepths reads_;
+  bool exposed_ = false;   // The queue pair takes the peer's READs and WRITEs.
   bool blocked_ = false;   // The handler is owed OnWritable().
   bool yielded_ = false;   // Moves last let frames go first.
   bool violated_ = false;  // `cause_` is the peer's fault.

@@ -20,10 +20,10 @@ limited() { # KIB ARGUMENT...
 }
 
 # Prints a verified run's result. Any loss, repeat, disorder or damage makes `neap` fail.
-stream() { # SIZE COUNT [ADDRESS]
+stream() { # SIZE COUNT [ADDRESS [MODE]]
   local result
-  result=$(limited 8192 perf "${3:-$SERVER}:$PORT" --size "$1" --count "$2" --verify --json) ||
-    fail "the stream of $2 x $1: $result"
+  result=$(limited 8192 perf "${3:-$SERVER}:$PORT" --mode "${4:-stream}" --size "$1" --count "$2" \
+    --verify --json) || fail "the ${4:-stream} of $2 x $1: $result"
   echo "$result"
   [[ $(field transport <<<"$result") == verbs && $(field delivered <<<"$result") == "$2" ]] ||
     fail "not all of it went over verbs"
@@ -54,6 +54,8 @@ client() {
   tc qdisc add dev eth0 root netem loss 3%
   stream 64 50000
   stream 1MiB 6 '[2001:db8::1]'
+  stream 64KiB 20 "$SERVER" read
+  stream 64KiB 20 "$SERVER" write
   tc -s qdisc show dev eth0 | grep -E 'dropped [1-9]' || fail "no packet was dropped"
 
   echo "With the link taken down and up"

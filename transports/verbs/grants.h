@@ -13,7 +13,7 @@ namespace neap::transports::verbs {
 // The ranges that one link's peer may read or write. Each is a memory region of its own, with
 // exactly its bytes and rights.
 //
-// Every queue pair of the domain can use such a region, and keys are easy to guess. So each has a
+// Other queue pairs of the domain can use such a region, and keys are easy to guess. So each has a
 // random address as well, which only that peer is told.
 class Grants {
  public:

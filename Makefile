@@ -18,7 +18,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint bench peers package embedding editor
+	@$(SETUP) build guest lint bench peers package embedding editor monitoring
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -30,7 +30,7 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 
 # The benchmarks are built too, so that they cannot rot.
 test: ## Run every test, those for RDMA in the guest
-	@$(SETUP) build guest bench package embedding
+	@$(SETUP) build guest bench package embedding monitoring
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
 bench: bench-memory bench-speed bench-failover ## Run all the benchmarks

@@ -1,0 +1,104 @@
+# Each alert is about one node: it keeps the labels `instance` and `name`.
+groups:
+  - name: neap
+    rules:
+      - alert: NeapDown
+        expr: up{job="neap"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus cannot scrape the process
+          action: See whether it runs, and whether its metrics.listen is the target.
+
+      - alert: NeapMemoryNearBudget
+        expr: |
+          sum without (pool, state) (neap_memory_bytes{state!="cached"})
+            / neap_memory_budget_bytes > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 80% of the budget is in use
+          action: Release kept messages sooner, look for a stalled peer, or raise memory.budget.
+
+      - alert: NeapSendsWaitForMemory
+        expr: rate(neap_sends_blocked_total{reason="budget_full"}[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sends keep waiting for the budget
+          action: >-
+            Look for peers that do not acknowledge; lower limits.peer_window or raise
+            memory.budget.
+
+      - alert: NeapRefusingSenders
+        expr: rate(neap_flow_stops_total{reason="memory"}[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Senders are refused for lack of memory, and send twice
+          action: Release messages sooner, or raise the port's queue limit or memory.budget.
+
+      - alert: NeapShrinkingTooEagerly
+        expr: rate(neap_memory_regrown_bytes_total[5m]) > 1024 * 1024
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: A pool keeps taking back what it has just released
+          action: Raise min_size in the options of that pool's plugin.
+
+      - alert: NeapMessagesNotDelivered
+        expr: |
+          sum without (outcome) (rate(neap_message_outcomes_total{outcome!="delivered"}[5m]))
+            / sum without (outcome) (rate(neap_message_outcomes_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of sent messages fail or have an unknown outcome
+          action: Read the outcomes' causes, and neap_messages_rejected_total at the peers.
+
+      - alert: NeapSlowAcks
+        expr: histogram_quantile(0.99, rate(neap_ack_latency_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of sampled acks take more than 250 ms
+          action: Check the network, and that both ends poll often enough.
+
+      - alert: NeapLinksFlapping
+        expr: |
+          rate(neap_reconnects_total[5m]) * 60
+            > clamp_min(neap_peers / 10, 1)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Links keep breaking
+          action: >-
+            Check cables and switches, and that timeouts.link allows for the longest pause of a
+            peer.
+
+      - alert: NeapFailedOver
+        expr: increase(neap_path_changes_total{reason="failover"}[10m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: A connection has left a path that failed
+          action: Repair the path that the node's log names. Connections move back by themselves.
+
+      - alert: NeapLinksFailing
+        expr: rate(neap_link_failures_total[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Links keep being closed or turned away
+          action: >-
+            By reason: find the peer in the log (protocol), raise memory.budget (memory), or raise
+            the limit on open files (descriptors).
+
+      - alert: NeapPeersRefused
+        expr: rate(neap_handshake_failures_total{reason=~"key|incompatible|memory"}[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Peers keep being refused
+          action: >-
+            By reason: compare security.key_file (key) or cluster and versions (incompatible) with
+            the peer in the log, or raise memory.budget (memory).

@@ -11,7 +11,7 @@ per_core=$pid
 await_metrics per_core
 several=$metrics
 mapfile -t cores < <(sed -n 's/^listening on //p' "$scratch/per_core")
-serve
+serve --set memory.budget=128MiB
 single=$metrics
 
 cp deploy/prometheus/alerts.yml "$scratch"

@@ -87,6 +87,27 @@ TEST_F(Api, AnotherThreadCanWakeAPoll) {
   waker.join();
 }
 
+TEST_F(Api, OtherThreadsMayReleaseWakeAndReadWhileTheOwnerPolls) {
+  server_.keep = true;
+  const std::jthread watcher([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
+      EXPECT_LE(server_.node.stats().messages_received, 100);
+      EXPECT_FALSE(server_.node.metrics().empty());
+      server_.node.Wake();
+    }
+  });
+  std::vector<std::jthread> readers;
+  for (size_t round = 0; round < 20; ++round) {
+    for (const size_t size : {10, 100, 1000, 5000, 100000}) Deliver(Pattern(size, size));
+    readers.emplace_back([kept = std::exchange(server_.kept, {})]() mutable {
+      for (; !kept.empty(); kept.pop_back()) {
+        EXPECT_TRUE(kept.back()->ToString() == Pattern(kept.back()->size(), kept.back()->size()));
+      }
+    });
+  }
+  EXPECT_TRUE(cluster_.RunUntil([&] { return service_.stats().held_bytes == 0; }));
+}
+
 TEST_F(Api, SendingLeavesTheBatchValidAndAMessageIsKeptOnce) {
   Deliver("first");
   ASSERT_TRUE(port_.Send(peer_, kService, AsBytes("second")).ok());

@@ -2,12 +2,13 @@
 
 PREFIX ?= /usr/local
 BAZEL_FLAGS ?=
+SECONDS ?= 60
 
 BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
-.PHONY: bench-failover package abi-baseline compile-commands
+.PHONY: bench-failover fuzz package abi-baseline compile-commands
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -18,7 +19,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint bench peers package embedding editor monitoring
+	@$(SETUP) build guest lint fuzz bench peers package embedding editor monitoring
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -32,6 +33,10 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 test: ## Run every test, those for RDMA in the guest
 	@$(SETUP) build guest bench package embedding monitoring
 	$(BAZEL) test $(BAZEL_FLAGS) //...
+
+fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
+	@$(SETUP) build fuzz
+	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/build/fuzz $(SECONDS) $(FUZZERS)
 
 bench: bench-memory bench-speed bench-failover ## Run all the benchmarks
 

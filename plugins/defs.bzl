@@ -23,8 +23,11 @@ def neap_plugin(name, deps = [], **kwargs):
         additional_linker_inputs = ["//plugins:exports.lds"],
         linkopts = [
             "-Wl,--version-script=$(location //plugins:exports.lds)",
-            "-Wl,-z,defs",
-        ],
+        ] + select({
+            # Clang leaves the sanitisers' runtime to the program.
+            "//tools/build:fuzzing": [],
+            "//conditions:default": ["-Wl,-z,defs"],
+        }),
         linkshared = True,
         deps = deps + ["//plugins:abi"],
         **kwargs

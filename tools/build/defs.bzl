@@ -65,6 +65,36 @@ def neap_test(name, deps = [], copts = [], size = "small", **kwargs):
         **kwargs
     )
 
+def neap_fuzzer(name, runs, max_length, dictionary = None, seeds = [], data = [], linkopts = [], **kwargs):
+    """A libFuzzer program, for --config=fuzz. As a test it makes a short run with a fixed seed.
+
+    Args:
+      name: the cc_test, which //:fuzzers has to list.
+      runs: how many inputs the test tries.
+      max_length: of an input, in bytes.
+      dictionary: a file of words to put into inputs.
+      seeds: files to start from.
+      data: what else it reads.
+      linkopts: added to the linker's.
+      **kwargs: passed to the cc_test.
+    """
+    args = ["-seed=1", "-runs=%d" % runs, "-max_len=%d" % max_length, "-len_control=0", "-timeout=60"]
+    if dictionary:
+        args.append("-dict=$(rootpath %s)" % dictionary)
+    if seeds:
+        args.append("-seed_inputs=" + ",".join(["$(rootpath %s)" % seed for seed in seeds]))
+    native.cc_test(
+        name = name,
+        args = args,
+        copts = _COPTS,
+        data = data + seeds + ([dictionary] if dictionary else []),
+        linkopts = linkopts + ["-fsanitize=fuzzer"],
+        size = "medium",
+        tags = ["manual"],
+        visibility = ["//:__pkg__"],
+        **kwargs
+    )
+
 def neap_proto_library(name, src, **kwargs):
     """C++ for one .proto file, from the system's protoc so that it matches libprotobuf.
 

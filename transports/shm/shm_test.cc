@@ -175,6 +175,17 @@ TEST_F(Shm, BadMemoryIsRefusedBeforeItIsMapped) {
   EXPECT_EQ(CountDescriptors(), descriptors + 2);
 }
 
+TEST_F(Shm, AListenerWithAnotherLayoutIsLeftToTcp) {
+  const TestNode& server = Serve({"transports=[tcp]"});
+  const shm::Binding newer = shm::Bind(core::Address::Parse(server.address).value()).value();
+  ASSERT_EQ(listen(newer.socket.get(), 1), 0);
+  const Client client = Dial(server.address, {kBoth});
+  const Descriptor socket(accept4(newer.socket.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  ASSERT_TRUE(shm::SendSetup(socket, {.version = 2}, Descriptor()).ok());
+  EXPECT_EQ(TransportOf(client), "tcp");
+  EXPECT_TRUE(Logged("version 2 of the shared-memory layout, and this node version 1")) << log_;
+}
+
 TEST_F(Shm, AKilledPeerIsSeenAtOnceAndLeavesNothing) {
   ServerProcess server;
   TestNode& node = cluster_.Add({"timeouts.link=1h", "timeouts.peer=1h"}, Logging());

@@ -26,6 +26,8 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
   const auto listener = listeners_.find({to, path.kind});
   if (listener != listeners_.end() && !broken_.contains(path)) {
     listener->second->Knock(wire);
+  } else if (on_stray) {
+    on_stray(wire);
   } else {
     Shut(wire->pipes[1]);
   }

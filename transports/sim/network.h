@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <random>
@@ -77,10 +78,13 @@ class Network {
   explicit Network(uint64_t seed) : random_(seed) {}
 
   Conditions conditions;
+  uint64_t fixed_random = 0;  // Unless 0, the value of every id, nonce and secret.
+  // Gets the links to hosts where no node listens, for a test that plays the listener by hand.
+  std::function<void(std::shared_ptr<Wire>)> on_stray;
 
   const std::shared_ptr<FakeClock>& clock() const { return clock_; }
   Nanos now() const { return clock_->Now(); }
-  uint64_t Random() { return random_(); }
+  uint64_t Random() { return fixed_random != 0 ? fixed_random : random_(); }
   uint64_t Below(uint64_t limit) { return random_() % limit; }
 
   // A host is named by the port of its addresses, and has one on each rail.

@@ -1,0 +1,87 @@
+// What it takes to have one side of a link's shared memory, without a socket or a node.
+#ifndef NEAP_TRANSPORTS_SHM_DUPLEX_RIG_H_
+#define NEAP_TRANSPORTS_SHM_DUPLEX_RIG_H_
+
+#include <memory>
+#include <string>
+
+#include "plugins/test_pools.h"
+#include "transports/shm/duplex.h"
+
+namespace neap::transports::shm {
+
+class DuplexRig {
+ public:
+  DuplexRig()
+      : memory_(core::Memory::Create({.budget = 8 * core::kMiB, .max_message_size = core::kKiB},
+                                     {.factory = Pools(), .clock = clock_})
+                    .value()),
+        pool_(*memory_) {}
+  ~DuplexRig() {
+    duplex_.reset();
+    NEAP_ASSERT(pool_.footprint().in_use == 0);
+  }
+
+  Setup Dial(Descriptor& memfd) {
+    SharedFile file = SharedFile::Create(kMinRingSize, *Pools(), *clock_, memfd).value();
+    const Setup offer = file.setup();
+    Start(std::move(file), kDialler);
+    return offer;
+  }
+  void Accept(const Descriptor& memfd, const Setup& offer) {
+    Start(SharedFile::Open(memfd, offer).value(), kAcceptor);
+  }
+
+  Duplex& duplex() { return *duplex_; }
+  size_t charged() const { return pool_.footprint().in_use; }
+
+  // As a link does it: asks for `best` if it gets less. `bytes` is a head and a payload.
+  bool Push(Lane best, const std::string& bytes) {
+    const Segment payload{bytes.data() + kHeadSize, bytes.size() - kHeadSize};
+    const Lane lane = best == kSmall ? kSmall : duplex_->Acquire(best);
+    RingWriter& ring = duplex_->writer(lane);
+    const bool fits = ring.Fits(payload.size);
+    if (fits) ring.Push(duplex_->TakeNumber(), bytes.data(), {&payload, 1}, 0, payload.size);
+    duplex_->Release(lane);
+    if (lane < best) duplex_->Ask(best);
+    return fits;
+  }
+  static std::string BytesOf(const Record& record) {
+    std::string bytes(reinterpret_cast<const char*>(record.head), kHeadSize);
+    for (const Segment& piece : record.payload()) {
+      bytes.append(static_cast<const char*>(piece.data), piece.size);
+    }
+    return bytes;
+  }
+  void Shrink(core::Nanos later, core::Urgency urgency) {
+    pool_.Shrink(clock_->now += later, urgency);
+  }
+
+ private:
+  using Segment = core::Segment;
+
+  struct SetClock final : core::Clock {
+    core::Nanos Now() const override { return now; }
+    core::Nanos now = core::kSecond;
+  };
+
+  static const std::shared_ptr<const core::PoolFactory>& Pools() {
+    static const auto pools = plugins::TestPools();
+    return pools;
+  }
+  void Start(SharedFile file, Side side) {
+    const size_t ring_size = file.setup().ring_size;
+    duplex_ = Duplex::Create(*memory_, pool_, std::move(file), side);
+    NEAP_ASSERT(duplex_ != nullptr);
+    duplex_->Start(ring_size);
+  }
+
+  const std::shared_ptr<SetClock> clock_ = std::make_shared<SetClock>();
+  core::Memory::Owner memory_;
+  RingPool pool_;
+  std::unique_ptr<Duplex> duplex_;
+};
+
+}  // namespace neap::transports::shm
+
+#endif  // NEAP_TRANSPORTS_SHM_DUPLEX_RIG_H_

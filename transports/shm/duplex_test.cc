@@ -1,0 +1,170 @@
+// One side of a link's shared memory against the other: a recorded one, and one on another thread.
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "absl/strings/escaping.h"
+#include "transports/shm/duplex_rig.h"
+#include "transports/shm/rendezvous.h"
+
+// ThreadSanitizer goes by addresses, so it sees no race between two mappings of a file. Here all
+// who map a link's file at the same time get the same mapping.
+namespace {
+void* shared_mapping = nullptr;
+int shared_users = 0;
+}  // namespace
+
+extern "C" {
+void* __real_mmap(void* at, size_t size, int rights, int flags, int fd, off_t offset);
+int __real_munmap(void* at, size_t size);
+
+void* __wrap_mmap(void* at, size_t size, int rights, int flags, int fd, off_t offset) {
+  if (fd < 0) return __real_mmap(at, size, rights, flags, fd, offset);
+  if (shared_users++ == 0) shared_mapping = __real_mmap(at, size, rights, flags, fd, offset);
+  return shared_mapping;
+}
+int __wrap_munmap(void* at, size_t size) {
+  return shared_users != 0 && at == shared_mapping && --shared_users != 0 ? 0
+                                                                          : __real_munmap(at, size);
+}
+}
+
+namespace neap::transports::shm {
+namespace {
+
+using Found = RingReader::Found;
+using Texts = std::vector<std::string>;
+
+// A head and a payload. Its middle is zeroes, which a recording leaves out.
+std::string Marked(const std::string& name, size_t size) {
+  std::string bytes = "head of " + name;
+  bytes.resize(kHeadSize, '.');
+  if (size == 0) return bytes;
+  return bytes + "<" + name + std::string(size - 2 * name.size() - 2, '\0') + name + ">";
+}
+
+Arrival PassThroughSocket(const std::string& packet, shm::Setup& setup) {
+  std::array<int, 2> ends{};
+  EXPECT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()), 0);
+  const Descriptor from(ends[0]);
+  const Descriptor to(ends[1]);
+  EXPECT_GT(write(from.get(), packet.data(), packet.size()), 0);
+  Descriptor memfd;
+  return ReceiveSetup(to, setup, memfd);
+}
+
+// Offsets are spelled out, since the constants of layout.h are under test.
+class VersionOne : public ::testing::Test {
+ protected:
+  // Makes the recorded dialler's stores of the next step, and returns what the acceptor then reads.
+  Texts Step() {
+    for (std::string line; std::getline(recording_, line) && !line.empty();) {
+      const std::string bytes = absl::HexStringToBytes(line.substr(line.find(' ') + 1));
+      EXPECT_GT(pwrite(memfd_.get(), bytes.data(), bytes.size(), std::stol(line, nullptr, 16)), 0);
+    }
+    Duplex& duplex = acceptor_.duplex();
+    duplex.Serve();
+    Texts texts;
+    for (Record record; duplex.Pop(record) == Found::kRecord;) {
+      texts.push_back(DuplexRig::BytesOf(record));
+    }
+    duplex.ReleaseAllRead();
+    return texts;
+  }
+  uint64_t WordAt(off_t offset) const {
+    uint64_t word = 0;
+    EXPECT_GT(pread(memfd_.get(), &word, sizeof word, offset), 0);
+    return word;
+  }
+
+  std::ifstream recording_{"transports/shm/testdata/layout_v1.txt"};
+  Descriptor memfd_{memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
+  DuplexRig acceptor_;
+};
+
+TEST_F(VersionOne, ARecordedDiallerIsUnderstood) {
+  std::string line;
+  while (std::getline(recording_, line) && line.starts_with('#')) {
+  }
+  shm::Setup offer;
+  ASSERT_EQ(PassThroughSocket(absl::HexStringToBytes(line), offer), Arrival::kSetup);
+  ASSERT_EQ(ftruncate(memfd_.get(), 393216), 0);
+  ASSERT_EQ(fcntl(memfd_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), 0);
+  acceptor_.Accept(memfd_, offer);
+  std::getline(recording_, line);
+  const off_t status = offer.records[0][2];
+  const off_t released = offer.records[1][1];
+
+  // It wants the medium ring, and sleeps.
+  EXPECT_EQ(Step(), (Texts{Marked("empty", 0), Marked("short", 16), Marked("longer", 1023),
+                           Marked("aligned", 1024), Marked("page", 3000)}));
+  EXPECT_EQ(WordAt(released), 5376);
+  EXPECT_EQ(WordAt(status + 8), 2);
+  EXPECT_FALSE(acceptor_.duplex().TakeBell(kRoom));
+  EXPECT_TRUE(acceptor_.duplex().TakeBell(kData));
+
+  // It changes rings, and wants the large one.
+  EXPECT_EQ(Step(), (Texts{Marked("wrapped", 2000), Marked("medium", 20000), Marked("small", 20),
+                           Marked("instead", 100)}));
+  EXPECT_EQ(WordAt(released + 8), 20288);
+  EXPECT_EQ(WordAt(status + 16), 2);
+  EXPECT_EQ(Step(), Texts{Marked("large", 100000)});
+  EXPECT_EQ(WordAt(released + 16), 100096);
+
+  // The other direction is where that dialler looks for it.
+  ASSERT_TRUE(acceptor_.Push(kSmall, Marked("answer", 0)));
+  ASSERT_TRUE(acceptor_.Push(kSmall, Marked("answer", 16)));
+  EXPECT_EQ(WordAt(38912 + 64), 0x1'80000010);
+}
+
+TEST(SetupPacket, OneOfAnotherVersionMayHaveAnyLength) {
+  for (const size_t size : {12, 40, 4000}) {
+    std::string packet = "neap-shm\x02";
+    packet.resize(size);
+    shm::Setup setup;
+    EXPECT_EQ(PassThroughSocket(packet, setup), Arrival::kSetup) << size;
+    EXPECT_EQ(setup.version, 2);
+  }
+}
+
+TEST(Duplex, TwoThreadsLoseNothingWhileBothTakeRingsAway) {
+  constexpr size_t kCount = 1500;
+  const auto nth = [](size_t n) { return Marked(std::to_string(n), 16 + n * 37 % 3000); };
+  const auto run = [&](DuplexRig& rig, unsigned seed) {
+    std::minstd_rand random(seed);
+    Duplex& duplex = rig.duplex();
+    for (size_t written = 0, read = 0; written < kCount || read < kCount;) {
+      while (written < kCount && random() % 8 != 0 &&
+             rig.Push(static_cast<Lane>(random() % kLaneCount), nth(written))) {
+        ++written;
+      }
+      duplex.TakeBell(kData);
+      duplex.Serve();
+      for (Record record; duplex.Pop(record) == Found::kRecord; ++read) {
+        EXPECT_TRUE(DuplexRig::BytesOf(record) == nth(read)) << read;
+      }
+      duplex.ReleaseAllRead();
+      rig.Shrink(static_cast<int>(random() % 400) * core::kMillisecond, core::Urgency::kRoutine);
+      duplex.Await(kData);
+      if (!duplex.HasRecord()) std::this_thread::yield();
+      duplex.StopAwaiting();
+    }
+  };
+  Descriptor memfd;
+  DuplexRig dialler;
+  DuplexRig acceptor;
+  acceptor.Accept(memfd, dialler.Dial(memfd));
+  ASSERT_EQ(shared_users, 2);
+  std::thread other([&] { run(acceptor, 1); });
+  run(dialler, 2);
+  other.join();
+}
+
+}  // namespace
+}  // namespace neap::transports::shm

@@ -286,7 +286,7 @@ TEST_F(FailoverTest, WithoutAnyPathTheConnectionEndsOnTime) {
   client_->Send();
   ASSERT_TRUE(world_.RunUntil([&] { return client_->down != NEAP_OK; }));
   EXPECT_EQ(client_->down, NEAP_TIMED_OUT);
-  EXPECT_NEAR(now() - start, Config().peer_timeout, Config().link_timeout / 4);
+  EXPECT_LE(std::abs(now() - start - Config().peer_timeout), Config().link_timeout / 4);
   EXPECT_EQ(network_.open_links(kFirst) + network_.open_links(kSpare), 0);
 }
 

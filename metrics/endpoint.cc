@@ -110,6 +110,9 @@ absl::Status Diagnose(const core::Address& address) {
                      bind(fd, address.raw(), address.raw_size()) == 0;
   const int error = bound ? 0 : errno;
   if (fd >= 0) close(fd);
+  if (transports::IsDescriptorShortage(error)) {
+    return transports::SystemError("serve metrics on " + address.ToString(), error);
+  }
   if (error == EADDRINUSE) {
     return core::Fail(NEAP_ADDRESS_IN_USE,
                       what + "the address is in use; stop what holds it, or change metrics.listen");

@@ -1,8 +1,10 @@
 #include "transports/descriptor.h"
 
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <array>
 #include <cerrno>
 
 #include "absl/strings/cord.h"
@@ -42,6 +44,16 @@ absl::Status SystemError(const std::string& what, int error) {
       core::Fail(NEAP_SYSTEM_ERROR, text + "; raise the limit on descriptors (ulimit -n)");
   status.SetPayload(kShortageKey, absl::Cord());
   return status;
+}
+
+absl::Status UnlessShortage(absl::Status absent) {
+  std::array<Descriptor, 4> probes;
+  for (Descriptor& probe : probes) {
+    probe = Descriptor(eventfd(0, EFD_CLOEXEC));
+    if (!probe.valid() && IsDescriptorShortage(errno))
+      return SystemError("look for devices", errno);
+  }
+  return absent;
 }
 
 void CountShortage(const absl::Status& status, core::Stats& stats) {

@@ -16,7 +16,8 @@ namespace neap::transports {
 // Owns a file descriptor.
 class Descriptor {
  public:
-  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_(fd) {}
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(fd_, other.fd_);
@@ -30,7 +31,7 @@ class Descriptor {
   int get() const { return fd_; }
 
  private:
-  int fd_;
+  int fd_ = -1;
 };
 
 // Closes a socket so that the other end notices, even if a child of fork() has a copy.
@@ -54,6 +55,10 @@ class Heirloom {
 bool IsDescriptorShortage(int error);
 // "cannot `what`", with the cause, and for a shortage the fix.
 absl::Status SystemError(const std::string& what, int error);
+
+// For libraries that take a shortage for the absence of a device: `absent`, unless so few
+// descriptors are left that it cannot be believed.
+absl::Status UnlessShortage(absl::Status absent);
 
 // Counts `status` if SystemError() made it of a shortage.
 void CountShortage(const absl::Status& status, core::Stats& stats);

@@ -9,6 +9,7 @@
 
 #include "core/link.h"
 #include "core/list.h"
+#include "core/logger.h"
 #include "transports/event_loop.h"
 #include "transports/shm/duplex.h"
 #include "transports/shm/ring_pool.h"
@@ -21,6 +22,7 @@ class ShmLink;
 struct ShmContext {
   core::Memory& memory;
   EventLoop& loop;
+  core::Logger& logger;
   core::TransportStats& stats;
   const size_t ring_size;
   RingPool pool{memory};

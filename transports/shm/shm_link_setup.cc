@@ -7,6 +7,7 @@ namespace neap::transports::shm {
 namespace {
 
 constexpr const char* kNoMemory = "no memory for a link's rings; raise memory.budget";
+constexpr const char* kNoDescriptors = "out of file descriptors; raise the limit (ulimit -n)";
 
 }  // namespace
 
@@ -43,7 +44,8 @@ void ShmLink::OnSetup() {
       return handler()->OnViolation("it does not start with Neap's shared-memory set-up");
     case Arrival::kNoDescriptors:
       context_.memory.stats().descriptor_shortages.Add();
-      return handler()->OnClosed("out of file descriptors; raise the limit (ulimit -n)");
+      context_.logger.Warn(absl::StrCat("cannot let a peer in: ", kNoDescriptors));
+      return handler()->OnClosed(kNoDescriptors);
     case Arrival::kSetup:
       break;
   }

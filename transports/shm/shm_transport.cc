@@ -20,10 +20,9 @@ constexpr Nanos kPollTime = 50 * core::kMillisecond;
 class ShmTransport final : public core::Transport {
  public:
   ShmTransport(ShmOptions options, core::Memory& memory, EventLoop& loop, core::Logger& logger)
-      : context_{memory, loop, memory.stats().transports[kind()],
+      : context_{memory, loop, logger, memory.stats().transports[kind()],
                  options.ring_size / kRingSizeStep * kRingSizeStep},
-        allowed_users_(std::move(options.allowed_users)),
-        logger_(logger) {
+        allowed_users_(std::move(options.allowed_users)) {
     NEAP_ASSERT(IsRingSize(context_.ring_size));
   }
   ~ShmTransport() override { FreeOrphans(); }
@@ -35,12 +34,12 @@ class ShmTransport final : public core::Transport {
     if (!binding.ok()) return binding.status();
     // A peer has this host's address, and no port.
     const Address from = Concrete(address).WithPort(0);
-    auto listener =
-        Listener::Start(std::move(binding->socket), context_.loop, logger_, context_.memory.stats(),
-                        [this, &acceptor, from](Descriptor socket, const sockaddr*) {
-                          auto link = NewLink(std::move(socket), kAcceptor, from);
-                          if (link.ok()) acceptor.Accept(*std::move(link), from);
-                        });
+    auto listener = Listener::Start(std::move(binding->socket), context_.loop, context_.logger,
+                                    context_.memory.stats(),
+                                    [this, &acceptor, from](Descriptor socket, const sockaddr*) {
+                                      auto link = NewLink(std::move(socket), kAcceptor, from);
+                                      if (link.ok()) acceptor.Accept(*std::move(link), from);
+                                    });
     if (!listener.ok()) return listener.status();
     doors_.push_back({*std::move(listener), std::move(binding->port_claim)});
     return binding->address;
@@ -106,7 +105,7 @@ class ShmTransport final : public core::Transport {
   absl::StatusOr<std::unique_ptr<core::Link>> NewLink(Descriptor socket, Side side,
                                                       const Address& peer) {
     if (absl::Status status = CheckUser(socket, allowed_users_); !status.ok()) {
-      logger_.Warn(
+      context_.logger.Warn(
           absl::StrCat("not sharing memory with ", peer.ToString(), ": ", status.message()));
       return status;
     }
@@ -125,7 +124,6 @@ class ShmTransport final : public core::Transport {
 
   ShmContext context_;
   const std::vector<uid_t> allowed_users_;
-  core::Logger& logger_;
   std::vector<Door> doors_;
   core::Hook<ShmLink> mark_{nullptr};
   Nanos next_sweep_ = 0;

@@ -34,7 +34,8 @@ absl::Status ForEachDevice(Use&& use) {
       NEAP_NO_DEVICE,
       "this machine has no RDMA device (`rdma link` lists them); load the adapter's driver and "
       "install ibverbs-providers, or add tcp to `transports`");
-  for (int index = 0; list && index < count; ++index) {
+  if (!list || count == 0) return UnlessShortage(result);
+  for (int index = 0; index < count; ++index) {
     absl::Status status = use(list.get()[index]);
     if (index == 0 || status.ok()) result = std::move(status);
   }
@@ -99,6 +100,7 @@ class VerbsTransport final : public core::Transport {
     if (!source.ok()) return source.status();
     absl::StatusOr<IdHandle> id = Bind(*source);
     if (core::CodeOf(id.status()) == NEAP_NO_DEVICE) return NoDeviceFor(address);
+    CountShortage(id.status(), environment_.memory.stats());
     if (!id.ok()) return id.status();
     const absl::StatusOr<Device*> device = Use((*id)->verbs->device);
     if (!device.ok()) {
@@ -190,7 +192,7 @@ class VerbsTransport final : public core::Transport {
     if (address.port() != 0 && Bind(address.WithPort(0)).ok()) {
       return ListenFailure(address, EADDRINUSE);
     }
-    return NoDeviceFor(address);
+    return UnlessShortage(NoDeviceFor(address));
   }
 
   static absl::Status ListenFailure(const core::Address& address, int error) {
@@ -332,7 +334,8 @@ absl::StatusOr<std::unique_ptr<core::Transport>> NewVerbsTransport(core::Memory&
   }
   verbs::ChannelHandle channel(rdma_create_event_channel());
   // librdmacm says ENODEV when its kernel module is missing.
-  if (!channel) return verbs::Failure("open rdma_cm", errno == ENODEV ? ENOENT : errno);
+  if (!channel)
+    return UnlessShortage(verbs::Failure("open rdma_cm", errno == ENODEV ? ENOENT : errno));
   auto transport =
       std::make_unique<verbs::VerbsTransport>(memory, loop, logger, options, std::move(channel));
   if (absl::Status status = transport->Watch(); !status.ok()) return status;

@@ -107,7 +107,7 @@ class Cluster {
   static std::string transport() { return Environment("NEAP_TEST_TRANSPORT", "tcp"); }
   static std::string host() { return Environment("NEAP_TEST_HOST", "127.0.0.1"); }
 
-  static Result<Node> Open(const std::vector<std::string>& extra, neap_node_options options = {}) {
+  static Profile Load(const std::vector<std::string>& extra) {
     // The timeouts are long, so that a slow machine is not taken for a dead one.
     std::vector<std::string> settings = {"transports=[" + transport() + "]",
                                          "listen=\"" + host() + ":0\"",
@@ -118,7 +118,10 @@ class Cluster {
                                          "timeouts.peer=120s",
                                          "verbs.ack_timeout=2s"};
     settings.insert(settings.end(), extra.begin(), extra.end());
-    return Node::Open(Profile::Load({}, settings).value(), options);
+    return Profile::Load({}, settings).value();
+  }
+  static Result<Node> Open(const std::vector<std::string>& extra, neap_node_options options = {}) {
+    return Node::Open(Load(extra), options);
   }
 
   TestNode& Add(const std::vector<std::string>& settings = {}, neap_node_options options = {}) {

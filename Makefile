@@ -8,7 +8,7 @@ BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
-.PHONY: bench-failover fuzz package abi-baseline compile-commands
+.PHONY: bench-failover bench-isolation fuzz package abi-baseline compile-commands
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -38,7 +38,7 @@ fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/build/fuzz $(SECONDS) $(FUZZERS)
 
-bench: bench-memory bench-speed bench-failover ## Run all the benchmarks
+bench: bench-memory bench-speed bench-failover bench-isolation ## Run all the benchmarks
 
 bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and options
 	@$(SETUP) build guest bench
@@ -51,6 +51,12 @@ bench-speed: ## Measure speed beside UCX and ZeroMQ; ARGS chooses rows and optio
 bench-failover: ## Measure the gap in delivery when a path goes silent
 	@$(SETUP) build
 	$(BAZEL) run $(BAZEL_FLAGS) //tools/bench:failover_gap
+
+bench-isolation: ## Measure a port's rate while another is flooded
+	@$(SETUP) build guest
+	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench:isolation
+	bazel-bin/tools/bench/isolation shm tcp
+	tools/guest/run "$$(realpath bazel-bin)/tools/bench/isolation verbs"
 
 lint: ## Run clang-format, buildifier, shellcheck and clang-tidy
 	@$(SETUP) build lint bench

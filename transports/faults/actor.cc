@@ -5,6 +5,7 @@
 #include <sys/un.h>
 
 #include <sstream>
+#include <stdexcept>
 
 namespace neap::testing {
 namespace {
@@ -132,7 +133,8 @@ uint64_t Actor::Metric(std::string_view prefix) const {
   for (std::string line; std::getline(lines, line);) {
     if (line.starts_with(prefix)) sum = sum.value_or(0) + std::stod(line.substr(line.rfind(' ')));
   }
-  return static_cast<uint64_t>(sum.value());
+  if (!sum) throw std::runtime_error("there is no metric " + std::string(prefix));
+  return static_cast<uint64_t>(*sum);
 }
 
 void Actor::Send() {

@@ -95,6 +95,7 @@ class Actor {
   void ForgetEnded();
   // The sum of the series that start so.
   uint64_t Metric(std::string_view prefix) const;
+  uint64_t Shortages() const { return Metric(R"(neap_link_failures_total{reason="descriptors")"); }
 
   // Sends what is wanted, as far as there is room.
   void Send();

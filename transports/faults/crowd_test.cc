@@ -141,7 +141,7 @@ TEST_P(SilentSockets, DoNotKeepARealClientOut) {
   // It stands behind all of them in the backlog.
   Child client([&] { Visit(place, 1, /*die=*/false); });
   Await("the client is served", {&server}, [&] { return client.done() && server.downs == 1; });
-  EXPECT_EQ(server.Metric("neap_descriptor_shortages_total"), 0);
+  EXPECT_EQ(server.Shortages(), 0);
   EXPECT_NEAR(OpenDescriptors().size() - descriptors, std::min(kSilent, GetParam() / 4), 1);
   crowd.Kill();
   holdings.ExpectBack();

@@ -29,8 +29,6 @@ class Hog {
   std::vector<File> files_;
 };
 
-uint64_t Shortages(const Actor& actor) { return actor.Metric("neap_descriptor_shortages_total"); }
-
 // A server with one connection, whose client makes a second when it is told to.
 class ServerOutOfDescriptors : public ::testing::Test {
  protected:
@@ -43,10 +41,10 @@ class ServerOutOfDescriptors : public ::testing::Test {
     *go_ = true;
     if (InGuest()) {
       Await("RDMA accepts without a descriptor", {&server_}, [&] { return server_.ups == 2; });
-      EXPECT_EQ(Shortages(server_), 0);
+      EXPECT_EQ(server_.Shortages(), 0);
       return;
     }
-    Await("the shortage is counted", {&server_}, [&] { return Shortages(server_) != 0; });
+    Await("the shortage is counted", {&server_}, [&] { return server_.Shortages() != 0; });
     EXPECT_LT(CountWakes(server_), kMaxWakes);
     EXPECT_EQ(server_.ups, 1);
     EXPECT_NE(server_.last_line.find("ulimit -n"), std::string::npos) << server_.last_line;
@@ -110,7 +108,7 @@ TEST(ClientOutOfDescriptors, HoldsItsMessagesUntilThereAreSome) {
     std::optional<Hog> hog(left);
     Connection& connection = client.Connect(place);
     connection.flow().wanted = 10;
-    Await("the shortage is counted", {&client}, [&] { return Shortages(client) >= 3; });
+    Await("the shortage is counted", {&client}, [&] { return client.Shortages() >= 3; });
     EXPECT_LT(CountWakes(client), kMaxWakes);
     EXPECT_FALSE(connection.up);
     hog.reset();

@@ -5,15 +5,15 @@
 namespace neap::sim {
 namespace {
 
-uint64_t NumberOf(const neap_event& message) {
+std::string Name(uint64_t number) { return "message " + std::to_string(number); }
+
+}  // namespace
+
+uint64_t Model::NumberOf(const neap_event& message) {
   uint64_t number = UINT64_MAX;
   if (message.header_size >= sizeof number) std::memcpy(&number, message.header, sizeof number);
   return number;
 }
-
-std::string Name(uint64_t number) { return "message " + std::to_string(number); }
-
-}  // namespace
 
 std::string Model::Payload(uint64_t number, size_t size) {
   std::string text(size + sizeof number, '\0');
@@ -42,7 +42,7 @@ void Model::OnSend(const Letter& letter, neap_status status) {
     open_.insert(letters_.size());
     letters_.push_back(letter);
   } else if (status == NEAP_FLOW_FULL || status == NEAP_PEER_FULL || status == NEAP_BUDGET_FULL) {
-    ++result_.blocked;
+    ++result_.reached["sends that would block"];
     blocked_.emplace(letter.from, letter.port, letter.remote_port);
   }
 }
@@ -68,6 +68,11 @@ void Model::OnEvent(int life, const neap_event& event) {
       break;
     case NEAP_EVENT_PEER_DOWN:
       down_.insert(end);
+      if (event.cause == NEAP_PEER_RESTARTED) ++result_.reached["restarts noticed"];
+      if (std::strstr(static_cast<const char*>(event.header), "given this connection up") !=
+          nullptr) {
+        ++result_.reached["connections that one side had forgotten"];
+      }
       OnClose(end);
       for (const uint64_t number : open_) {
         const Letter& letter = letters_[number];
@@ -107,6 +112,7 @@ void Model::OnMessage(End end, const neap_event& event) {
   if (number >= letters_.size()) return;
   Letter& letter = letters_[number];
   if (!up_.contains(end)) Violate(Name(number) + " came before its peer was up");
+  if (letter.bare) Violate(Name(number) + " arrived although it was not attached");
   if (letter.received) Violate(Name(number) + " arrived twice");
   if (letter.outcome == NEAP_FAILED) Violate(Name(number) + " arrived although it had failed");
   if (partners_.emplace(letter.from, end).first->second != end) {
@@ -136,10 +142,9 @@ void Model::OnOutcome(End end, const neap_event& event) {
     Violate(Name(event.tag) + " was lost without any fault, cause " + std::to_string(event.cause));
   }
   letter.outcome = event.outcome;
-  ++(delivered                      ? result_.delivered
-     : event.outcome == NEAP_FAILED ? result_.failed
-                                    : result_.unknown);
-  if (!delivered || letter.received) open_.erase(event.tag);
+  ++result_.reached[delivered ? "delivered" : event.outcome == NEAP_FAILED ? "failed" : "unknown"];
+  if (event.cause == NEAP_BAD_COOKIE) ++result_.reached["bad cookies"];
+  if (!delivered || letter.received || letter.bare) open_.erase(event.tag);
 }
 
 void Model::OnClose(End end) {

@@ -31,6 +31,7 @@ struct Letter {
   uint32_t header_size = 0;
   uint32_t size = 0;
   bool reported = false;  // Success is reported too.
+  bool bare = false;      // A transfer without a datagram: nothing arrives.
   bool received = false;
   bool excused = false;  // It may have been dropped with a port's queue, or with its node.
   uint16_t outcome = 0;
@@ -42,6 +43,7 @@ class Model {
 
   // A letter's number is its tag, and the start of its header.
   uint64_t next_number() const { return letters_.size(); }
+  static uint64_t NumberOf(const neap_event& message);
   static std::string Header(uint64_t number, size_t size);
   static std::string Payload(uint64_t number, size_t size);
 

@@ -3,6 +3,7 @@
 #define NEAP_TRANSPORTS_SIM_TRIAL_H_
 
 #include <cstdint>
+#include <map>
 #include <string>
 
 namespace neap::sim {
@@ -11,14 +12,7 @@ struct TrialResult {
   std::string violation;  // The first broken promise; empty if there was none.
   uint64_t trace = 0;     // A hash of every event: equal for equal seeds.
 
-  // What the run has exercised.
-  uint64_t delivered = 0;
-  uint64_t failed = 0;
-  uint64_t unknown = 0;
-  uint64_t blocked = 0;
-  uint64_t reconnects = 0;
-  uint64_t refusals = 0;
-  uint64_t pauses = 0;
+  std::map<std::string, uint64_t> reached;  // How often the run came to each kind of thing.
 };
 
 // The seed picks the nodes, their settings, the workload and the faults.

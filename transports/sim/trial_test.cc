@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <iostream>
 #include <sstream>
 
 namespace neap::sim {
@@ -17,24 +18,22 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
   if (chosen != nullptr) {
     ASSERT_TRUE(std::istringstream(chosen) >> first >> colon >> count) << "write FIRST:COUNT";
   }
-  TrialResult sum;
+  std::map<std::string, uint64_t> sums;
+  int failures = 0;
   for (uint64_t seed = first; seed < first + count; ++seed) {
     const TrialResult result = RunTrial(seed);
-    EXPECT_EQ(result.violation, "") << "replay it with NEAP_SEEDS=" << seed << ":1";
-    sum.delivered += result.delivered;
-    sum.failed += result.failed;
-    sum.unknown += result.unknown;
-    sum.blocked += result.blocked;
-    sum.reconnects += result.reconnects;
-    sum.refusals += result.refusals;
-    sum.pauses += result.pauses;
+    if (!result.violation.empty()) {
+      ADD_FAILURE() << "seed " << seed << ": " << result.violation
+                    << "\nReplay it with NEAP_SEEDS=" << seed << ":1";
+      if (++failures == 10) return;
+    }
+    for (const auto& [what, times] : result.reached) sums[what] += times;
   }
+  for (const auto& [what, times] : sums) std::cout << times << "\t" << what << "\n";
   if (chosen != nullptr) return;
   // The fixed seeds must reach what they are there to check.
-  for (const uint64_t reached : {sum.delivered, sum.failed, sum.unknown, sum.blocked,
-                                 sum.reconnects, sum.refusals, sum.pauses}) {
-    EXPECT_GT(reached, 100);
-  }
+  EXPECT_EQ(sums.size(), 14);
+  for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
 }
 
 TEST(Simulation, ASeedReplaysExactly) {

@@ -16,6 +16,7 @@ namespace {
 
 using neap::api::Metrics;
 using neap::api::Node;
+using neap::api::ProgressThread;
 using neap::core::Engine;
 
 Node* Unwrap(neap_node* node) { return reinterpret_cast<Node*>(node); }
@@ -64,9 +65,53 @@ neap_status Change(neap_node* handle, char** why, Call&& call) {
   if (const neap_status fault = Check(handle)) return Explain(fault, why);
   Node& node = *Unwrap(handle);
   return Guard(why, [&] {
+    const ProgressThread::Lock lock = node.TakeLock();
     auto result = call(node.engine());
     node.NoteChange();
     return result;
+  });
+}
+
+// For calls after which a send that waits for room may have to fail instead.
+template <typename Call>
+neap_status Shut(neap_node* handle, Call&& call) {
+  return Change(handle, nullptr, [&](Engine& engine) {
+    if (ProgressThread* thread = Unwrap(handle)->thread()) thread->WakeSenders();
+    return call(engine);
+  });
+}
+
+// For calls that need a progress thread, and may sleep.
+template <typename Call>
+neap_status Sleep(neap_node* handle, Call&& call) {
+  if (const neap_status fault = Check(handle)) return fault;
+  ProgressThread* thread = Unwrap(handle)->thread();
+  if (thread == nullptr) return NEAP_WRONG_MODE;
+  return Guard(nullptr, [&] {
+    ProgressThread::Lock lock = thread->TakeLock();
+    return call(*thread, lock);
+  });
+}
+
+// For calls that a progress thread has taken over.
+neap_status CheckPolled(const neap_node* node) {
+  if (const neap_status fault = Check(node)) return fault;
+  return Unwrap(node)->thread() == nullptr ? NEAP_OK : NEAP_WRONG_MODE;
+}
+
+[[gnu::noinline]] neap_status SendWaiting(neap_node* handle, uint16_t port, neap_peer peer,
+                                          uint16_t remote_port, neap::core::Segments payload,
+                                          neap_send_options options) {
+  options.flags &= ~NEAP_SEND_WAIT;
+  const int64_t deadline = options.deadline_ns != 0 ? options.deadline_ns : neap::core::kNever;
+  return Sleep(handle, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
+    for (Node& node = *Unwrap(handle);;) {
+      const neap_status status = node.engine().Send(port, peer, remote_port, payload, options);
+      node.NoteChange();
+      if (neap_status_class(status) != NEAP_CLASS_WAIT || !thread.AwaitRoom(lock, deadline)) {
+        return status;
+      }
+    }
   });
 }
 
@@ -158,16 +203,20 @@ neap_status neap_node_listen(neap_node* node, char** why) {
 }
 
 const char* neap_node_address(const neap_node* node, size_t index) {
-  if (Check(node) != NEAP_OK || index >= Unwrap(node)->addresses().size()) return nullptr;
-  return Unwrap(node)->addresses()[index].c_str();
+  if (Check(node) != NEAP_OK) return nullptr;
+  const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
+  const std::vector<std::string>& addresses = Unwrap(node)->addresses();
+  return index < addresses.size() ? addresses[index].c_str() : nullptr;
 }
 
 const char* neap_node_metrics_address(const neap_node* node) {
-  return Check(node) == NEAP_OK ? Unwrap(node)->metrics_address() : nullptr;
+  if (Check(node) != NEAP_OK) return nullptr;
+  const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
+  return Unwrap(node)->metrics_address();
 }
 
 void neap_node_close(neap_node* node, int64_t timeout_ns) {
-  Change(node, nullptr, [&](Engine& engine) {
+  Shut(node, [&](Engine& engine) {
     engine.Close(timeout_ns);
     return NEAP_OK;
   });
@@ -237,7 +286,10 @@ neap_status neap_port_bind(neap_node* node, uint16_t* port, const neap_port_opti
 }
 
 neap_status neap_port_unbind(neap_node* node, uint16_t port) {
-  return Change(node, nullptr, [&](Engine& engine) { return engine.Unbind(port); });
+  return Shut(node, [&](Engine& engine) {
+    if (ProgressThread* thread = Unwrap(node)->thread()) thread->OnUnbind(port);
+    return engine.Unbind(port);
+  });
 }
 
 neap_status neap_port_pause(neap_node* node, uint16_t port, int paused) {
@@ -250,8 +302,10 @@ neap_status neap_port_drain(neap_node* node, uint16_t port, int draining) {
 
 neap_status neap_port_get_stats(neap_node* node, uint16_t port, neap_port_stats* stats) {
   if (const neap_status fault = Check(node)) return fault;
-  return WriteSized(
-      stats, [&](neap_port_stats& to) { return Unwrap(node)->engine().GetPortStats(port, to); });
+  return WriteSized(stats, [&](neap_port_stats& to) {
+    const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
+    return Unwrap(node)->engine().GetPortStats(port, to);
+  });
 }
 
 neap_status neap_resolve(const char* name, char** address, char** why) {
@@ -274,7 +328,7 @@ neap_status neap_connect(neap_node* node, const char* address, neap_peer* peer, 
 }
 
 neap_status neap_peer_close(neap_node* node, neap_peer peer, int64_t timeout_ns) {
-  return Change(node, nullptr, [&](Engine& engine) { return engine.Disconnect(peer, timeout_ns); });
+  return Shut(node, [&](Engine& engine) { return engine.Disconnect(peer, timeout_ns); });
 }
 
 neap_status neap_peer_reset_link(neap_node* node, neap_peer peer) {
@@ -283,8 +337,10 @@ neap_status neap_peer_reset_link(neap_node* node, neap_peer peer) {
 
 neap_status neap_peer_get_info(const neap_node* node, neap_peer peer, neap_peer_info* info) {
   if (const neap_status fault = Check(node)) return fault;
-  return WriteSized(
-      info, [&](neap_peer_info& to) { return Unwrap(node)->engine().GetPeerInfo(peer, to); });
+  return WriteSized(info, [&](neap_peer_info& to) {
+    const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
+    return Unwrap(node)->engine().GetPeerInfo(peer, to);
+  });
 }
 
 neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, uint16_t remote_port,
@@ -298,6 +354,9 @@ neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, uint16_t r
     known.size = sizeof known;
     return neap_send(node, port, peer, remote_port, payload, segment_count, &known);
   }
+  if ((options->flags & NEAP_SEND_WAIT) != 0) [[unlikely]] {
+    return SendWaiting(node, port, peer, remote_port, {payload, segment_count}, *options);
+  }
   return Change(node, nullptr, [&](Engine& engine) {
     return engine.Send(port, peer, remote_port, {payload, segment_count}, *options);
   });
@@ -310,6 +369,7 @@ neap_status neap_cancel(neap_node* node, uint16_t port, neap_peer peer, uint64_t
 void neap_flush(neap_node* node) {
   if (Check(node) != NEAP_OK) return;
   Guard(nullptr, [&] {
+    const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
     Unwrap(node)->Flush();
     return NEAP_OK;
   });
@@ -356,7 +416,7 @@ neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const nea
 neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
   if (batch == nullptr) return NEAP_INVALID_ARGUMENT;
   *batch = {.event_size = sizeof(neap_event)};
-  if (const neap_status fault = Check(node)) return fault;
+  if (const neap_status fault = CheckPolled(node)) return fault;
   if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
   return Guard(nullptr, [&] {
     const std::span<const neap_event> events = Unwrap(node)->Poll(timeout_ns);
@@ -368,7 +428,7 @@ neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
 
 int neap_node_fd(neap_node* node) {
   int fd = -1;
-  if (Check(node) != NEAP_OK) return fd;
+  if (CheckPolled(node) != NEAP_OK) return fd;
   Guard(nullptr, [&] {
     fd = Unwrap(node)->Fd();
     return NEAP_OK;
@@ -381,11 +441,24 @@ void neap_node_wake(neap_node* node) {
 }
 
 neap_status neap_message_keep(neap_node* node, const neap_event* message, const neap_event** kept) {
-  if (const neap_status fault = Check(node)) return fault;
+  if (const neap_status fault = CheckPolled(node)) return fault;
   if (kept == nullptr) return NEAP_INVALID_ARGUMENT;
   return Guard(nullptr, [&] { return Unwrap(node)->engine().Keep(message, *kept); });
 }
 
 void neap_message_release(const neap_event* kept) {
-  if (kept != nullptr) neap::core::Memory::Release(static_cast<neap::core::Body*>(kept->internal));
+  if (kept != nullptr) ProgressThread::Release(kept);
+}
+
+neap_status neap_node_start_thread(neap_node* node, uint16_t peer_port) {
+  if (const neap_status fault = Check(node)) return fault;
+  return Guard(nullptr, [&] { return Unwrap(node)->StartThread(peer_port); });
+}
+
+neap_status neap_receive(neap_node* node, uint16_t port, int64_t timeout_ns,
+                         const neap_event** event) {
+  if (event == nullptr) return NEAP_INVALID_ARGUMENT;
+  return Sleep(node, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
+    return thread.Receive(lock, port, timeout_ns, *event);
+  });
 }

@@ -1,6 +1,7 @@
 /* Neap: reliable datagrams over RDMA, shared memory and TCP, within a hard memory budget.
  *
  * Threads: a node belongs to one thread at a time, its "owner". Each function says who may call.
+ *   After neap_node_start_thread(), any thread may make the owner's calls.
  * Fork: a node belongs to the process that opened it. In a child, calls on it and its messages
  *   answer NEAP_FORKED, NULL or -1, or do nothing; but see neap_node_destroy(). Profiles stay good.
  * Growth: a struct that starts with `size` may gain fields at its end. Zero it, and set `size` to
@@ -41,6 +42,7 @@ enum {
   NEAP_DEADLINE = 24,
   NEAP_CANCELLED = 25,
   NEAP_SYSTEM_ERROR = 26,
+  NEAP_NO_EVENT = 27,
 
   /* Reconnect: the connection is over; neap_connect() makes a new one. */
   NEAP_UNREACHABLE = 40,
@@ -66,7 +68,8 @@ enum {
   NEAP_INTERNAL = 73,
   NEAP_BAD_COOKIE = 74,
   NEAP_NOT_ALLOWED = 75,
-  NEAP_FORKED = 76
+  NEAP_FORKED = 76,
+  NEAP_WRONG_MODE = 77
 };
 
 typedef int32_t neap_error_class;
@@ -301,7 +304,10 @@ enum {
   NEAP_SEND_REPORT = 1,
   /* Do not copy the payload: its bytes must stay as they are until the outcome, which is then
    * always reported. The header and the list of segments are still copied. */
-  NEAP_SEND_BORROW = 2
+  NEAP_SEND_BORROW = 2,
+  /* With a progress thread: sleep while the send would block, until the deadline if there is one.
+   */
+  NEAP_SEND_WAIT = 4
 };
 
 typedef struct neap_send_options {
@@ -475,8 +481,26 @@ NEAP_API void neap_node_wake(neap_node* node);
 NEAP_API neap_status neap_message_keep(neap_node* node, const neap_event* message,
                                        const neap_event** kept);
 
-/* Any thread, also after the node is destroyed. */
+/* For a kept message, or any event from neap_receive(). Any thread, also after the node is
+ * destroyed. */
 NEAP_API void neap_message_release(const neap_event* kept);
+
+/* ---- A progress thread ----------------------------------------------------------------------- */
+
+/* Hands the polling to a thread of Neap's own, which takes no signals and ends with the node. From
+ * then on any thread may make the owner's calls, which share one lock; callbacks run under it, on
+ * any of those threads. neap_poll(), neap_node_fd() and neap_message_keep() no longer work.
+ * Events about peers go to `peer_port`, or nowhere if that is 0. Owner. */
+NEAP_API neap_status neap_node_start_thread(neap_node* node, uint16_t peer_port);
+
+/* Takes the port's next event: a message, an outcome or WRITABLE. Release it with
+ * neap_message_release(). Until then a message counts against the port, and while they are unread
+ * the others count against sending; unbinding the port drops them all.
+ * NEAP_NO_EVENT after `timeout_ns` (0: do not wait; negative: no limit). NEAP_CLOSED once the node
+ * has closed and the port has nothing left. Port 0 has no events, and so waits for just that.
+ * Any thread; every call must have returned before the node is destroyed. */
+NEAP_API neap_status neap_receive(neap_node* node, uint16_t port, int64_t timeout_ns,
+                                  const neap_event** event);
 
 /* NOLINTEND(modernize-*) */
 

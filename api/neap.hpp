@@ -1,5 +1,6 @@
 // Neap for C++20: a header-only layer over neap.h, which states the full contract of each call.
-// Unless a comment says otherwise, only the thread that owns the node may call.
+// Unless a comment says otherwise, only the thread that owns the node may call, or any
+// once it has a progress thread.
 #ifndef NEAP_HPP_
 #define NEAP_HPP_
 
@@ -225,7 +226,8 @@ class Event {
   const neap_event* event_;
 };
 
-// A kept message, valid until this is destroyed: on any thread, also after its node.
+// A kept message or a received event, valid until this is destroyed: on any thread, also after its
+// node.
 class Message {
  public:
   Message() = default;
@@ -286,6 +288,7 @@ struct SendOptions {
   uint64_t tag = 0;
   bool report = false;  // Report success too.
   bool borrow = false;  // Do not copy: the payload must stay as it is until the outcome.
+  bool wait = false;    // With a progress thread: sleep until there is room, or the deadline.
   std::chrono::steady_clock::time_point deadline;  // The default is none.
 };
 
@@ -354,7 +357,8 @@ class Port {
               const SendOptions& options = {}) const {
     neap_send_options raw{};
     raw.size = sizeof raw;
-    raw.flags = (options.report ? NEAP_SEND_REPORT : 0) | (options.borrow ? NEAP_SEND_BORROW : 0);
+    raw.flags = (options.report ? NEAP_SEND_REPORT : 0) | (options.borrow ? NEAP_SEND_BORROW : 0) |
+                (options.wait ? NEAP_SEND_WAIT : 0);
     raw.tag = options.tag;
     raw.deadline_ns = Duration(options.deadline.time_since_epoch()).count();
     raw.header = options.header.data();
@@ -390,6 +394,15 @@ class Port {
 
   Status Cancel(Peer peer, uint64_t tag) const {
     return Status(neap_cancel(node_, number_, static_cast<neap_peer>(peer), tag));
+  }
+
+  // With a progress thread.
+  Result<Message> Receive(Duration timeout) const {
+    const neap_event* event = nullptr;
+    if (neap_status code = neap_receive(node_, number_, timeout.count(), &event)) {
+      return Error::Adopt(code, nullptr);
+    }
+    return Message(event);
   }
 
   Status Pause(bool paused = true) const {
@@ -505,6 +518,11 @@ class Node {
   int fd() { return neap_node_fd(get()); }
   void Wake() { neap_node_wake(get()); }  // Any thread.
 
+  // From then on any thread may call, and ports are read with Receive() instead of Poll().
+  Status StartThread(uint16_t peer_port = 0) {
+    return Status(neap_node_start_thread(get(), peer_port));
+  }
+
   Result<Message> Keep(const Event& message) {
     const neap_event* kept = nullptr;
     if (neap_status code = neap_message_keep(get(), message.get(), &kept)) {
@@ -548,12 +566,16 @@ class Node {
   // Starts to close; keep polling until kClosed.
   void StartClose(Duration timeout) { neap_node_close(get(), timeout.count()); }
 
-  // Closes, and blocks until that is done. `on_event` sees all that remains.
+  // Closes, and blocks until that is done. `on_event` sees all that remains, unless a progress
+  // thread leaves that on the ports.
   template <typename OnEvent>
   void Close(Duration timeout, OnEvent&& on_event) {
     StartClose(timeout);
     for (;;) {
       const Batch batch = Poll(kForever);
+      if (batch.status().code() == NEAP_WRONG_MODE) {
+        static_cast<void>(Port(get(), NEAP_PING_PORT).Receive(kForever));
+      }
       if (!batch.status().ok()) return;
       for (Event& event : batch) {
         if (event.type() == EventType::kClosed) return;

@@ -85,6 +85,7 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
 }
 
 Node::~Node() {
+  thread_.reset();
   if (memory_) memory_->set_waker(nullptr);  // Kept messages may outlive the loop.
 }
 
@@ -139,6 +140,16 @@ absl::Status Node::Listen() {
   }
   for (const core::Address& address : *bound) addresses_.push_back(address.ToString());
   return absl::OkStatus();
+}
+
+neap_status Node::StartThread(uint16_t peer_port) {
+  if (thread_) return NEAP_WRONG_MODE;
+  if (engine_->closed()) return NEAP_CLOSED;
+  if (peer_port != NEAP_PING_PORT && !engine_->IsBound(peer_port)) return NEAP_NOT_BOUND;
+  auto thread = std::make_unique<ProgressThread>(*this, peer_port);
+  if (!thread->Start()) return NEAP_SYSTEM_ERROR;
+  thread_ = std::move(thread);
+  return NEAP_OK;
 }
 
 std::span<const neap_event> Node::Poll(Nanos timeout) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "api/metrics.h"
+#include "api/progress_thread.h"
 #include "core/engine.h"
 #include "deploy/profile.h"
 #include "transports/event_loop.h"
@@ -30,6 +31,17 @@ class Node {
   core::Engine& engine() { return *engine_; }
   const core::Engine& engine() const { return *engine_; }
   const core::Stats& stats() const { return memory_->stats(); }
+
+  core::Memory& memory() { return *memory_; }
+
+  neap_status StartThread(uint16_t peer_port);
+  ProgressThread* thread() const { return thread_.get(); }
+  // Holds nothing unless there is a progress thread.
+  ProgressThread::Lock TakeLock() const {
+    if (thread_) [[unlikely]]
+      return thread_->TakeLock();
+    return {};
+  }
 
   absl::Status Listen();
   const std::vector<std::string>& addresses() const { return addresses_; }
@@ -69,6 +81,7 @@ class Node {
   FdState fd_state_ = FdState::kUnused;
   std::atomic<bool> woken_ = false;
   std::vector<std::string> addresses_;
+  std::unique_ptr<ProgressThread> thread_;
 };
 
 }  // namespace neap::api

@@ -27,7 +27,12 @@ const char* neap_status_text(neap_status status) {
     case NEAP_CANCELLED:
       return "the send was cancelled";
     case NEAP_SYSTEM_ERROR:
-      return "a system call failed";
+      return "a system call failed; check the limits on descriptors and threads (ulimit -a)";
+    case NEAP_NO_EVENT:
+      return "nothing came within the timeout";
+    case NEAP_WRONG_MODE:
+      return "a node is either polled, or has a progress thread to receive from; see "
+             "neap_node_start_thread()";
     case NEAP_UNREACHABLE:
       return "the peer is unreachable: the connection ended first; connect again";
     case NEAP_PEER_CLOSED:

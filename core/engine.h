@@ -37,6 +37,7 @@ class Engine final : private Acceptor {
   bool closed() const { return closed_; }
 
   absl::Status Bind(uint16_t& port, const neap_port_options& options);
+  bool IsBound(uint16_t port) { return FindBound(port) != nullptr; }
   neap_status Unbind(uint16_t port);
   neap_status Pause(uint16_t port, bool paused);
   neap_status Drain(uint16_t port, bool draining);
@@ -51,6 +52,9 @@ class Engine final : private Acceptor {
                    const neap_send_options& options);
   neap_status Cancel(uint16_t port, neap_peer peer, uint64_t tag);
   neap_status Keep(const neap_event* message, const neap_event*& kept);
+  // Gives each message memory of its own before it is acknowledged, so that no Keep() can fail.
+  void CopyEveryMessage() { context_.ports.CopyEveryMessage(); }
+  bool has_budget_waiters() const { return !context_.budget_waiters.empty(); }
 
   neap_status AllocateBuffer(size_t size, void*& data);
   neap_status RegisterBuffer(Segment buffer);

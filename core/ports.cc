@@ -99,6 +99,7 @@ absl::Status Ports::Add(uint16_t number, size_t max_message_size, size_t reserve
                                 number, reserve / kKiB, memory.budget().reservable() / kKiB));
   }
   port->number = number;
+  port->copies = copies_ || number == NEAP_PING_PORT;  // Pings are answered, never reported.
   port->max_message_size = max_message_size;
   port->account->limit = limit;
   ports_[number] = std::move(port);
@@ -135,6 +136,11 @@ void Ports::SetPaused(Port& port, bool paused) {
 
 void Ports::UnpauseAll() {
   for (auto& [number, port] : ports_) SetPaused(*port, false);
+}
+
+void Ports::CopyEveryMessage() {
+  copies_ = true;
+  for (auto& [number, port] : ports_) port->copies = true;
 }
 
 neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {

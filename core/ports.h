@@ -23,7 +23,7 @@ struct Context;
 
 struct Port : SlabObject {
   // Whether its messages can be reported where they lie, without overtaking any.
-  bool direct() const { return !paused && queue.empty() && number != NEAP_PING_PORT; }
+  bool direct() const { return !paused && queue.empty() && !copies; }
   bool MustAlign(size_t payload_size) const { return aligned && payload_size >= kPageSize; }
   bool Admits(const Key* key) const {
     return keys.front() == nullptr || (key != nullptr && std::ranges::count(keys, key) != 0);
@@ -33,6 +33,7 @@ struct Port : SlabObject {
   uint16_t number = 0;
   Lane lane = Lane::kBulk;  // Of what it sends.
   bool aligned = false;
+  bool copies = false;
   bool paused = false;
   bool draining = false;
   bool congested = false;
@@ -76,6 +77,7 @@ class Ports {
   void UnbindAll();
   void SetPaused(Port& port, bool paused);
   void UnpauseAll();
+  void CopyEveryMessage();
 
   // `event` is a message of the current batch.
   neap_status Keep(neap_event& event, const neap_event*& kept);
@@ -118,6 +120,7 @@ class Ports {
   std::vector<std::unique_ptr<Port>> unbound_;  // The batch may still point at these.
   Port* last_ = nullptr;
   uint16_t next_free_ = 0;
+  bool copies_ = false;
 
   List<Port> charged_;  // With a batch_cost.
   List<Port> ready_;    // With a queue, and not paused.

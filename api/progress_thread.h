@@ -1,0 +1,69 @@
+// Polls a node from a thread of its own, and sorts the events into a queue for each port, where
+// other threads wait for them. neap.h gives each call's contract.
+//
+// Ownership: its node owns it, and destroys it first.
+// Threading: every use of the node, and of all here but Start(), holds the lock from TakeLock().
+#ifndef NEAP_API_PROGRESS_THREAD_H_
+#define NEAP_API_PROGRESS_THREAD_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "core/base.h"
+
+namespace neap::api {
+
+class Node;
+
+class ProgressThread {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  ProgressThread(Node& node, uint16_t peer_port) : node_(node), peer_port_(peer_port) {}
+  ~ProgressThread();
+
+  [[nodiscard]] bool Start();  // False if the process is out of descriptors or threads.
+  Lock TakeLock() { return Lock(mutex_); }
+
+  neap_status Receive(Lock& lock, uint16_t port, core::Nanos timeout, const neap_event*& event);
+  // Sleeps until a send that would have blocked is worth another try. False at the deadline.
+  bool AwaitRoom(Lock& lock, core::Nanos deadline);
+  void OnUnbind(uint16_t port);
+  // Sends that wait get another try, which may now fail for good.
+  void WakeSenders() { room_.notify_all(); }
+
+  // For any event that Receive() has given, or a kept message. Any thread, without the lock.
+  static void Release(const neap_event* event);
+
+ private:
+  struct Inbox {
+    std::deque<const neap_event*> events;
+    std::set<std::pair<neap_peer, uint16_t>> writable;  // Those that are among the events.
+    std::condition_variable filled;
+  };
+
+  void Run(int fd);
+  void Sort(const neap_event& event);
+  const neap_event* Pop(Inbox& inbox);
+  void Stop(neap_status cause);
+
+  Node& node_;
+  const uint16_t peer_port_;
+  std::mutex mutex_;
+  std::condition_variable room_;
+  // Shared with its receivers, who may still sleep on it when its port is unbound.
+  std::map<uint16_t, std::shared_ptr<Inbox>> inboxes_;
+  neap_status stopped_ = NEAP_OK;
+  std::thread thread_;
+};
+
+}  // namespace neap::api
+
+#endif  // NEAP_API_PROGRESS_THREAD_H_

@@ -215,6 +215,18 @@ const char* neap_node_metrics_address(const neap_node* node) {
   return Unwrap(node)->metrics_address();
 }
 
+neap_status neap_node_reload(neap_node* node, const neap_profile* profile, char** why) {
+  if (profile == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  return Change(node, why, [&](Engine&) { return Unwrap(node)->Reload(profile->settings); });
+}
+
+neap_status neap_node_trim(neap_node* node) {
+  return Change(node, nullptr, [&](Engine& engine) {
+    engine.Trim();
+    return NEAP_OK;
+  });
+}
+
 void neap_node_close(neap_node* node, int64_t timeout_ns) {
   Shut(node, [&](Engine& engine) {
     engine.Close(timeout_ns);

@@ -69,7 +69,8 @@ enum {
   NEAP_BAD_COOKIE = 74,
   NEAP_NOT_ALLOWED = 75,
   NEAP_FORKED = 76,
-  NEAP_WRONG_MODE = 77
+  NEAP_WRONG_MODE = 77,
+  NEAP_NEEDS_RESTART = 78
 };
 
 typedef int32_t neap_error_class;
@@ -170,6 +171,13 @@ NEAP_API const char* neap_node_address(const neap_node* node, size_t index);
 
 /* The address that serves /metrics, with its real port, or NULL. The node owns the text. Owner. */
 NEAP_API const char* neap_node_metrics_address(const neap_node* node);
+
+/* Takes up another profile's budget, limits, timeouts, keys and shrink policy, with no loss. If any
+ * other key differs, or the reserves would not fit, it fails and changes nothing. Owner. */
+NEAP_API neap_status neap_node_reload(neap_node* node, const neap_profile* profile, char** why);
+
+/* Gives the system back, at once, all memory that is not in use. Owner. */
+NEAP_API neap_status neap_node_trim(neap_node* node);
 
 /* Starts an orderly end: the node admits nothing more, flushes for up to `timeout_ns`, and says
  * goodbye to its peers. Keep polling: every outcome and PEER_DOWN comes, and then CLOSED. Owner. */

@@ -488,6 +488,16 @@ class Node {
     return addresses;
   }
 
+  // Empty on success.
+  [[nodiscard]] std::optional<Error> Reload(const Profile& profile) {
+    char* why = nullptr;
+    if (neap_status code = neap_node_reload(get(), profile.get(), &why)) {
+      return Error::Adopt(code, why);
+    }
+    return {};
+  }
+  Status Trim() { return Status(neap_node_trim(get())); }
+
   Result<Peer> Connect(const std::string& address) {
     neap_peer peer = 0;
     char* why = nullptr;

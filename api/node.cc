@@ -130,6 +130,11 @@ absl::Status Node::ServeMetrics() {
   return Join(*metrics_);
 }
 
+absl::Status Node::Reload(const deploy::Settings& settings) {
+  absl::Status status = deploy::CheckReload(settings_, settings);
+  return status.ok() ? engine_->Reload(FitToProcess(settings.core), settings.pools) : status;
+}
+
 absl::Status Node::Listen() {
   if (!addresses_.empty()) return core::Fail(NEAP_INVALID_ARGUMENT, "the node listens already");
   const absl::StatusOr<std::vector<core::Address>> bound = engine_->Listen(settings_.listen);

@@ -43,6 +43,7 @@ class Node {
     return {};
   }
 
+  absl::Status Reload(const deploy::Settings& settings);
   absl::Status Listen();
   const std::vector<std::string>& addresses() const { return addresses_; }
   const char* metrics_address() const { return metrics_ ? metrics_->address() : nullptr; }
@@ -69,7 +70,7 @@ class Node {
   absl::Status ServeMetrics();
   void UpdateFd();
 
-  const deploy::Settings settings_;
+  const deploy::Settings settings_;  // As opened. The engine has those that a reload changes.
   core::Memory::Owner memory_;
   std::unique_ptr<core::Logger> logger_;
   std::unique_ptr<transports::EventLoop> loop_;

@@ -30,6 +30,8 @@ const char* neap_status_text(neap_status status) {
       return "a system call failed; check the limits on descriptors and threads (ulimit -a)";
     case NEAP_NO_EVENT:
       return "nothing came within the timeout";
+    case NEAP_NEEDS_RESTART:
+      return "a key differs that a running node cannot change; restore it, or restart";
     case NEAP_WRONG_MODE:
       return "a node is either polled, or has a progress thread to receive from; see "
              "neap_node_start_thread()";

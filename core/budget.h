@@ -26,16 +26,28 @@ class Budget {
  public:
   // `headroom` is for essential accounts only. `margin` is never mapped: it stands for what the
   // node holds on the heap.
-  Budget(size_t limit, size_t headroom, size_t margin = 0)
-      : limit_(limit), mappable_(limit - margin), capacity_(mappable_), headroom_(headroom) {}
+  Budget(size_t limit, size_t headroom, size_t margin = 0) { SetLimit(limit, headroom, margin); }
+
+  // A lower limit holds for admission at once. For mappings and essential accounts it comes down as
+  // the claims do: the acks that lower them need memory too.
+  void SetLimit(size_t limit, size_t headroom, size_t margin) {
+    limit_ = limit;
+    headroom_ = headroom;
+    mappable_ = limit - margin;
+    Descend();
+  }
+  void Descend() {
+    ceiling_ = std::max(mappable_, std::min(ceiling_, claimed_ + waste_ + slack_ + headroom_));
+  }
+  bool over_limit() const { return mapped_ > mappable_; }
 
   // Keeps this much out of the accounts, because pools grow by whole units.
-  void set_slack(size_t slack) { capacity_ = mappable_ - std::min(mappable_, slack); }
+  void set_slack(size_t slack) { slack_ = slack; }
 
   // What `account` could be charged now.
   size_t Room(const Account& account) const {
     const size_t own = account.reserve - std::min(account.reserve, account.used);
-    const size_t shared = Unclaimed(account.essential ? 0 : headroom_);
+    const size_t shared = account.essential ? UnclaimedOf(ceiling_) : reservable();
     return std::min(own + shared, account.limit - std::min(account.limit, account.used));
   }
 
@@ -53,19 +65,20 @@ class Budget {
     Update(account, account.reserve, account.used - bytes);
   }
 
-  // Lowering always succeeds.
   [[nodiscard]] bool TryReserve(Account& account, size_t reserve) {
-    if (reserve > Claim(account) + Unclaimed(headroom_)) return false;
-    Update(account, reserve, account.used);
+    if (reserve > Claim(account) + reservable()) return false;
+    SetReserve(account, reserve);
     return true;
   }
+  // For one that is known to fit beside the other reserves, if not yet beside what is in use.
+  void SetReserve(Account& account, size_t reserve) { Update(account, reserve, account.used); }
 
   // Memory that is held but can serve no account, such as the free slots of a slab.
   void set_waste(size_t bytes) { waste_ = bytes; }
 
   // Arenas call these around every mapping.
   [[nodiscard]] bool TryMap(size_t bytes) {
-    if (bytes > mappable_ - mapped_) return false;
+    if (bytes > ceiling_ - std::min(ceiling_, mapped_)) return false;
     mapped_ += bytes;
     return true;
   }
@@ -76,13 +89,13 @@ class Budget {
 
   size_t limit() const { return limit_; }
   size_t mapped() const { return mapped_; }
-  size_t reservable() const { return Unclaimed(headroom_); }
+  size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
 
  private:
   static size_t Claim(const Account& account) { return std::max(account.reserve, account.used); }
 
-  size_t Unclaimed(size_t kept_free) const {
-    return capacity_ - std::min(capacity_, claimed_ + waste_ + kept_free);
+  size_t UnclaimedOf(size_t whole) const {
+    return whole - std::min(whole, claimed_ + waste_ + slack_);
   }
 
   void Update(Account& account, size_t reserve, size_t used) {
@@ -92,10 +105,11 @@ class Budget {
     claimed_ += Claim(account);
   }
 
-  const size_t limit_;
-  const size_t mappable_;
-  size_t capacity_;
-  const size_t headroom_;
+  size_t limit_ = 0;
+  size_t mappable_ = 0;
+  size_t ceiling_ = 0;  // Above `mappable_` only on the way down to it.
+  size_t headroom_ = 0;
+  size_t slack_ = 0;
   size_t claimed_ = 0;
   size_t waste_ = 0;
   size_t mapped_ = 0;

@@ -103,7 +103,7 @@ class Channel final : public SlabObject, private LinkHandler {
     void operator()(Challenge* challenge) const;
   };
   bool StartChallenge(const std::string& hello);
-  std::span<const Key> OfferedKeys() const;
+  bool MayResumeWith(const Key* key) const;
   bool SendHello(Hello hello);
   void OnHandshakeFrame(const FrameHeader& header, Segments payload);
   void OnHello(const std::string& bytes, const std::string& proof);

@@ -16,6 +16,7 @@ Hello Channel::OurHello() const {
               .checksums = config.checksums};
   if (connection_ != nullptr) {
     const Identity& identity = connection_->identity();
+    hello.max_flows = connection_->max_flows();
     hello.dialler_id = identity.dialler_id;
     hello.acceptor_id = identity.acceptor_id;
     hello.generation = identity.generation;
@@ -65,7 +66,7 @@ void Channel::Answer(const Hello& theirs) {
   if (connection != nullptr) {
     // A dialler that missed our first answer does not know our half of the id yet.
     const Identity& known = connection->identity();
-    if (known.incarnation != theirs.incarnation || known.key != key_ ||
+    if (known.incarnation != theirs.incarnation || !MayResumeWith(known.key) ||
         (theirs.acceptor_id != 0 && theirs.acceptor_id != known.acceptor_id)) {
       Refuse(Refusal::kUnknownConnection, stats.handshakes_unknown, {});
       return;

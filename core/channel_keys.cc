@@ -31,7 +31,8 @@ struct Channel::Challenge : SlabObject {
 
   Memory& memory;
   const std::string hello;
-  std::string nonce;  // The listener's, once there is one.
+  std::string nonce;                              // The listener's, once there is one.
+  std::array<const Key*, kMaxKeys + 1> proven{};  // By the dialler, in its order.
 };
 
 void Channel::EndChallenge::operator()(Challenge* challenge) const { delete challenge; }
@@ -49,14 +50,15 @@ bool Channel::StartChallenge(const std::string& hello) {
   return challenge_ != nullptr;
 }
 
-// A connection keeps the key that it began with, so that one role cannot take over another's.
-std::span<const Key> Channel::OfferedKeys() const {
-  const Key* key = connection_->identity().key;
-  return key != nullptr ? std::span(key, 1) : std::span(context_.config.keys);
+// So that one role cannot take over another's connection, a new link must prove the key of the last
+// one, unless that has been retired here. It may prove a better one as well.
+bool Channel::MayResumeWith(const Key* key) const {
+  return key == key_ || !context_.keys.Accepts(key) ||
+         (challenge_ && std::ranges::count(challenge_->proven, key) != 0);
 }
 
 bool Channel::SendHello(Hello hello) {
-  if (context_.config.keys.empty()) return SendHandshake(FrameType::kHello, Encode(hello));
+  if (context_.keys.current().empty()) return SendHandshake(FrameType::kHello, Encode(hello));
   if (dialled_) {
     hello.nonce = NewNonce(context_.random);
     const std::string bytes = Encode(hello);
@@ -83,7 +85,7 @@ void Channel::OnHandshakeFrame(const FrameHeader& header, Segments payload) {
              bytes.size() == kNonceSize) {
     OnChallenge(bytes);
   } else if (header.type == FrameType::kProof && !dialled_ && challenged &&
-             bytes.size() <= kMaxKeys * kProofSize) {
+             bytes.size() <= (kMaxKeys + 1) * kProofSize) {
     OnProofs(bytes);
   } else {
     OnViolation("its handshake is out of order, or a part has the wrong length");
@@ -92,7 +94,7 @@ void Channel::OnHandshakeFrame(const FrameHeader& header, Segments payload) {
 
 void Channel::OnHello(const std::string& bytes, const std::string& proof) {
   const std::optional<Hello> theirs = DecodeHello(bytes);
-  const bool keyed = !context_.config.keys.empty();
+  const bool keyed = !context_.keys.current().empty();
   if (!theirs) {
     OnViolation("its handshake cannot be decoded");
   } else if (dialled_) {
@@ -111,26 +113,32 @@ void Channel::OnHello(const std::string& bytes, const std::string& proof) {
 
 void Channel::OnChallenge(const std::string& nonce) {
   challenge_->nonce = nonce;
-  std::string proofs;
-  for (const Key& key : OfferedKeys()) {
-    proofs += Prove(key, Prover::kDialler, {challenge_->hello, nonce});
+  std::vector<const Key*> keys = context_.keys.current();
+  // The listener may not have retired it yet.
+  if (const Key* last = connection_->identity().key;
+      last != nullptr && !context_.keys.Accepts(last)) {
+    keys.push_back(last);
   }
+  std::string proofs;
+  for (const Key* key : keys) proofs += Prove(*key, Prover::kDialler, {challenge_->hello, nonce});
   SendHandshake(FrameType::kProof, proofs);
 }
 
 void Channel::OnProofs(std::string_view proofs) {
-  // In the dialler's order, so that it chooses its role.
-  for (; proofs.size() >= kProofSize; proofs.remove_prefix(kProofSize)) {
-    for (const Key& key : context_.config.keys) {
-      if (Proves(proofs.substr(0, kProofSize), key, Prover::kDialler,
-                 {challenge_->hello, challenge_->nonce})) {
-        key_ = &key;
-        if (const std::optional<Hello> theirs = DecodeHello(challenge_->hello)) Answer(*theirs);
-        return;
-      }
-    }
+  for (size_t count = 0; proofs.size() >= kProofSize; proofs.remove_prefix(kProofSize)) {
+    const auto& keys = context_.keys.current();
+    const auto key = std::ranges::find_if(keys, [&](const Key* each) {
+      return Proves(proofs.substr(0, kProofSize), *each, Prover::kDialler,
+                    {challenge_->hello, challenge_->nonce});
+    });
+    if (key != keys.end()) challenge_->proven[count++] = *key;
   }
-  RefuseKey("the two ends have no key in common; compare their security.key_file");
+  key_ = challenge_->proven.front();  // So the dialler chooses its role.
+  if (key_ == nullptr) {
+    RefuseKey("the two ends have no key in common; compare their security.key_file");
+  } else if (const std::optional<Hello> theirs = DecodeHello(challenge_->hello)) {
+    Answer(*theirs);
+  }
 }
 
 void Channel::RefuseKey(const std::string& reason) {
@@ -141,12 +149,12 @@ void Channel::RefuseKey(const std::string& reason) {
 // False, with the link dropped, unless the answer can be believed and is not about keys.
 bool Channel::CheckListener(const Hello& theirs, const std::string& bytes,
                             const std::string& proof) {
-  const bool keyed = !context_.config.keys.empty();
+  const bool keyed = !context_.keys.current().empty();
   if (!keyed && theirs.refusal != Refusal::kNotAllowed) return true;
   if (challenge_ && !challenge_->nonce.empty()) {
-    for (const Key& key : OfferedKeys()) {
-      if (Proves(proof, key, Prover::kListener, {challenge_->hello, challenge_->nonce, bytes})) {
-        key_ = &key;
+    for (const Key* key : context_.keys.current()) {
+      if (Proves(proof, *key, Prover::kListener, {challenge_->hello, challenge_->nonce, bytes})) {
+        key_ = key;
         challenge_.reset();
         return true;
       }

@@ -15,7 +15,9 @@ inline constexpr size_t kMaxAdvertised = 8;
 inline constexpr size_t kMaxKeys = 8;
 
 struct Key {
-  std::string name;  // Only this node's: it never crosses the wire.
+  bool operator==(const Key&) const = default;
+
+  std::string name;  // Only this node's: it never crosses the wire. Several keys may share one.
   std::string secret;
 };
 

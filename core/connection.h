@@ -28,7 +28,7 @@ struct Identity {
   uint64_t dialler_id = 0;
   uint64_t acceptor_id = 0;
   uint64_t generation = 0;
-  const Key* key = nullptr;  // That both ends prove on every link.
+  const Key* key = nullptr;  // That both ends have proven on the latest link.
 };
 
 class Connection final : public SlabObject {
@@ -43,6 +43,7 @@ class Connection final : public SlabObject {
 
   neap_peer peer() const { return peer_; }
   const Identity& identity() const { return identity_; }
+  uint32_t max_flows() const { return max_flows_; }
   Sender& sender() { return sender_; }
   Receiver& receiver() { return receiver_; }
   OneSided* one_sided() { return one_sided_.get(); }
@@ -101,6 +102,7 @@ class Connection final : public SlabObject {
   bool Report();  // False if the batch is full first.
   void OnTimer();
   void OnLazyAckDue();
+  void OnReload(bool new_keys);
 
  private:
   enum class Phase : uint8_t { kLive, kFlushing, kLeaving, kEnded };
@@ -151,6 +153,8 @@ class Connection final : public SlabObject {
   Context& context_;
   const neap_peer peer_;
   const bool dialler_;
+  const uint32_t max_flows_ =
+      context_.config.max_flows;  // A reload cannot take back what it has said.
   Phase phase_ = Phase::kLive;
   uint8_t signals_ = 0;
   bool lazy_acks_due_ = false;

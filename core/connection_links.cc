@@ -79,15 +79,15 @@ void Connection::OnHandshake(const Hello& theirs) {
   if (dialler_) {
     identity_.incarnation = theirs.incarnation;
     identity_.acceptor_id = theirs.acceptor_id;
-    identity_.key = channel_->key();
     if (!pathfinder_ && !LearnPaths(theirs)) return;
   }
   name_ = theirs.name;
-  sender_.set_max_flows(std::min(context_.config.max_flows, theirs.max_flows));
+  sender_.set_max_flows(std::min(max_flows_, theirs.max_flows));
   StartLink();
 }
 
 void Connection::StartLink() {
+  identity_.key = channel_->key();
   if (pathfinder_) {
     pathfinder_->SearchFrom(context_.now + context_.config.path_timeout);
     Schedule(context_.now);
@@ -187,6 +187,16 @@ Nanos Connection::AwaitLink() {
   if (!channel_ && dialler_ && !ended() && context_.now >= redial_time_) Redial();
   if (channel_) return std::min(give_up_time_, channel_->handshake_deadline());
   return dialler_ ? std::min(give_up_time_, redial_time_) : give_up_time_;
+}
+
+void Connection::OnReload(bool new_keys) {
+  if (ended()) return;
+  sender_.RetryWaiters();
+  Schedule(context_.now);
+  if (!new_keys) return;
+  if (pathfinder_) pathfinder_->DropTrials();
+  while (Channel* trial = held_trials_.front()) trial->Drop({});
+  if (!linked() || !context_.keys.Accepts(identity_.key)) DropLink("the keys have changed");
 }
 
 void Connection::OnTimer() {

@@ -13,6 +13,7 @@
 #include "core/batch.h"
 #include "core/config.h"
 #include "core/frame_builder.h"
+#include "core/keyring.h"
 #include "core/link.h"
 #include "core/list.h"
 #include "core/logger.h"
@@ -31,17 +32,24 @@ using ExposureIndex = std::multimap<const void*, Exposure*>;  // By the start of
 using Random = std::function<uint64_t()>;
 
 struct Context {
-  Context(Config node_config, Memory& node_memory, Logger& logger, Random node_random)
-      : config(std::move(node_config)),
-        // A small budget shrinks the windows, or one peer could fill the send side.
-        flow_window(std::min(config.flow_window, config.budget / 8)),
-        peer_window(std::min(config.peer_window, config.budget / 4)),
+  Context(const Config& node_config, Memory& node_memory, Logger& logger, Random node_random)
+      : keys(node_config.keys),
         memory(node_memory),
         stats(node_memory.stats()),
         log(logger),
         random(std::move(node_random)),
         incarnation(RandomId()),
-        now(node_memory.clock().Now()) {}
+        now(node_memory.clock().Now()) {
+    Configure(node_config);
+  }
+
+  void Configure(const Config& node_config) {
+    config = node_config;
+    config.keys.clear();
+    // A small budget shrinks the windows, or one peer could fill the send side.
+    flow_window = std::min(config.flow_window, config.budget / 8);
+    peer_window = std::min(config.peer_window, config.budget / 4);
+  }
 
   uint64_t RandomId() const { return random() | 1; }  // Zero means "none" on the wire.
 
@@ -49,9 +57,10 @@ struct Context {
   // who wait for memory try again after a while.
   void NoteShortage() { shortage_until = now + 2 * kMillisecond; }
 
-  const Config config;
-  const size_t flow_window;
-  const size_t peer_window;
+  Config config;  // Without its keys.
+  size_t flow_window = 0;
+  size_t peer_window = 0;
+  Keyring keys;
   Memory& memory;
   Stats& stats;
   Logger& log;

@@ -34,6 +34,9 @@ class Engine final : private Acceptor {
   absl::StatusOr<std::vector<Address>> Listen(std::span<const Address> addresses);
   void StopListening();
   void Close(Nanos timeout);
+  // Of `config`, only what a profile calls live may differ from before.
+  absl::Status Reload(const Config& config, std::shared_ptr<const PoolFactory> factory);
+  void Trim();
   bool closed() const { return closed_; }
 
   absl::Status Bind(uint16_t& port, const neap_port_options& options);

@@ -182,7 +182,7 @@ TEST_F(RawKeysTest, NothingMayTakeTheProofsPlace) {
       {{.type = FrameType::kHello, .sequence = kMagic}, Encode(hello_)},
       {{.type = FrameType::kChallenge, .sequence = kMagic}, hello_.nonce},
       {{.type = FrameType::kProof, .sequence = kMagic},
-       std::string(kMaxKeys * kProofSize + 1, 'p')},
+       std::string((kMaxKeys + 1) * kProofSize + 1, 'p')},
   };
   for (const auto& [header, payload] : cases) {
     Knock();

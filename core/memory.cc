@@ -34,9 +34,7 @@ Memory::Memory(const Config& config, Parts parts)
       budget_(config.budget, config.budget / kHeadroomDivisor, config.budget / kMarginDivisor),
       page_arena_(budget_, nullptr, *parts_.mapper, stats_),
       chunk_arena_(budget_, nullptr, *parts_.mapper, stats_),
-      state_arena_(budget_, &link_account_, *parts_.mapper, stats_) {
-  stats_.budget_bytes.Set(config.budget);
-}
+      state_arena_(budget_, &link_account_, *parts_.mapper, stats_) {}
 
 Memory::~Memory() { FlushPageCache(); }
 
@@ -45,23 +43,45 @@ absl::StatusOr<Memory::Owner> Memory::Create(const Config& config, Parts parts) 
   if (absl::Status status = memory->fork_mark_.Set(); !status.ok()) return status;
   if (absl::Status status = memory->CreatePools(); !status.ok()) return status;
 
-  const size_t slack = memory->pages_->unit_size() + kStateUnit;
-  const size_t reserve = ReserveFor(config.max_message_size);
-  const size_t claims = slack + kLinkReserve + ReserveFor(NEAP_MAX_PING) + 2 * reserve;
+  const size_t default_port = ReserveFor(config.max_message_size);
+  if (absl::Status status =
+          memory->SetLimits(config, ReserveFor(NEAP_MAX_PING) + default_port, "one port");
+      !status.ok()) {
+    return status;
+  }
+  return memory;
+}
+
+absl::Status Memory::SetLimits(const Config& config, size_t port_reserves, const char* ports) {
+  const size_t slack = pages_->unit_size() + kStateUnit;
+  const size_t send_reserve = ReserveFor(config.max_message_size);
+  const size_t claims = slack + kLinkReserve + send_reserve + port_reserves;
   size_t least = RoundUp(claims, 64 * kKiB);
   while (least - least / kHeadroomDivisor - least / kMarginDivisor < claims) least += 64 * kKiB;
   if (config.budget < least) {
     return Fail(
         NEAP_BUDGET_TOO_SMALL,
         absl::StrFormat("a budget of %d KiB does not cover the reserves for links, sending "
-                        "and one port, with messages of up to %d KiB; raise memory.budget "
+                        "and %s, with messages of up to %d KiB; raise memory.budget "
                         "to at least %dKiB, or lower limits.message_size",
-                        config.budget / kKiB, config.max_message_size / kKiB, least / kKiB));
+                        config.budget / kKiB, ports, config.max_message_size / kKiB, least / kKiB));
   }
-  memory->budget_.set_slack(slack);
-  NEAP_ASSERT(memory->budget_.TryReserve(memory->link_account_, kLinkReserve));
-  NEAP_ASSERT(memory->budget_.TryReserve(memory->send_account_, reserve));
-  return memory;
+  budget_.set_slack(slack);
+  budget_.SetReserve(link_account_, kLinkReserve);
+  budget_.SetReserve(send_account_, send_reserve);
+  budget_.SetLimit(config.budget, config.budget / kHeadroomDivisor, config.budget / kMarginDivisor);
+  stats_.budget_bytes.Set(config.budget);
+  return absl::OkStatus();
+}
+
+absl::Status Memory::Reload(const Config& config, size_t port_reserves,
+                            std::shared_ptr<const PoolFactory> factory) {
+  if (absl::Status status = SetLimits(config, port_reserves, "the bound ports"); !status.ok()) {
+    return status;
+  }
+  parts_.factory = std::move(factory);
+  for (const auto& [kind, pool] : pools_) parts_.factory->Retune(*pool);
+  return absl::OkStatus();
 }
 
 absl::Status Memory::CreatePools() {
@@ -143,7 +163,7 @@ std::byte* Memory::StatePages::TakePage() {
 void Memory::StatePages::GivePage(std::byte* page) { memory_.state_pages_->Free({&page, 1}); }
 
 void Memory::Retire(std::unique_ptr<PortAccount> account) {
-  NEAP_ASSERT(budget_.TryReserve(*account, 0));
+  budget_.SetReserve(*account, 0);
   if (account->used != 0) account.release()->orphaned = true;
 }
 
@@ -235,6 +255,8 @@ bool Memory::ReleaseCached() {
 
 Nanos Memory::Maintain(Nanos now) {
   FlushPageCache();
+  if (budget_.over_limit()) ReleaseCached();
+  budget_.Descend();
   Nanos next = kNever;
   for (const auto& [kind, pool] : pools_)
     next = std::min(next, pool->Shrink(now, Urgency::kRoutine));

@@ -50,6 +50,10 @@ class Memory final : private PageSource {
   // True in a child of fork(), which must leave the node alone. Any thread.
   bool inherited() const { return fork_mark_.in_child(); }
 
+  // Changes nothing unless the budget covers the reserves. The ports then set their own.
+  absl::Status Reload(const Config& config, size_t port_reserves,
+                      std::shared_ptr<const PoolFactory> factory);
+
   Budget& budget() { return budget_; }
   Stats& stats() { return stats_; }  // Any thread may read it.
   const Clock& clock() const { return *parts_.clock; }
@@ -125,6 +129,7 @@ class Memory final : private PageSource {
   bool ReleaseCached();
   // One step of routine shrinking; also refreshes the gauges. Returns when to call again.
   Nanos Maintain(Nanos now);
+  void PublishGauges();
 
  private:
   class StatePages final : public PageSource {
@@ -140,6 +145,7 @@ class Memory final : private PageSource {
   Memory(const Config& config, Parts parts);
   ~Memory();
   absl::Status CreatePools();
+  absl::Status SetLimits(const Config& config, size_t port_reserves, const char* ports);
   void Orphan();
 
   Body* NewShell(size_t header_size, Segments payload, size_t inline_size);
@@ -150,9 +156,8 @@ class Memory final : private PageSource {
   void FreeBody(Body* body);
   void FreeReleased(Body* stack);
   void FlushPageCache();
-  void PublishGauges();
 
-  const Parts parts_;
+  Parts parts_;
   ForkMark fork_mark_;
   Stats stats_;
   Budget budget_;

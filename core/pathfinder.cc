@@ -138,6 +138,12 @@ void Pathfinder::Fail(Path& path, const std::string& cause) {
   }
 }
 
+void Pathfinder::DropTrials() {
+  for (Path& path : paths_) {
+    if (path.trial) Fail(path, "the keys have changed");
+  }
+}
+
 Pathfinder::Path& Pathfinder::PathOf(const Channel& trial) {
   return *std::ranges::find(paths_, &trial, [](const Path& path) { return path.trial.get(); });
 }

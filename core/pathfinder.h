@@ -40,6 +40,8 @@ class Pathfinder final : public SlabObject {
   // Dials, probes, and may give the connection a new link. Returns when to run again.
   Nanos Run();
 
+  void DropTrials();
+
   // For trial links.
   void OnAnswer(const Channel& trial);
   void OnLost(const Channel& trial, const std::string& cause);

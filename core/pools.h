@@ -179,6 +179,9 @@ class PoolFactory {
   virtual absl::StatusOr<std::unique_ptr<Ring>> NewRing(PagePool& pages, ChunkPool& chunks,
                                                         size_t header_size,
                                                         uint32_t max_segments) const = 0;
+
+  // Gives a pool from a factory of the same plugins this one's options. Others are left alone.
+  virtual void Retune(Pool& pool) const = 0;
 };
 
 }  // namespace neap::core

@@ -20,22 +20,44 @@ size_t Count(const List<ReceiveFlow>& flows) {
   return count;
 }
 
+struct PortSizes {
+  size_t max_message = 0;
+  size_t reserve = 0;
+  size_t limit = 0;
+};
+
+PortSizes SizesOf(const neap_port_options& wishes, const Config& config) {
+  const size_t size =
+      wishes.max_message_size != 0 ? wishes.max_message_size : config.max_message_size;
+  const size_t reserve = std::max<size_t>(wishes.reserve_bytes, Memory::ReserveFor(size));
+  const size_t limit = wishes.queue_limit_bytes != 0 ? wishes.queue_limit_bytes : config.budget / 4;
+  return {size, reserve, std::max(limit, reserve)};
+}
+
+absl::Status CheckSize(const neap_port_options& wishes, const Config& config) {
+  if (wishes.max_message_size <= config.max_message_size) return absl::OkStatus();
+  return Fail(NEAP_TOO_LARGE,
+              absl::StrFormat("a port cannot take messages of %d bytes when the node's limit is "
+                              "%d; raise limits.message_size",
+                              wishes.max_message_size, config.max_message_size));
+}
+
 // A name that the profile lacks is an error, so that a port is never more open than was meant.
-absl::Status FindKeys(const Config& config, const neap_port_options& options,
+absl::Status FindKeys(const Keyring& keyring, const neap_port_options& options,
                       std::span<const Key*> keys) {
   if (options.key_count > keys.size() || (options.keys == nullptr && options.key_count != 0)) {
     return Fail(NEAP_INVALID_ARGUMENT, "a port's list of keys is null, or longer than 8");
   }
   for (size_t index = 0; index < options.key_count; ++index) {
     const std::string name = options.keys[index] != nullptr ? options.keys[index] : "";
-    const auto found = std::ranges::find(config.keys, name, &Key::name);
-    if (found == config.keys.end()) {
+    const auto found = std::ranges::find(keyring.current(), name, &Key::name);
+    if (found == keyring.current().end()) {
       return Fail(NEAP_NOT_FOUND,
                   absl::StrFormat(R"(the profile has no key "%1$s" to limit a port to; add a file )"
                                   "named %1$s.key to security.key_file",
                                   Printable(name, 63)));
     }
-    keys[index] = &*found;
+    keys[index] = *found;
   }
   return absl::OkStatus();
 }
@@ -43,23 +65,16 @@ absl::Status FindKeys(const Config& config, const neap_port_options& options,
 }  // namespace
 
 absl::Status Ports::BindPing() {
-  const size_t reserve = Memory::ReserveFor(NEAP_MAX_PING);
-  return Add(NEAP_PING_PORT, NEAP_MAX_PING, reserve, reserve);
+  return Add(NEAP_PING_PORT, {.max_message_size = NEAP_MAX_PING, .queue_limit_bytes = 1});
 }
 
 absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
-  const Config& config = context_.config;
-  if (options.max_message_size > config.max_message_size) {
-    return Fail(NEAP_TOO_LARGE,
-                absl::StrFormat("a port cannot take messages of %d bytes when the node's limit is "
-                                "%d; raise limits.message_size",
-                                options.max_message_size, config.max_message_size));
-  }
+  if (absl::Status status = CheckSize(options, context_.config); !status.ok()) return status;
   if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED)) != 0) {
     return Fail(NEAP_INVALID_ARGUMENT, "a port's flags hold one that this release does not know");
   }
   std::array<const Key*, kMaxKeys> keys{};
-  if (absl::Status status = FindKeys(config, options, keys); !status.ok()) return status;
+  if (absl::Status status = FindKeys(context_.keys, options, keys); !status.ok()) return status;
   uint16_t chosen = number;
   for (uint32_t tries = 0; chosen == 0 && tries < kFreePortCount; ++tries) {
     const auto candidate = static_cast<uint16_t>(kFirstFreePort + next_free_++ % kFreePortCount);
@@ -70,12 +85,9 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
                 chosen == 0 ? "every port from 49152 up is bound; unbind one, or name a lower one"
                             : absl::StrFormat("port %d is bound already; choose another", chosen));
   }
-  const size_t size =
-      options.max_message_size != 0 ? options.max_message_size : config.max_message_size;
-  const size_t reserve = std::max<size_t>(options.reserve_bytes, Memory::ReserveFor(size));
-  const size_t limit =
-      options.queue_limit_bytes != 0 ? options.queue_limit_bytes : config.budget / 4;
-  absl::Status status = Add(chosen, size, reserve, std::max(limit, reserve));
+  absl::Status status = Add(chosen, {.max_message_size = options.max_message_size,
+                                     .reserve_bytes = options.reserve_bytes,
+                                     .queue_limit_bytes = options.queue_limit_bytes});
   if (!status.ok()) return status;
   Port& port = *Find(number = chosen);
   port.lane = (options.flags & NEAP_PORT_URGENT) != 0 ? Lane::kUrgent : Lane::kBulk;
@@ -84,7 +96,8 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   return status;
 }
 
-absl::Status Ports::Add(uint16_t number, size_t max_message_size, size_t reserve, size_t limit) {
+absl::Status Ports::Add(uint16_t number, const neap_port_options& wishes) {
+  const auto [max_message_size, reserve, limit] = SizesOf(wishes, context_.config);
   Memory& memory = context_.memory;
   std::unique_ptr<Port> port = memory.New<Port>();
   if (port) port->account = memory.New<PortAccount>();
@@ -102,20 +115,45 @@ absl::Status Ports::Add(uint16_t number, size_t max_message_size, size_t reserve
   port->copies = copies_ || number == NEAP_PING_PORT;  // Pings are answered, never reported.
   port->max_message_size = max_message_size;
   port->account->limit = limit;
+  port->wishes = wishes;
   ports_[number] = std::move(port);
   context_.active = true;
   return absl::OkStatus();
 }
 
-void Ports::Unbind(Port& port) {
-  while (Body* body = Dequeue(port)) context_.memory.Unref(body);
-  // Their next messages will earn them a verdict.
+absl::StatusOr<size_t> Ports::ReservesUnder(const Config& config) const {
+  size_t sum = 0;
+  for (const auto& [number, port] : ports_) {
+    if (absl::Status status = CheckSize(port->wishes, config); !status.ok()) return status;
+    sum += SizesOf(port->wishes, config).reserve;
+  }
+  return sum;
+}
+
+void Ports::Reload() {
+  for (auto& [number, port] : ports_) {
+    const PortSizes sizes = SizesOf(port->wishes, context_.config);
+    // A flow may be waiting with a message for which there will never be room again.
+    if (sizes.max_message < port->max_message_size) ResumeAll(*port);
+    port->max_message_size = sizes.max_message;
+    port->account->limit = sizes.limit;
+    context_.memory.budget().SetReserve(*port->account, sizes.reserve);
+  }
+}
+
+// Their next messages will earn them a verdict.
+void Ports::ResumeAll(Port& port) {
   for (List<ReceiveFlow>* flows : {&port.paused_flows, &port.refused_flows, &port.granted_flows}) {
     for (ReceiveFlow& flow : *flows) flow.receiver.Resume(flow, 0);
   }
+}
+
+void Ports::Unbind(Port& port) {
+  while (Body* body = Dequeue(port)) context_.memory.Unref(body);
+  ResumeAll(port);
   port.ready_hook.Unlink();
   port.holding_hook.Unlink();
-  NEAP_ASSERT(context_.memory.budget().TryReserve(*port.account, 0));
+  context_.memory.budget().SetReserve(*port.account, 0);
   last_ = nullptr;
   unbound_.push_back(std::move(ports_.extract(port.number).mapped()));
 }

@@ -26,7 +26,9 @@ struct Port : SlabObject {
   bool direct() const { return !paused && queue.empty() && !copies; }
   bool MustAlign(size_t payload_size) const { return aligned && payload_size >= kPageSize; }
   bool Admits(const Key* key) const {
-    return keys.front() == nullptr || (key != nullptr && std::ranges::count(keys, key) != 0);
+    return keys.front() == nullptr || std::ranges::any_of(keys, [key](const Key* allowed) {
+             return allowed != nullptr && key != nullptr && allowed->name == key->name;
+           });
   }
   size_t held() const { return account->used - batch_cost; }
 
@@ -39,7 +41,8 @@ struct Port : SlabObject {
   bool congested = false;
   size_t max_message_size = 0;
   Nanos congested_time = 0;                 // When it last was.
-  std::array<const Key*, kMaxKeys> keys{};  // If any, a sender must have proven one of them.
+  std::array<const Key*, kMaxKeys> keys{};  // If any, a sender's key must be named as one of them.
+  neap_port_options wishes{};  // Its sizes as they were asked for, since defaults follow a reload.
 
   std::unique_ptr<PortAccount> account;
   // What it would cost to keep the messages that the batch shows in place. That is charged in
@@ -78,6 +81,9 @@ class Ports {
   void SetPaused(Port& port, bool paused);
   void UnpauseAll();
   void CopyEveryMessage();
+  // The sum that the ports would need, unless one could not stay as it was bound.
+  absl::StatusOr<size_t> ReservesUnder(const Config& config) const;
+  void Reload();
 
   // `event` is a message of the current batch.
   neap_status Keep(neap_event& event, const neap_event*& kept);
@@ -108,7 +114,8 @@ class Ports {
   bool IsHoldingBack(Port& port);
 
  private:
-  absl::Status Add(uint16_t number, size_t max_message_size, size_t reserve, size_t limit);
+  absl::Status Add(uint16_t number, const neap_port_options& wishes);
+  static void ResumeAll(Port& port);
   void Restrain(Port& port, ReceiveFlow& flow, ReceiveFlow::Hold hold, List<ReceiveFlow>& list);
   bool UpdateCongestion(Port& port);
   void Resume(Port& port);

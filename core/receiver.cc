@@ -20,9 +20,9 @@ bool Covers(uint64_t first, uint64_t count, uint64_t number) { return number - f
 ReceiveFlow* Receiver::FlowFor(const FrameHeader& header) {
   ReceiveFlow* flow = flows_.Find(header.flow());
   if (flow == nullptr) [[unlikely]] {
-    if (flows_.size() >= context_.config.max_flows) {
+    if (flows_.size() >= connection_.max_flows()) {
       connection_.OnViolation(
-          absl::StrFormat("it uses more than the agreed %d flows", context_.config.max_flows));
+          absl::StrFormat("it uses more than the agreed %d flows", connection_.max_flows()));
       return nullptr;
     }
     flow = flows_.Add(

@@ -193,6 +193,12 @@ void Sender::ForgetWaiters() {
   budget_hook_.Unlink();
 }
 
+void Sender::RetryWaiters() {
+  for (Waiter& waiter : waiters_) waiter.cost = kPageSize;
+  budget_claim_ = kPageSize;
+  if (!waiters_.empty()) connection_.RequestReport();
+}
+
 // A ping that cannot be answered now goes unanswered, as in RDS.
 void Sender::AnswerPing(const neap_event& ping, Lane lane) {
   if (ping.remote_port == NEAP_PING_PORT) return;  // Two nodes would answer each other for ever.

@@ -132,6 +132,8 @@ class Sender final : private PageSource {
   // For the engine, when the budget may have room again.
   bool ReportWritable();
   void ForgetWaiters();
+  // The limits have changed, so what they wait for may never come.
+  void RetryWaiters();
 
  private:
   // After this much urgent traffic, bulk gets a frame: so it is never starved.

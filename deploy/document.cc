@@ -40,11 +40,11 @@ struct Refusal {
 // Builds from events, since yaml-cpp's own tree hides duplicate keys and may hold cycles.
 class TreeBuilder final : public YAML::EventHandler {
  public:
-  TreeBuilder(std::string setting, Problems& problems)
-      : setting_(std::move(setting)), problems_(problems) {}
+  TreeBuilder(Place source, Problems& problems)
+      : file_(std::move(source.file)), setting_(std::move(source.setting)), problems_(problems) {}
 
   Value TakeRoot() { return std::move(root_); }
-  Place PlaceOf(const YAML::Mark& mark) const { return {mark.line + 1, setting_}; }
+  Place PlaceOf(const YAML::Mark& mark) const { return {mark.line + 1, setting_, file_}; }
 
   // The dotted key at which the parser stands.
   std::string CurrentKey() const {
@@ -110,7 +110,7 @@ class TreeBuilder final : public YAML::EventHandler {
 
   void Charge(const YAML::Mark& mark, const Value& value, size_t depth) {
     if (depth > kMaxDepth) throw Refusal{mark, "this is nested too deeply to be a profile"};
-    size_ += sizeof value + value.key.size() + value.text.size() + setting_.size();
+    size_ += sizeof value + value.key.size() + value.text.size() + setting_.size() + file_.size();
     if (size_ > kMaxExpandedSize) {
       throw Refusal{mark, "with its aliases expanded, this is too large to be a profile"};
     }
@@ -180,6 +180,7 @@ class TreeBuilder final : public YAML::EventHandler {
     for (Value& entry : source.children) map.merged.push_back(std::move(entry));
   }
 
+  const std::string file_;
   const std::string setting_;
   Problems& problems_;
   Value root_;
@@ -199,10 +200,9 @@ std::string SyntaxAdvice(const std::string& text, const YAML::Exception& error) 
   return "check the indentation, brackets and quotes up to " + Quote(line);
 }
 
-// `setting` is the key that the text is the value of, or empty for a file.
-std::optional<Value> Parse(const std::string& text, const std::string& setting,
-                           Problems& problems) {
-  TreeBuilder builder(setting, problems);
+// `source` is the file that the text is, or the setting whose value it is.
+std::optional<Value> Parse(const std::string& text, const Place& source, Problems& problems) {
+  TreeBuilder builder(source, problems);
   try {
     std::istringstream stream(text);
     YAML::Parser parser(stream);
@@ -236,7 +236,7 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
 }
 
 // Evens out line ends and spaces, and refuses the characters that yaml-cpp would misread.
-std::optional<std::string> Tidy(absl::string_view text, Problems& problems) {
+std::optional<std::string> Tidy(absl::string_view text, Place place, Problems& problems) {
   if (absl::StartsWith(text, "\xff\xfe") || absl::StartsWith(text, "\xfe\xff")) {
     return std::string(text);  // UTF-16, which yaml-cpp decodes.
   }
@@ -248,7 +248,6 @@ std::optional<std::string> Tidy(absl::string_view text, Problems& problems) {
 
   const size_t problems_before = problems.count();
   std::string tidy;
-  Place place;
   for (const absl::string_view line : absl::StrSplit(unix_text, '\n')) {
     ++place.line;
     if (absl::StrContains(line, '\0')) {
@@ -280,14 +279,15 @@ const Value* Value::Find(const std::string& name) const {
 std::optional<Value> ReadDocument(const std::string& path, Problems& problems) {
   const absl::StatusOr<std::string> text = ReadFile(path);
   if (!text.ok()) {
-    problems.Add({}, "", std::string(text.status().message()));
+    problems.Add({.file = path}, "", std::string(text.status().message()));
     return std::nullopt;
   }
-  const std::optional<std::string> tidy = Tidy(*text, problems);
-  std::optional<Value> root = tidy ? Parse(*tidy, "", problems) : std::nullopt;
+  const std::optional<std::string> tidy = Tidy(*text, {.file = path}, problems);
+  std::optional<Value> root = tidy ? Parse(*tidy, {.file = path}, problems) : std::nullopt;
   if (root && root->shape == Shape::kNull) {
     // More likely a failed copy than a wish for the defaults.
-    problems.Add({.line = 1}, "", "the profile is empty; for the defaults, write \"version: 1\"");
+    problems.Add({.line = 1, .file = path}, "",
+                 "the profile is empty; for the defaults, write \"version: 1\"");
   } else if (root && root->shape != Shape::kMap) {
     problems.Add(root->place, "", "this is not a profile; expected lines of \"key: value\"");
     return std::nullopt;
@@ -309,7 +309,7 @@ void ApplySetting(const std::string& setting, Value& root, Problems& problems) {
   const std::string text = setting.substr(equals + 1);
   std::optional<Value> value = core::Address::Parse(text).ok()
                                    ? Value{.shape = Shape::kScalar, .text = text}
-                                   : Parse(text, key, problems);
+                                   : Parse(text, {.setting = key}, problems);
   if (!value) return;
 
   Value* target = &root;

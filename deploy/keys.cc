@@ -27,9 +27,10 @@ absl::StatusOr<core::Key> ReadKey(const std::string& path) {
   if (!file || std::ferror(file.get()) != 0) {
     return fail("cannot be read: " + core::ErrnoText(errno) + "; check the path and its rights");
   }
+  const std::string file_name = std::filesystem::path(path).filename();
   // As an editor may have saved it.
   core::Key key{
-      .name = std::filesystem::path(path).stem(),
+      .name = file_name.substr(0, file_name.find('.', 1)),
       .secret = std::string(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xef\xbb\xbf")))};
   if (text.size() > kMaxKeyFile || std::ranges::any_of(key.secret, absl::ascii_iscntrl)) {
     return fail(std::string("is not one line of text, of up to 4 KiB") + kMakeKey);
@@ -81,9 +82,7 @@ std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
       continue;
     }
     for (const core::Key& other : keys) {
-      if (other.name == key->name) {
-        refuse("two files give their key the name " + Quote(key->name) + "; rename one");
-      } else if (other.secret == key->secret) {
+      if (other.secret == key->secret) {
         refuse("the keys " + Quote(other.name) + " and " + Quote(key->name) +
                " are the same, so peers could not be told apart; replace one");
       }

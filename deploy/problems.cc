@@ -30,8 +30,8 @@ size_t EditDistance(const std::string& from, const std::string& to) {
 }  // namespace
 
 void Problems::Add(const Place& place, const std::string& key, const std::string& text) {
-  std::string line = file_;
-  int rank = place.line;
+  std::string line = place.file.empty() ? file_ : place.file;
+  int rank = line == file_ ? place.line : place.line + std::numeric_limits<int>::min();
   if (!place.setting.empty()) {
     line = "--set " + core::Printable(place.setting, kMaxShown);
     rank = std::numeric_limits<int>::max();

@@ -11,10 +11,11 @@
 
 namespace neap::deploy {
 
-// Where a value came from: a setting, a line of the file, or else the defaults.
+// Where a value came from: a setting, a line of a file, or else the defaults.
 struct Place {
   int line = 0;         // From 1.
   std::string setting;  // Its key.
+  std::string file;     // Of the line.
 };
 
 class Problems {
@@ -26,7 +27,8 @@ class Problems {
 
   size_t count() const { return problems_.size(); }
 
-  // NEAP_BAD_PROFILE with a line for each: the file's from the top, and then the settings'.
+  // NEAP_BAD_PROFILE with a line for each: those of extended files, the file's own from the top,
+  // and then the settings'.
   absl::Status ToStatus() const;
 
  private:

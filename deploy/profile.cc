@@ -2,8 +2,9 @@
 
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "core/memory.h"
-#include "deploy/document.h"
+#include "deploy/inheritance.h"
 #include "deploy/keys.h"
 #include "deploy/problems.h"
 #include "deploy/reader.h"
@@ -91,11 +92,11 @@ void CheckBudget(const Reading& reading, Problems& problems) {
 absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::string> settings) {
   const std::string file = path != nullptr ? path : "the default profile";
   Problems problems(file);
-  std::optional<Value> root = path != nullptr ? ReadDocument(file, problems) : Value();
+  std::optional<Value> root = path != nullptr ? ReadWithBases(file, problems) : Value();
   if (!root) return problems.ToStatus();
   for (const std::string& setting : settings) ApplySetting(setting, *root, problems);
 
-  Reading reading = ReadProfile(*root, file.substr(0, file.rfind('/') + 1), problems);
+  Reading reading = ReadProfile(*root, problems);
   CheckBudget(reading, problems);
   std::vector<core::Key> keys = ReadKeys(reading, problems);
   if (problems.count() > 0) return problems.ToStatus();
@@ -105,7 +106,8 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
                   .shm = OptionsOf(profile.shm()),
                   .verbs = OptionsOf(profile.verbs()),
                   .pools = plugins::NewPoolFactory(reading.plugins),
-                  .yaml = std::move(reading.yaml)};
+                  .yaml = std::move(reading.yaml),
+                  .fixed = std::move(reading.fixed)};
   result.core.keys = std::move(keys);
   result.listen = AddressesOf(profile.listen());
   result.core.advertise = AddressesOf(profile.advertise());
@@ -116,6 +118,20 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
     result.metrics_listen = core::Address::Parse(profile.metrics().listen()).value();
   }
   return result;
+}
+
+absl::Status CheckReload(const Settings& running, const Settings& wanted) {
+  std::set<std::string> keys;
+  for (const auto& [one, other] :
+       {std::tie(running.fixed, wanted.fixed), std::tie(wanted.fixed, running.fixed)}) {
+    for (const auto& [key, values] : one) {
+      if (!other.contains(key) || other.at(key) != values) keys.insert(key);
+    }
+  }
+  if (keys.empty()) return absl::OkStatus();
+  return core::Fail(NEAP_NEEDS_RESTART, "a running node cannot change " +
+                                            absl::StrJoin(keys, ", ") +
+                                            "; restore that and reload again, or restart");
 }
 
 }  // namespace neap::deploy

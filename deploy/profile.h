@@ -2,6 +2,7 @@
 #ifndef NEAP_DEPLOY_PROFILE_H_
 #define NEAP_DEPLOY_PROFILE_H_
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -27,12 +28,16 @@ struct Settings {
   transports::VerbsOptions verbs;
   std::optional<core::Address> metrics_listen;
   std::shared_ptr<const core::PoolFactory> pools;
-  std::string yaml;  // The effective profile, itself valid.
+  std::string yaml;                                       // The effective profile, itself valid.
+  std::map<std::string, std::vector<std::string>> fixed;  // What no reload may change, by key.
 };
 
 // Reads the file at `path`, unless that is null, and applies `settings`, each "dotted.key=YAML
 // value". Fails with NEAP_BAD_PROFILE and one line for each problem. Any thread.
 absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::string> settings);
+
+// NEAP_NEEDS_RESTART, naming each key that a node cannot change on its way from one to the other.
+absl::Status CheckReload(const Settings& running, const Settings& wanted);
 
 }  // namespace neap::deploy
 

@@ -123,7 +123,7 @@ TEST(Profile, KeysAreReadAsSavedAndNeverShown) {
     std::ofstream(testing::TempDir() + name) << text;
     return name;
   };
-  const std::string good = key_file("cluster.key", "\xef\xbb\xbf" + secret + " \r\n\r\n");
+  const std::string good = key_file("cluster.2026.key", "\xef\xbb\xbf" + secret + " \r\n\r\n");
   const Settings settings = Accept("listen: 192.0.2.1:1\nsecurity: {key_file: " + good + "}");
   ASSERT_EQ(settings.core.keys.size(), 1);
   EXPECT_EQ(settings.core.keys[0].name, "cluster");
@@ -138,14 +138,76 @@ TEST(Profile, KeysAreReadAsSavedAndNeverShown) {
       {key_file("lines.key", secret + "\n" + secret), "not one line"},
       {key_file("long.key", std::string(5000, 'k')), "not one line"},
       {key_file("twin.key", secret), "are the same"},
-      {key_file("cluster.txt", secret + "!"), "rename one"},
   };
   for (const auto& [file, cause] : cases) {
     const absl::Status status =
-        Load(Save("security:\n  key_file: [cluster.key, " + file + "]").c_str()).status();
+        Load(Save("security:\n  key_file: [cluster.2026.key, " + file + "]").c_str()).status();
     ExpectLines(status, {"p.yaml:2: security.key_file: ..." + cause + "..."});
     EXPECT_EQ(status.message().find("spaces"), std::string::npos);
   }
+}
+
+TEST(Profile, OneExtendsAnother) {
+  std::filesystem::create_directory(testing::TempDir() + "base");
+  const auto save_base = [](const std::string& text) {
+    std::ofstream(testing::TempDir() + "base/b.yaml") << text;
+  };
+  save_base(R"(name: base
+transports: [shm, tcp]
+plugin_path: here
+timeouts: {link: 2s, peer: 3s}
+memory: {budget: 1GiB}
+ring: {plugin: nsge, fragment_size: 8KiB}
+allocators: {pages: {unit_size: 64KiB}}
+)");
+  const std::string top = R"(extends: base/b.yaml
+transports: tcp
+timeouts: {peer: 4s}
+memory:
+ring: {plugin: contiguous}
+allocators: {pages: {shrink: off}}
+)";
+  EXPECT_EQ(Accept(top).yaml, Accept(R"(name: base
+transports: tcp
+timeouts: {link: 2s, peer: 4s}
+memory: {budget: 1GiB}
+ring: {plugin: contiguous}
+allocators: {pages: {unit_size: 64KiB, shrink: off}}
+)")
+                                  .yaml);
+
+  save_base("security: {key_file: absent.key}\nnmae: n");
+  ExpectLines(Load(Save("extends: base/b.yaml\nclustre: c").c_str()).status(),
+              {"base/b.yaml:1: security.key_file: .../base/absent.key cannot be read...",
+               "base/b.yaml:2: nmae: unknown key...", "p.yaml:2: clustre: unknown key..."});
+  save_base("\nextends: ../p.yaml");
+  ExpectLines(Load(Save("extends: base/b.yaml").c_str()).status(),
+              {"base/b.yaml:2: extends: ...cycle..."});
+  ExpectLines(Load(Save("extends: b.yaml").c_str()).status(),
+              {"p.yaml:1: extends: there is no file..."});
+  ExpectLines(Load(Save("extends: [a, b]").c_str()).status(), {"p.yaml:1: extends: expected..."});
+  ExpectLines(Load(Save("extend: a").c_str()).status(), {R"(p.yaml:1: ...mean "extends"?)"});
+}
+
+TEST(Profile, AReloadNamesEveryKeyThatNeedsARestart) {
+  const Settings running = Accept("version: 1");
+  EXPECT_TRUE(CheckReload(running, Accept(R"(memory: {budget: 1GiB}
+limits: {message_size: 1MiB}
+timeouts: {peer: 1m}
+security: {allow_anyone: true}
+allocators: {pages: {idle_time: 1s, min_size: 1MiB}, chunks: {shrink: off}, records: {hysteresis: 0}}
+)"))
+                  .ok());
+  const absl::Status status = CheckReload(running, Accept(R"(name: n
+transports: [tcp, verbs, shm]
+allocators: {pages: {unit_size: 64KiB}}
+verbs: {min_receives: 5}
+)"));
+  EXPECT_EQ(core::CodeOf(status), NEAP_NEEDS_RESTART);
+  EXPECT_NE(
+      status.message().find("allocators.pages.unit_size, name, transports, verbs.min_receives;"),
+      std::string::npos)
+      << status;
 }
 
 TEST(Profile, ListeningBeyondLoopbackTakesAKeyOrAnOutrightWish) {
@@ -364,7 +426,7 @@ TEST(Profile, TheShippedOnesLoadAndStayOnLoopback) {
     EXPECT_TRUE(settings->metrics_listen.value_or(settings->listen[0]).is_loopback());
     ++count;
   }
-  EXPECT_GE(count, 2);
+  EXPECT_EQ(count, 5);
 }
 
 TEST(Profile, TheStorageOneFailsOverWellWithinASecond) {

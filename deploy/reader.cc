@@ -67,8 +67,7 @@ Value DefaultOf(const Key& key) {
 // Fills the message and prints the effective profile in one walk over the schema.
 class Reader {
  public:
-  Reader(std::filesystem::path directory, Problems& problems)
-      : directory_(std::move(directory)), problems_(problems) {}
+  explicit Reader(Problems& problems) : problems_(problems) {}
 
   Reading Read(const Value& root) && {
     ReadSection(root, "", reading_.profile);
@@ -91,6 +90,7 @@ class Reader {
 
       out_ << YAML::Key << field.name() << YAML::Value;
       const size_t problems_before = problems_.count();
+      if (path.empty()) live_ = KeyOf(field).live();
       ReadField(value, name, field, message);
       if (problems_.count() > problems_before) reading_.refused.insert(name);
       if (!KeyOf(field).at_least().empty()) CheckOrder(path, field, message);
@@ -114,8 +114,13 @@ class Reader {
     if (key.default_().empty() && plain && value.text.empty()) {
       out_ << YAML::Null;
     } else {
-      out_ << ReadItem(value, name, field, message).value_or("");
+      Print(name, ReadItem(value, name, field, message).value_or(""), live_);
     }
+  }
+
+  void Print(const std::string& name, const std::string& text, bool live) {
+    out_ << text;
+    if (!live) reading_.fixed[name].push_back(text);
   }
 
   // One value stands for a list of one.
@@ -144,11 +149,11 @@ class Reader {
       texts.push_back(*text);
     }
     if (texts.size() == 1 && KeyOf(field).default_().size() == 1) {
-      out_ << texts.front();
+      Print(name, texts.front(), live_);
       return;
     }
     out_ << YAML::Flow << YAML::BeginSeq;
-    for (const std::string& text : texts) out_ << text;
+    for (const std::string& text : texts) Print(name, text, live_);
     out_ << YAML::EndSeq;
   }
 
@@ -203,7 +208,7 @@ class Reader {
     return std::nullopt;
   }
 
-  absl::StatusOr<std::string> ParseText(const Value& value, const FieldDescriptor& field) const {
+  static absl::StatusOr<std::string> ParseText(const Value& value, const FieldDescriptor& field) {
     const Key& key = KeyOf(field);
     const auto refuse = [&](const std::string& cause) {
       return absl::InvalidArgumentError(Quote(value.text) + cause);
@@ -230,8 +235,7 @@ class Reader {
       // A setting comes from a command line, where paths start at the working directory.
       std::error_code error;
       const auto path = std::filesystem::absolute(
-          value.place.setting.empty() ? directory_ / value.text : std::filesystem::path(value.text),
-          error);
+          std::filesystem::path(value.place.file).parent_path() / value.text, error);
       if (error || absl::StrContains(value.text, '\0')) return refuse(" is not a usable path");
       return path.string();
     }
@@ -270,7 +274,8 @@ class Reader {
     plugins::Choice& choice = reading_.plugins[role];
     choice.plugin = LoadPlugin(name, JoinKey(path, "plugin"), role);
     message.set_plugin(name.text);
-    out_ << YAML::BeginMap << YAML::Key << "plugin" << YAML::Value << name.text;
+    out_ << YAML::BeginMap << YAML::Key << "plugin" << YAML::Value;
+    Print(JoinKey(path, "plugin"), name.text, /*live=*/false);
     if (choice.plugin != nullptr && !ReadOptions(map, path, choice)) choice.plugin = nullptr;
     out_ << YAML::EndMap;
   }
@@ -306,7 +311,8 @@ class Reader {
       }
       choice.options[option.name] = number;
       names.push_back(option.name);
-      out_ << YAML::Key << option.name << YAML::Value << FormatQuantity(quantity, number);
+      out_ << YAML::Key << option.name << YAML::Value;
+      Print(JoinKey(path, option.name), FormatQuantity(quantity, number), option.live);
     }
     // Rules between options would be judged on values that the user never meant.
     if (problems_.count() == problems_before) {
@@ -333,7 +339,7 @@ class Reader {
     if (absl::StrContains(entry.key, '.')) return "in a file, nest keys instead of joining them";
     std::string nearest = Nearest(entry.key, names);
     if (nearest.empty()) {  // Perhaps it is in the wrong section.
-      std::vector<std::string> all;
+      std::vector<std::string> all = {"extends"};
       for (const KeyDefinition& key : ListKeys()) all.push_back(key.name);
       nearest = Nearest(entry.key, all);
     }
@@ -359,11 +365,11 @@ class Reader {
     return false;
   }
 
-  const std::filesystem::path directory_;
   const Value nothing_;
   Problems& problems_;
   Reading reading_;
   YAML::Emitter out_;
+  bool live_ = false;  // Of the section that is being read.
 };
 
 }  // namespace
@@ -374,8 +380,6 @@ std::vector<KeyDefinition> ListKeys() {
   return keys;
 }
 
-Reading ReadProfile(const Value& root, const std::string& directory, Problems& problems) {
-  return Reader(directory, problems).Read(root);
-}
+Reading ReadProfile(const Value& root, Problems& problems) { return Reader(problems).Read(root); }
 
 }  // namespace neap::deploy

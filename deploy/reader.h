@@ -28,11 +28,12 @@ struct Reading {
   core::ByEnum<plugins::Role, plugins::Choice> plugins;  // Null where refused.
   std::map<std::string, Place> places;                   // Of the keys that were given.
   std::set<std::string> refused;  // Keys, and their sections, that have a problem.
+  std::map<std::string, std::vector<std::string>> fixed;  // What no reload may change, by key.
   std::string yaml;
 };
 
-// Loads the plugins, to learn their options. Paths in the file are relative to `directory`.
-Reading ReadProfile(const Value& root, const std::string& directory, Problems& problems);
+// Loads the plugins, to learn their options. A path is relative to the file that holds it.
+Reading ReadProfile(const Value& root, Problems& problems);
 
 }  // namespace neap::deploy
 

@@ -27,6 +27,7 @@ absl::Status Instance::Create(const Choice& choice, const neap_plugin_host& host
   host_ = host;
   host_.size = sizeof(host_);
   config.size = sizeof(config);
+  config_ = config;
   config.options = options.data();
   self_ = table().create(&host_, &config, &info_);
 
@@ -35,6 +36,14 @@ absl::Status Instance::Create(const Choice& choice, const neap_plugin_host& host
   return core::Fail(fault == nullptr ? NEAP_NO_MEMORY : NEAP_BAD_PLUGIN,
                     absl::StrCat("cannot start plugin ", plugin_->path(), ": ",
                                  fault == nullptr ? "it is out of memory" : fault));
+}
+
+void Instance::Retune(const Choice& choice) {
+  if (table().retune == nullptr) return;
+  const std::vector<uint64_t> options = plugin_->Resolve(choice.options);
+  neap_plugin_config config = config_;
+  config.options = options.data();
+  table().retune(self_, &config);
 }
 
 void Instance::Destroy() {

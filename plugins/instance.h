@@ -25,6 +25,7 @@ class Instance {
   absl::Status Create(const Choice& choice, const neap_plugin_host& host,
                       neap_plugin_config config);
   void Destroy();
+  void Retune(const Choice& choice);
 
   const neap_plugin& table() const { return plugin_->table(); }
   void* self() const { return self_; }
@@ -34,6 +35,7 @@ class Instance {
   std::shared_ptr<const LoadedPlugin> plugin_;
   void* self_ = nullptr;
   neap_plugin_host host_{};
+  neap_plugin_config config_{};  // Without its options.
   neap_plugin_info info_{.size = sizeof(neap_plugin_info)};
 };
 

@@ -235,12 +235,14 @@ std::string LoadedPlugin::ReadOptions() {
     if (option.type < NEAP_OPTION_COUNT || option.type > NEAP_OPTION_FLAG) {
       return absl::StrCat("its option ", name, " has the unknown type ", option.type);
     }
-    options_.push_back({.name = name,
-                        .help = option.help == nullptr ? "" : option.help,
-                        .type = static_cast<OptionType>(option.type - NEAP_OPTION_COUNT),
-                        .default_value = option.default_value,
-                        .min = option.min,
-                        .max = option.max});
+    options_.push_back(
+        {.name = name,
+         .help = option.help == nullptr ? "" : option.help,
+         .type = static_cast<OptionType>(option.type - NEAP_OPTION_COUNT),
+         .default_value = option.default_value,
+         .min = option.min,
+         .max = option.max,
+         .live = option.live && table_.retune != nullptr && table_.role != NEAP_PLUGIN_RING});
   }
   const std::vector<OptionError> errors = Check({});
   if (errors.empty()) return "";

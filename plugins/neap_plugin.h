@@ -154,9 +154,10 @@ typedef struct neap_plugin_option {
   uint64_t min;
   uint64_t max;
   const char* help;
+  bool live; /* retune() takes it up, so changing it needs no restart */
 } neap_plugin_option;
 
-/* What the host wants of an instance. Valid during create(). */
+/* What the host wants of an instance. Valid during the call. */
 typedef struct neap_plugin_config {
   uint32_t size;
   const uint64_t* options; /* one checked value for each declared option, in order */
@@ -246,6 +247,10 @@ typedef struct neap_plugin {
   size_t (*refill_count)(void* self, size_t posted, size_t depth);
   /* Gives back all memory but that of the receives which are out. */
   void (*drop_cache)(void* self);
+
+  /* Pages, records and chunks; optional. The config is that of create(), with other values for live
+   * options. It cannot fail. */
+  void (*retune)(void* self, const neap_plugin_config* config);
 } neap_plugin;
 
 /* The one symbol that a plugin exports. The table lives as long as the plugin is loaded. */

@@ -25,6 +25,7 @@ struct OptionSpec {
   uint64_t default_value = 0;
   uint64_t min = 0;
   uint64_t max = 0;
+  bool live = false;  // A running pool can take up another value.
 };
 
 using OptionValues = std::map<std::string, uint64_t>;  // Missing ones take their defaults.

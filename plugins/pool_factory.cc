@@ -42,6 +42,16 @@ class Factory final : public core::PoolFactory {
     return ring;
   }
 
+  void Retune(core::Pool& pool) const override {
+    if (auto* pages = dynamic_cast<PageAdapter*>(&pool)) {
+      pages->instance().Retune(choices_[Role::kPages]);
+    } else if (auto* chunks = dynamic_cast<ChunkAdapter*>(&pool)) {
+      chunks->instance().Retune(choices_[Role::kChunks]);
+    } else if (auto* records = dynamic_cast<RecordAdapter*>(&pool)) {
+      records->instance().Retune(choices_[Role::kRecords]);
+    }
+  }
+
  private:
   template <typename Adapter>
   absl::StatusOr<std::unique_ptr<Adapter>> Start(std::unique_ptr<Adapter> pool, Role role,

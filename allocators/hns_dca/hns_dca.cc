@@ -33,11 +33,11 @@ class DcaPool {
       {"unit_size", NEAP_OPTION_BYTES, 256 * kKiB, kPageSize, kGiB,
        "The step by which the pool grows and shrinks, in whole pages."},
       {"min_size", NEAP_OPTION_BYTES, 0, 0, 1024 * kGiB,
-       "The pool does not shrink below this, unless the budget is short."},
+       "The pool does not shrink below this, unless the budget is short.", true},
       {"max_size", NEAP_OPTION_BYTES, 0, 0, 1024 * kGiB,
        "The pool does not grow beyond this. With 0, only the budget limits it."},
       {"idle_time", NEAP_OPTION_NANOSECONDS, 500 * kMillisecond, 0, kHour,
-       "How long a connection keeps its pages after its last post."},
+       "How long a connection keeps its pages after its last post.", true},
       {"lock_tries", NEAP_OPTION_COUNT, 10, 1, 10'000,
        "How often a poster tries a reclaimer's lock before it takes fresh pages."},
       kShrinkOption,
@@ -64,11 +64,19 @@ class DcaPool {
   DcaPool(const neap_plugin_host& host, const neap_plugin_config& config)
       : idle_time_(static_cast<int64_t>(config.options[kIdleTime])),
         lock_tries_(config.options[kLockTries]),
-        pages_(host, SizesOf(config),
-               {.enabled = config.options[kShrink] != 0,
-                .hysteresis = static_cast<int64_t>(config.options[kHysteresis]),
-                .step = config.options[kShrinkStep],
-                .floor = config.unit_size != 0 ? 0 : config.options[kMinSize]}) {}
+        pages_(host, SizesOf(config), PolicyOf(config)) {}
+
+  void Retune(const neap_plugin_config* config) {
+    idle_time_ = static_cast<int64_t>(config->options[kIdleTime]);
+    // The next Shrink() dates the leases anew.
+    while (!leases_.empty() && std::prev(leases_.end())->first != 0) {
+      auto node = leases_.extract(std::prev(leases_.end()));
+      node.key() = 0;
+      Lease& lease = node.mapped();
+      lease.position = leases_.insert(std::move(node));
+    }
+    pages_.set_policy(PolicyOf(*config));
+  }
 
   void Describe(neap_plugin_info& info) const {
     info.unit_size = pages_.sizes().unit;
@@ -143,6 +151,13 @@ class DcaPool {
   static constexpr size_t kLeasesPerStep = 2048;  // Some hundreds of microseconds.
   static constexpr int64_t kMinBusyInterval = 50 * kMillisecond;
 
+  static ShrinkPolicy PolicyOf(const neap_plugin_config& config) {
+    return {.enabled = config.options[kShrink] != 0,
+            .hysteresis = static_cast<int64_t>(config.options[kHysteresis]),
+            .step = config.options[kShrinkStep],
+            .floor = config.unit_size != 0 ? 0 : config.options[kMinSize]};
+  }
+
   static SlotPool::Sizes SizesOf(const neap_plugin_config& config) {
     if (config.unit_size != 0) return {.slot = kPageSize, .unit = config.unit_size};
     const size_t max = config.options[kMaxSize];
@@ -173,7 +188,7 @@ class DcaPool {
     }
   }
 
-  const int64_t idle_time_;
+  int64_t idle_time_;
   const uint32_t lock_tries_;
   SlotPool pages_;
   Leases leases_;

@@ -31,10 +31,9 @@ class DoorbellPool {
   static const char* Refusal(const neap_plugin_config& /*config*/) { return nullptr; }
 
   DoorbellPool(const neap_plugin_host& host, const neap_plugin_config& config)
-      : records_(host, {.slot = config.options[kCacheLine], .unit = kPageSize},
-                 {.enabled = config.options[kShrink] != 0,
-                  .hysteresis = static_cast<int64_t>(config.options[kHysteresis]),
-                  .step = kPagesPerStep * kPageSize}) {}
+      : records_(host, {.slot = config.options[kCacheLine], .unit = kPageSize}, PolicyOf(config)) {}
+
+  void Retune(const neap_plugin_config* config) { records_.set_policy(PolicyOf(*config)); }
 
   void Describe(neap_plugin_info& info) const { info.unit_size = records_.sizes().unit; }
 
@@ -55,6 +54,12 @@ class DoorbellPool {
 
  private:
   static constexpr size_t kPagesPerStep = 64;  // Each costs a system call.
+
+  static ShrinkPolicy PolicyOf(const neap_plugin_config& config) {
+    return {.enabled = config.options[kShrink] != 0,
+            .hysteresis = static_cast<int64_t>(config.options[kHysteresis]),
+            .step = kPagesPerStep * kPageSize};
+  }
 
   SlotPool records_;
 };

@@ -48,12 +48,12 @@ class IcmPool {
       : host_(host),
         region_size_(RegionSizeOf(config)),
         min_shift_(std::countr_zero(MinSizeOf(config))),
-        regions_(host, {.enabled = config.options[kShrink] != 0,
-                        .hysteresis = static_cast<int64_t>(config.options[kHysteresis]),
-                        .step = config.options[kShrinkStep]}) {}
+        regions_(host, PolicyOf(config)) {}
   IcmPool(const IcmPool&) = delete;
   IcmPool& operator=(const IcmPool&) = delete;
   ~IcmPool() { DropRejected(); }
+
+  void Retune(const neap_plugin_config* config) { regions_.set_policy(PolicyOf(*config)); }
 
   void Describe(neap_plugin_info& info) const {
     info.unit_size = region_size_;
@@ -136,6 +136,12 @@ class IcmPool {
 
   // Nothing announces that a fence has passed, so it is asked about this often.
   static constexpr int64_t kFenceInterval = 50 * kMillisecond;
+
+  static ShrinkPolicy PolicyOf(const neap_plugin_config& config) {
+    return {.enabled = config.options[kShrink] != 0,
+            .hysteresis = static_cast<int64_t>(config.options[kHysteresis]),
+            .step = config.options[kShrinkStep]};
+  }
 
   static size_t RegionSizeOf(const neap_plugin_config& config) {
     return config.unit_size != 0 ? config.unit_size : config.options[kRegionSize];

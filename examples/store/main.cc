@@ -43,8 +43,12 @@ void Serve(const Arguments& arguments) {
   const Directory directory(arguments.directory);
   Server server = Bind(node, directory, options);
   const cli::StopSignal stop(node);
+  const cli::ReloadSignal reload(node, arguments.profile);
   cli::ListenAndAnnounce(node);
-  server.Run([&stop] { return stop.requested(); });
+  server.Run([&] {
+    reload.Serve();
+    return stop.requested();
+  });
 }
 
 // The node gets no log: an error or the summary says all that matters.

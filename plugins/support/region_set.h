@@ -34,17 +34,20 @@ struct ShrinkPolicy {
 inline constexpr neap_plugin_option kShrinkOption = {
     "shrink", NEAP_OPTION_FLAG,
     1,        0,
-    1,        "Give idle memory back. If off, it goes back only when the budget is short."};
+    1,        "Give idle memory back. If off, it goes back only when the budget is short.",
+    true};
 // Ten periods of a load that swings every 100 ms, and a third of the 3 s in which a burst must go.
 inline constexpr neap_plugin_option kHysteresisOption = {
     "hysteresis", NEAP_OPTION_NANOSECONDS,
     kSecond,      0,
-    kHour,        "How long memory must lie unused before it is given back."};
+    kHour,        "How long memory must lie unused before it is given back.",
+    true};
 // Even at one step in 50 ms, this returns 250 MiB in 1.6 s.
 inline constexpr neap_plugin_option kShrinkStepOption = {
     "shrink_step", NEAP_OPTION_BYTES,
     8 * kMiB,      kPageSize,
-    kGiB,          "How much is given back before traffic gets its turn again."};
+    kGiB,          "How much is given back before traffic gets its turn again.",
+    true};
 
 // Traffic has at least this long between two steps.
 inline constexpr int64_t kStepInterval = 5 * kMillisecond;
@@ -71,6 +74,10 @@ class RegionSet {
   }
 
   size_t mapped() const { return mapped_; }
+  void set_policy(ShrinkPolicy policy) {
+    policy_ = policy;
+    for (Entry& entry : ranks_[kEmpty]) entry.release_at = kUndated;
+  }
 
   // Takes over a mapped region, as an empty one whose State is made from `args`. If the heap is
   // exhausted, unmaps it and returns null.
@@ -162,7 +169,7 @@ class RegionSet {
   static constexpr uint64_t Bit(unsigned rank) { return uint64_t{1} << rank; }
 
   const neap_plugin_host& host_;
-  const ShrinkPolicy policy_;
+  ShrinkPolicy policy_;
   std::array<std::list<Entry>, kEmpty + 1> ranks_;  // Splicing between them never allocates.
   uint64_t occupied_ = 0;                           // A bit for each rank that has a region.
   std::map<uint64_t, Entry*, std::greater<>> by_address_;

@@ -30,6 +30,7 @@ class SlotPool {
         units_(host, policy) {}
 
   const Sizes& sizes() const { return sizes_; }
+  void set_policy(ShrinkPolicy policy) { units_.set_policy(policy); }
   size_t used_bytes() const { return used_ << slot_shift_; }
   size_t stranded_bytes() const { return (active_ - used_) << slot_shift_; }
 

@@ -63,12 +63,13 @@ constexpr neap_plugin TableOf(uint32_t role) {
   };
 }
 
-// Adds Shrink() and Usage(), which all but rings have.
+// Adds Shrink(), Usage() and Retune(), which all but rings have.
 template <typename T>
 constexpr neap_plugin PoolTableOf(uint32_t role) {
   neap_plugin table = TableOf<T>(role);
   table.shrink = Thunk<T, &T::Shrink>::Call;
   table.usage = Thunk<T, &T::Usage>::Call;
+  table.retune = Thunk<T, &T::Retune>::Call;
   return table;
 }
 

@@ -12,11 +12,12 @@ namespace {
 
 // A signal handler can reach nothing else.
 std::atomic<bool> stop_requested = false;
+std::atomic<bool> reload_requested = false;
 std::atomic<neap_node*> node_to_wake = nullptr;
 
-void OnStopSignal(int /*signal*/) {
+void OnSignal(int signal) {
   const int saved_errno = errno;
-  stop_requested = true;
+  (signal == SIGHUP ? reload_requested : stop_requested) = true;
   if (neap_node* node = node_to_wake) neap_node_wake(node);
   errno = saved_errno;
 }
@@ -96,7 +97,7 @@ void RaiseDescriptorLimit() {
 StopSignal::StopSignal(Node& node) {
   stop_requested = false;
   node_to_wake = node.get();
-  HandleStopSignals(OnStopSignal);
+  HandleStopSignals(OnSignal);
 }
 
 StopSignal::~StopSignal() {
@@ -105,5 +106,21 @@ StopSignal::~StopSignal() {
 }
 
 bool StopSignal::requested() const { return stop_requested.load(std::memory_order_relaxed); }
+
+ReloadSignal::ReloadSignal(Node& node, ProfileOptions profile)
+    : node_(node), profile_(std::move(profile)) {
+  std::signal(SIGHUP, OnSignal);
+}
+
+ReloadSignal::~ReloadSignal() { std::signal(SIGHUP, SIG_IGN); }
+
+void ReloadSignal::Serve() const {
+  if (!reload_requested.load(std::memory_order_relaxed)) return;
+  reload_requested = false;
+  Result<Profile> profile = Profile::Load(profile_.path, profile_.settings);
+  const std::optional<Error> error = profile.ok() ? node_.Reload(profile.value()) : profile.error();
+  Log(error ? std::string("not reloaded, and nothing has changed: ") + error->what()
+            : "reloaded the profile");
+}
 
 }  // namespace neap::cli

@@ -63,6 +63,23 @@ class StopSignal {
   bool requested() const;  // Any thread.
 };
 
+// For a server: while it lives, SIGHUP asks for the profile to be read again. It needs a StopSignal
+// for the same node, and likewise at most one may exist.
+class ReloadSignal {
+ public:
+  ReloadSignal(Node& node, ProfileOptions profile);
+  ReloadSignal(const ReloadSignal&) = delete;
+  ReloadSignal& operator=(const ReloadSignal&) = delete;
+  ~ReloadSignal();
+
+  // Between polls. Reloads if that has been asked for, and logs how it went.
+  void Serve() const;
+
+ private:
+  Node& node_;
+  const ProfileOptions profile_;
+};
+
 }  // namespace neap::cli
 
 #endif  // NEAP_TOOLS_NEAP_CLI_H_

@@ -37,7 +37,7 @@ struct ServeOptions {
   bool spin = false;
   bool verbose = false;
 };
-int Serve(const Profile& profile, const ServeOptions& options);
+int Serve(const ProfileOptions& profile, const ServeOptions& options);
 
 struct PingOptions {
   std::string address;

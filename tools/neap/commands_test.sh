@@ -190,6 +190,39 @@ test_urgent_pings_share_the_connection() {
   result urgent_pings -ge 3
 }
 
+test_sighup_reloads_under_load() {
+  local profile=$scratch/live.yaml
+  echo 'memory: {budget: 256MiB}' >"$profile"
+  serve --profile "$profile"
+  reload() { # TEXT PATTERN
+    echo "$1" >"$profile"
+    kill -HUP "$server"
+    await grep -q "$2" "$scratch/server"
+  }
+  "$neap" perf "$address" --mode burst --size 64KiB --count 2000 --verify --json >"$out" 2>"$err" &
+  local client=$!
+  await metric_is neap_memory_peak_bytes -ge $((80 * mib))
+  reload 'memory: {budget: 64MiB}' 'reloaded the profile'
+  wait "$client" || fail "the burst did not survive the reload"
+  intact 2000
+  await metric_is neap_memory_bytes -le $((64 * mib))
+
+  reload 'memory: {budget: 1GiB, bugdet: 1}' 'nothing has changed: .*live.yaml:1: .*unknown key'
+  reload '{memory: {budget: 1GiB}, cluster: other}' 'nothing has changed: .*cannot change cluster'
+  metric_is neap_memory_budget_bytes -eq $((64 * mib)) || fail "a bad reload changed the budget"
+}
+
+test_every_shipped_profile_carries_traffic() {
+  local profile
+  for profile in deploy/profiles/*.yaml; do
+    serve --profile "$profile"
+    expect 0 perf "$address" --profile "$profile" --size 1MiB --count 20 --verify --json
+    intact 20
+    stop "$server"
+  done
+  server=
+}
+
 test_sigterm_tells_a_busy_client() {
   serve
   "$neap" perf "$address" --mode latency --count 100000000 >"$out" 2>"$err" &

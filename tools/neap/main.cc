@@ -66,9 +66,9 @@ void AddCheck(CommandLine& line, std::string& file) {
 }
 
 void AddServe(CommandLine& line, ServeOptions& options) {
-  CLI::App& serve = line.Add(
-      "serve", "Answer ping and perf, until SIGTERM or SIGINT",
-      [&options](const ProfileOptions& profile) { return Serve(profile.Load(), options); });
+  CLI::App& serve =
+      line.Add("serve", "Answer ping and perf, until SIGTERM or SIGINT; SIGHUP reloads",
+               [&options](const ProfileOptions& profile) { return Serve(profile, options); });
   serve.add_flag("--spin", options.spin, "Poll without sleeping");
   serve.add_flag("--verbose", options.verbose, "Log more than warnings");
 }

@@ -250,13 +250,14 @@ class Server {
 
 }  // namespace
 
-int Serve(const Profile& profile, const ServeOptions& options) {
+int Serve(const ProfileOptions& profile, const ServeOptions& options) {
   RaiseDescriptorLimit();
-  Node node = OpenNode(profile, options.verbose);
+  Node node = OpenNode(profile.Load(), options.verbose);
   const StopSignal stop(node);
+  const ReloadSignal reload(node, profile);
   Server server(node);
   ListenAndAnnounce(node);
-  while (!stop.requested()) server.Step(options.spin);
+  for (; !stop.requested(); reload.Serve()) server.Step(options.spin);
   // The loans last until then, so that clients hear of the close and not of a bad cookie.
   node.Close(kCloseTimeout);
   return kExitSuccess;

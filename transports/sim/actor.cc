@@ -20,7 +20,7 @@ Actor::Actor(Stage& stage, uint16_t host, const NodeOptions& options)
     : stage_(stage),
       host_(host),
       life_(++stage.lives),
-      budget_(options.config.budget),
+      config_(options.config),
       node_(stage.world.Start(host, options)) {
   node_.hurries = stage_.OneIn(2);
   node_.on_event = [this](const neap_event& event) { OnEvent(event); };
@@ -38,13 +38,28 @@ Actor::~Actor() {
   result.reached["bytes moved by frames"] += stats.transferred_framed_bytes.get();
   result.reached["bytes moved directly"] += stats.transferred_direct_bytes.get();
 
+  CheckBudget();
   const std::shared_ptr<FlakyMapper> mapper = node_.mapper;
   stage_.model.OnCrash(life_, host_);
   stage_.world.Crash(host_);
   stage_.ranges.CloseAll(life_, 0);
   Release(kept_.size());
-  if (mapper->peak > budget_) stage_.model.Violate("a node went over its budget");
   if (mapper->mapped != 0) stage_.model.Violate("a node left memory behind");
+}
+
+// The mapper keeps its peak, so no step between two checks escapes.
+void Actor::CheckBudget() {
+  FlakyMapper& mapper = *node_.mapper;
+  if (mapper.peak > allowed_) stage_.model.Violate("a node went over its budget");
+  mapper.peak = mapper.mapped;
+}
+
+void Actor::Reload(const core::Config& config, std::shared_ptr<const core::PoolFactory> pools) {
+  CheckBudget();
+  if (!engine().Reload(config, std::move(pools)).ok()) return;
+  ++stage_.result.reached["reloads"];
+  config_ = config;
+  allowed_ = std::max(allowed_, config.budget);
 }
 
 std::optional<neap_peer> Actor::AnyPeer() {
@@ -281,6 +296,8 @@ void Actor::StopStalling() {
 
 void Actor::ExerciseAll(const std::function<void()>& await) {
   healthy_ = true;
+  CheckBudget();
+  allowed_ = config_.budget;
   for (const auto& [peer, host] : std::map(peers_)) {
     for (uint16_t port = 1; port <= kPorts; ++port) {
       Send(peer, 1, port, stage_.max_size / 2, true);

@@ -46,12 +46,14 @@ class Actor {
   ~Actor();
 
   Node& node() { return node_; }
+  const core::Config& config() const { return config_; }
   bool has_peers() const { return !peers_.empty(); }
 
   void Act();
   void RebindAPort();
   void DisconnectAPeer();
   void ResetALink();
+  void Reload(const core::Config& config, std::shared_ptr<const core::PoolFactory> pools);
 
   void StopStalling();
   void BindAll();
@@ -69,6 +71,7 @@ class Actor {
   uint16_t AnyPort() { return 1 + stage_.Below(kPorts); }
   std::optional<neap_peer> AnyPeer();
   Nanos AnyDeadline();
+  void CheckBudget();
   void Bind(uint16_t port);
   void OnEvent(const neap_event& event);
   void OnMessage(const neap_event& event);
@@ -85,8 +88,9 @@ class Actor {
   Stage& stage_;
   const uint16_t host_;
   const int life_;
-  const size_t budget_;
+  core::Config config_;
   Node& node_;
+  size_t allowed_ = config_.budget;  // A lowered budget has until the faults have stopped.
   bool keeps_ = false;
   bool healthy_ = false;
   std::map<neap_peer, uint16_t> peers_;  // With their hosts, or 0.

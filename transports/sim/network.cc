@@ -21,6 +21,7 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
   auto wire = std::make_shared<Wire>();
   wire->pipes = {Pipe{.from = from, .to = to, .path = path},
                  Pipe{.from = to, .to = from, .path = path}};
+  wire->device_pipes = wire->pipes;
   std::erase_if(wires_, [](const std::weak_ptr<Wire>& old) { return old.expired(); });
   wires_.push_back(wire);
   const auto listener = listeners_.find({to, path.kind});

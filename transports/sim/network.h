@@ -69,6 +69,7 @@ struct Pipe {
 
 struct Wire {
   std::array<Pipe, 2> pipes;  // The first carries what the dialler writes.
+  std::array<Pipe, 2> device_pipes;
 };
 
 class Transport;
@@ -111,6 +112,7 @@ class Network {
   std::shared_ptr<Wire> Connect(uint16_t from, uint16_t to) { return Connect(from, Path{to}); }
   std::shared_ptr<Wire> Connect(uint16_t from, Path path);
   void Send(Wire& wire, int direction, std::string bytes);
+  void Push(Pipe& pipe, std::string bytes);  // Free of faults.
   void Shut(Pipe& pipe);
   Nanos NextArrival(const Pipe& pipe) const;
 
@@ -118,7 +120,6 @@ class Network {
   friend class Transport;
 
   bool Strikes(size_t every, size_t size, size_t& at);
-  void Push(Pipe& pipe, std::string bytes);
 
   std::mt19937_64 random_;
   std::shared_ptr<FakeClock> clock_ = std::make_shared<FakeClock>();

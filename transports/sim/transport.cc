@@ -4,6 +4,7 @@
 #include <deque>
 #include <vector>
 
+#include "transports/sim/device.h"
 #include "transports/stream_decoder.h"
 
 namespace neap::sim {
@@ -16,7 +17,8 @@ class Transport::Link final : public core::Link {
         wire_(std::move(wire)),
         direction_(direction),
         opening_(direction == 0),
-        decoder_(transport.memory_, transport.spent_) {
+        decoder_(transport.memory_, transport.spent_),
+        device_(network_, transport.memory_, *wire_, direction) {
     transport.links_.PushBack(hook_);
   }
   ~Link() override { Close(); }
@@ -48,7 +50,12 @@ class Transport::Link final : public core::Link {
     return taken;
   }
 
+  core::DirectAccess* direct() override {
+    return kind() == core::TransportKind::kVerbs ? &device_ : nullptr;
+  }
+
   void Close() final {
+    device_.Close();
     network_.Shut(out());
     decoder_.Stop();
     LetGo(core::kNever);
@@ -57,12 +64,13 @@ class Transport::Link final : public core::Link {
 
   Nanos NextArrival() const {
     const bool due = opening_ || decoder_.wants_feed() || (blocked_ && out().size < capacity());
-    return due ? 0 : network_.NextArrival(in());
+    return due ? 0 : std::min(network_.NextArrival(in()), device_.NextArrival());
   }
 
   void Progress() {
     LetGo(network_.now());
     if (open() && std::exchange(opening_, false)) handler()->OnOpen();
+    while (open() && device_.NextArrival() <= network_.now()) device_.TakePacket(*handler());
     transports::Input none;
     if (open()) decoder_.Feed(none, *handler());
     while (open() && handler()->CanReceive() && network_.NextArrival(in()) <= network_.now())
@@ -122,6 +130,7 @@ class Transport::Link final : public core::Link {
   bool blocked_ = false;
   std::deque<std::pair<Nanos, core::Body*>> held_;  // And until when.
   transports::StreamDecoder decoder_;
+  Device device_;
   core::Hook<Link> hook_{this};
 };
 

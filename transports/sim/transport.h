@@ -15,7 +15,8 @@ namespace neap::sim {
 
 class Transport final : public core::Transport {
  public:
-  // `frame_size` stands for the fragment size of a ring. `kind` is only a name: all behave alike.
+  // `frame_size` stands for the fragment size of a ring. Whatever `kind` says, all behave alike,
+  // but that verbs has direct access.
   Transport(Network& network, uint16_t host, core::Memory& memory, size_t frame_size,
             core::TransportKind kind)
       : network_(network), host_(host), kind_(kind), memory_(memory), frame_size_(frame_size) {}

@@ -47,20 +47,19 @@ class Trial : private Stage {
     };
     refuse_odds_ = Pick<uint64_t>({0, 0, 2, 10});
     // An ack carries 32 bits of a number. No flow lives to see all 64 wrap.
-    common_.first_sequence =
-        Pick<uint64_t>({0, UINT32_MAX, INT64_MAX, UINT64_MAX - 100'000}) & ~Below(64);
-    if (OneIn(4)) common_.keys = {{"cluster", std::string(32, 'k')}};
+    first_sequence_ = Pick<uint64_t>({0, UINT32_MAX, INT64_MAX, UINT64_MAX - 100'000}) & ~Below(64);
+    keyed_ = OneIn(4);
+    rails_ = 1 + Below(2);
+    using enum core::TransportKind;
+    transports_ = Pick<std::vector<core::TransportKind>>({{kTcp}, {kVerbs}, {kVerbs, kTcp}});
     // With units of one page, the mapper can refuse almost any allocation.
     pools_ = plugins::TestPools(
         "nsge", {{plugins::Role::kPages, {{"unit_size", Pick<size_t>({4 * kKiB, 256 * kKiB})}}},
                  {plugins::Role::kChunks, {{"region_size", Pick<size_t>({64 * kKiB, kMiB})}}}});
   }
 
-  void Start(uint16_t host) {
-    NodeOptions options{.config = common_,
-                        .frame_size = Pick<size_t>({4 * kKiB, 16 * kKiB, 64 * kKiB}),
-                        .pools = pools_};
-    core::Config& config = options.config;
+  // What a reload may change.
+  void PickLiveSettings(core::Config& config) {
     config.budget = Pick<size_t>({5 * kMiB, 6 * kMiB, 32 * kMiB});
     config.max_message_size = max_size;
     config.flow_window = Pick<size_t>({64 * kKiB, kMiB});
@@ -70,6 +69,23 @@ class Trial : private Stage {
     // Where they differ, one side forgets a connection that the other still has.
     config.peer_timeout = Pick<Nanos>({kSecond + kSecond / 2, 3 * kSecond});
     config.idle_probe = 4 * kSecond;
+    config.path_timeout = Pick<Nanos>({30 * kMillisecond, 400 * kMillisecond});
+    config.failback_time = Pick<Nanos>({20 * kMillisecond, kSecond});
+    // Any two of these pairs have a key in common.
+    if (keyed_) {
+      config.keys = {{"k", "one"}, {"k", "two"}, {"k", "three"}};
+      std::swap(config.keys[Below(3)], config.keys.back());
+      config.keys.pop_back();
+    }
+  }
+
+  void Start(uint16_t host) {
+    NodeOptions options{.config = {.first_sequence = first_sequence_},
+                        .frame_size = Pick<size_t>({4 * kKiB, 16 * kKiB, 64 * kKiB}),
+                        .pools = pools_,
+                        .transports = transports_};
+    if (rails_ == 2) options.config.advertise = {Network::AddressOf(host, 1)};
+    PickLiveSettings(options.config);
 
     std::unique_ptr<Actor>& actor = actors_[host - 1];
     actor.reset();
@@ -79,7 +95,7 @@ class Trial : private Stage {
 
   void Disturb(uint16_t host) {
     Actor& actor = *actors_[host - 1];
-    const uint64_t choice = Below(12);
+    const uint64_t choice = Below(17);
     if (choice < 2) {
       world.network.CutAll();
     } else if (choice < 5) {
@@ -95,8 +111,28 @@ class Trial : private Stage {
       world.RunFor(static_cast<Nanos>(Below(5 * kSecond)));
     } else if (choice == 9) {
       actor.DisconnectAPeer();
-    } else {
+    } else if (choice < 12) {
       actor.ResetALink();
+    } else if (choice == 12) {
+      core::Config config = actor.config();
+      PickLiveSettings(config);
+      actor.Reload(config, pools_);
+    } else {
+      DisturbPath(
+          {host, static_cast<uint8_t>(Below(rails_)), transports_[Below(transports_.size())]});
+    }
+  }
+
+  void DisturbPath(Path path) {
+    const uint64_t choice = Below(8);
+    if (choice < 3) {
+      world.network.SetSilent(path, true);
+    } else if (choice < 5) {
+      world.network.SetBroken(path, true);
+    } else if (choice == 5 && path.rail != 0) {
+      world.network.Divert(path, AnyHost());
+    } else {
+      world.network.Heal();
     }
   }
 
@@ -146,7 +182,10 @@ class Trial : private Stage {
     ranges.CheckAll();
   }
 
-  core::Config common_;
+  uint64_t first_sequence_ = 0;
+  bool keyed_ = false;
+  uint8_t rails_ = 1;
+  std::vector<core::TransportKind> transports_;
   std::shared_ptr<const core::PoolFactory> pools_;
   uint64_t refuse_odds_ = 0;  // Of a mapping failing; 0 for never.
   std::vector<std::unique_ptr<Actor>> actors_;

@@ -32,7 +32,7 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
   for (const auto& [what, times] : sums) std::cout << times << "\t" << what << "\n";
   if (chosen != nullptr) return;
   // The fixed seeds must reach what they are there to check.
-  EXPECT_EQ(sums.size(), 14);
+  EXPECT_EQ(sums.size(), 15);
   for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
 }
 

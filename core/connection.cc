@@ -136,8 +136,9 @@ void Connection::OnTaken(const Receipt& receipt, const OutFrame& frame) {
   }
 }
 
-void Connection::Flush() {
-  if (!channel_ || !channel_->open()) return;
+size_t Connection::Flush() {
+  if (!channel_ || !channel_->open()) return 0;
+  size_t continued = 0;
   bool traffic = busy();
   if (!channel_->blocked()) {
     FrameBuilder& builder = context_.builder;
@@ -147,7 +148,10 @@ void Connection::Flush() {
     for (size_t index = 0; index < taken; ++index) {
       OnTaken(builder.receipts()[index], builder.frames()[index]);
     }
-    if (!complete && !channel_->blocked()) RequestFlush();
+    if (!complete && !channel_->blocked()) {
+      RequestFlush();
+      for (const OutFrame& frame : builder.frames()) continued += frame.size;
+    }
     // Whatever arrives is acknowledged or answered, so this sees both directions.
     if (taken != 0) traffic |= !IsSignal(builder.receipts()[taken - 1].type);
   }
@@ -161,6 +165,7 @@ void Connection::Flush() {
     pathfinder_->NoteTraffic();
     Schedule(context_.now + context_.config.path_timeout / 2);
   }
+  return continued;
 }
 
 bool Connection::Report() {

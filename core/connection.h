@@ -98,7 +98,8 @@ class Connection final : public SlabObject {
   }
 
   // For the engine.
-  void Flush();   // One write. It asks for another if there is more.
+  // One write. If there is more, it asks for another and returns the size of this one.
+  size_t Flush();
   bool Report();  // False if the batch is full first.
   void OnTimer();
   void OnLazyAckDue();

@@ -75,7 +75,7 @@ class Engine final : private Acceptor {
   // messages are not held up for the rest.
   void EndPass(bool hurry);
   std::span<const neap_event> events() { return context_.batch.events(); }
-  void Flush();
+  void Flush(size_t limit = SIZE_MAX);  // Stops once bulk has written about `limit` bytes.
 
   // Reads the clock. Needed after a sleep in mid-pass.
   Nanos UpdateTime() { return context_.now = context_.memory.clock().Now(); }

@@ -9,17 +9,19 @@ namespace {
 constexpr Nanos kMaintenanceDelay = 50 * kMillisecond;
 // How long timers may be put off for the sake of latency.
 constexpr Nanos kMaxHurry = 50 * kMicrosecond;
+// A link that keeps up would take a whole large message, while nothing is read or reported.
+constexpr size_t kFlushLimit = 256 * kKiB;
 
 }  // namespace
 
 void Engine::BeginPass() {
   // First, so that a reply waits neither for the housekeeping nor for the clock.
-  Flush();
+  Flush(kFlushLimit);
   UpdateTime();
   EndBatch();
   if (context_.now >= maintain_time_) Maintain();
   Report();
-  Flush();
+  Flush(kFlushLimit);
   for (Transport* transport : context_.transports) transport->Progress();
 }
 
@@ -29,14 +31,16 @@ void Engine::EndPass(bool hurry) {
   RunTimers();
   Report();
   // With events the flush is left to the next pass, so that acks can ride on the replies.
-  if (context_.batch.empty()) Flush();
+  if (context_.batch.empty()) Flush(kFlushLimit);
   if (std::exchange(context_.active, false) || !context_.batch.empty()) {
     maintain_time_ = std::min(maintain_time_, context_.now + kMaintenanceDelay);
   }
 }
 
-void Engine::Flush() {
-  while (Connection* connection = context_.to_flush.PopFront()) connection->Flush();
+void Engine::Flush(size_t limit) {
+  for (size_t written = 0; written < limit && !context_.to_flush.empty();) {
+    written += context_.to_flush.PopFront()->Flush();
+  }
 }
 
 void Engine::EndBatch() {

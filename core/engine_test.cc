@@ -94,6 +94,18 @@ TEST_F(EngineTest, UrgentMessagesOvertakeBulkButDoNotStarveIt) {
       100 * kMillisecond));
 }
 
+TEST_F(EngineTest, APassEndsThoughTheLinkWouldTakeMore) {
+  world_.network.conditions.capacity = 64 * kMiB;
+  world_.network.conditions.fragment_size = 16 * kKiB;
+  Add(kServer);
+  App& client = AddClient();
+  client.Send(std::string(16 * kMiB, 'b'));
+  client.node.Pass();
+  EXPECT_FALSE(client.engine.Arm());
+  client.engine.Flush();
+  EXPECT_TRUE(client.engine.Arm());
+}
+
 TEST_F(EngineTest, ALargeMessageGetsThroughLinksThatAreShorterThanIt) {
   App& server = Add(kServer);
   App& client = AddClient();

@@ -8,7 +8,7 @@ BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
-.PHONY: bench-failover bench-isolation fuzz package abi-baseline compile-commands
+.PHONY: bench-failover bench-isolation fuzz soak package abi-baseline compile-commands
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -57,6 +57,9 @@ bench-isolation: ## Measure a port's rate while another is flooded
 	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench:isolation
 	bazel-bin/tools/bench/isolation shm tcp
 	tools/guest/run "$$(realpath bazel-bin)/tools/bench/isolation verbs"
+soak: ## Run COUNT seeds of the simulation (100000) from FIRST on (1), on every core
+	@$(SETUP) build
+	transports/sim/soak $(or $(FIRST),1) $(or $(COUNT),100000)
 
 lint: ## Run clang-format, buildifier, shellcheck and clang-tidy
 	@$(SETUP) build lint bench

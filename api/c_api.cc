@@ -4,6 +4,7 @@
 #include <cstring>
 #include <new>
 
+#include "api/doctor.h"
 #include "api/node.h"
 #include "api/resolve.h"
 #include "neap.h"
@@ -179,6 +180,16 @@ neap_status neap_profile_load(const char* path, const char* const* settings, siz
 
 const char* neap_profile_yaml(const neap_profile* profile) {
   return profile != nullptr ? profile->settings.yaml.c_str() : nullptr;
+}
+
+neap_status neap_profile_diagnose(const neap_profile* profile,
+                                  void (*report)(void* context, int level, const char* line),
+                                  void* context) {
+  if (profile == nullptr || report == nullptr) return NEAP_INVALID_ARGUMENT;
+  return Guard(nullptr, [&] {
+    return neap::api::Diagnose(profile->settings,
+                               [&](int level, const char* line) { report(context, level, line); });
+  });
 }
 
 void neap_profile_free(neap_profile* profile) { delete profile; }

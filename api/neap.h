@@ -102,6 +102,16 @@ NEAP_API neap_status neap_profile_load(const char* path, const char* const* sett
 /* Every setting in effect, as YAML that is itself a valid profile. The profile owns the text. */
 NEAP_API const char* neap_profile_yaml(const neap_profile* profile);
 
+enum { NEAP_LOG_INFO = 1, NEAP_LOG_WARNING = 2, NEAP_LOG_ERROR = 3 };
+
+/* Checks the profile against this machine and this process's limits, and passes `report` a line for
+ * each finding. It listens on the profile's addresses for a moment. Returns the cause of the first
+ * finding that would stop a server. */
+NEAP_API neap_status neap_profile_diagnose(const neap_profile* profile,
+                                           void (*report)(void* context, int level,
+                                                          const char* line),
+                                           void* context);
+
 /* Nodes that were opened from the profile do not need it any more. */
 NEAP_API void neap_profile_free(neap_profile* profile);
 
@@ -130,8 +140,6 @@ NEAP_API void neap_metrics_destroy(neap_metrics* metrics);
 /* ---- Nodes ----------------------------------------------------------------------------------- */
 
 typedef struct neap_node neap_node;
-
-enum { NEAP_LOG_INFO = 1, NEAP_LOG_WARNING = 2 };
 
 /* What a doorbell record is for. Other values come from the RDMA provider, which puts its driver
  * id in the high 32 bits. */
@@ -217,6 +225,10 @@ enum {
   NEAP_MAX_HEADER = 256, /* bytes */
   NEAP_MAX_SEND_SEGMENTS = 65536
 };
+
+/* A message to the ping port with this header, without its NUL, is answered with the node's report
+ * as JSON. The payload is empty if the sender may not have it; see security.info_keys. */
+#define NEAP_INFO_HEADER "neap-info"
 
 enum {
   /* What the port sends overtakes other traffic to the same peer, which still gets a share. */

@@ -37,6 +37,7 @@ class Buffers {
 
   // The buffer that holds this byte, or an empty segment.
   Segment Find(const void* data) const;
+  size_t charged_bytes() const { return account_.used; }
   // Of the buffers that are too large for the chunk pool, and so have a region each.
   size_t mapped_bytes() const { return mapped_bytes_; }
 

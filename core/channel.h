@@ -50,6 +50,7 @@ class Channel final : public SlabObject, private LinkHandler {
     if (!std::exchange(expedited_, true)) link_->KeepQueuesShort();
   }
   DirectAccess* direct() const { return open() ? link_->direct() : nullptr; }
+  bool IsSameUser() const { return link_->IsSameUser(); }
   Room room() const { return link_->room(); }
   size_t Write(std::span<const OutFrame> frames);  // Returns how many were taken.
 
@@ -70,6 +71,10 @@ class Channel final : public SlabObject, private LinkHandler {
   void OnOpen() override;
   void OnWritable() override;
   void OnClosed(const std::string& cause) override { Drop(cause); }
+  // A peer that is killed, or that moves to another link, does that without breaking any rule.
+  void OnTruncated(const std::string& cause) override {
+    synced() ? Drop(cause) : OnViolation(cause);
+  }
   bool CanReceive() const override { return context_.batch.HasRoomForFrame(); }
   bool OnHeader(const std::byte* bytes, FrameHeader& header) override;
   Body* Target(const FrameHeader& header) override;

@@ -28,6 +28,8 @@ struct Config {
 
   std::vector<Address> advertise;  // advertise: more paths to this node; port 0 is the first bound
   std::vector<Key> keys;           // security.key_file: best first; with none, anyone gets in
+  std::vector<std::string>
+      info_keys;  // security.info_keys: names of those that may ask for a report
 
   size_t budget = 256 * kMiB;  // memory.budget
 

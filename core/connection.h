@@ -50,6 +50,7 @@ class Connection final : public SlabObject {
   OneSided* MakeOneSided();  // Null if there is no memory.
   DirectAccess* direct() const { return channel_ ? channel_->direct() : nullptr; }
   Pathfinder* pathfinder() { return pathfinder_.get(); }
+  bool IsSameUser() const { return channel_ && channel_->IsSameUser(); }
   bool linked() const { return channel_ && channel_->synced(); }
   bool closing() const { return phase_ != Phase::kLive; }
   bool ended() const { return phase_ == Phase::kEnded; }

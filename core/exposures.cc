@@ -143,10 +143,8 @@ void Exposures::OnAsk(const FrameHeader& header, const AskPayload& ask) {
   Service& service = *slot;
   if (service.size != header.size || service.write != ((header.flags & kOfWrite) != 0)) {
     connection_.OnViolation("it asks for a transfer again, but differently");
-  } else if (service.written()) {
-    Owe(service, Reply::kFrames);
-  } else if (service.exposure == nullptr) {
-    Owe(service, service.reply);
+  } else if (service.written() || service.exposure == nullptr) {
+    Owe(service, service.written() ? Reply::kFrames : service.reply);
   } else if ((header.flags & kKeyWanted) != 0 && OfferKey(service)) {
     Owe(service, Reply::kKey);
   } else if (!service.write) {

@@ -50,6 +50,9 @@ class LinkHandler {
   virtual void OnWritable() = 0;
   virtual void OnClosed(const std::string& cause) = 0;
   virtual void OnViolation(const std::string& cause) = 0;  // The peer broke the link's rules.
+  virtual void OnTruncated(const std::string& cause) {
+    OnViolation(cause);
+  }  // Closed in mid-frame.
 
   // False once the batch is full. Hold the next frame back until after Transport::Recycle().
   virtual bool CanReceive() const = 0;
@@ -124,6 +127,9 @@ class Link : public SlabObject {
   // Urgent frames use this link, one way or the other. A link that can queue more than a
   // millisecond's worth of bytes should stop doing so.
   virtual void KeepQueuesShort() {}
+
+  // Whether the other end is known to be on this machine, and to run as this user or as root.
+  virtual bool IsSameUser() const { return false; }
 
   // Null unless both ends have it. It is good until Close().
   virtual DirectAccess* direct() { return nullptr; }

@@ -74,6 +74,11 @@ class Ports {
     return found == ports_.end() ? nullptr : last_ = found->second.get();
   }
 
+  template <typename Visit>
+  void ForEach(Visit&& visit) const {
+    for (const auto& [number, port] : ports_) visit(*port);
+  }
+
   absl::Status BindPing();
   absl::Status Bind(uint16_t& number, const neap_port_options& options);
   void Unbind(Port& port);

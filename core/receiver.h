@@ -36,6 +36,10 @@ class Receiver {
   void Resume(ReceiveFlow& flow, uint32_t allowance);
   void RestateAll();
 
+  template <typename Visit>
+  void ForEachFlow(Visit&& visit) {
+    flows_.ForEach(visit);
+  }
   bool owes_nothing() const { return owed_.empty(); }
 
   // Transmission. Start with a list of what is owed, which the others then work through.

@@ -2,6 +2,7 @@
 #include "core/sender.h"
 
 #include "core/connection.h"
+#include "core/report.h"
 
 namespace neap::core {
 namespace {
@@ -9,6 +10,7 @@ namespace {
 // A flow may queue this much whatever others have done, so that a stalled port or a large message
 // that waits for memory cannot shut it out.
 constexpr size_t kTrickle = 64 * kKiB;
+constexpr size_t kEssentialWindow = 256 * kKiB;
 
 Counter& BlockedCounter(Stats& stats, neap_status cause) {
   if (cause == NEAP_FLOW_FULL) return stats.blocked_by_flow;
@@ -45,7 +47,8 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   const bool borrow = borrowed_cost < cost;
   cost = std::min(cost, borrowed_cost) + request.extra_cost;
   if (needs_page) cost += kPageSize;
-  if (const neap_status full = Check(flow, Weight(size), cost)) {
+  if (const neap_status full =
+          request.essential ? CheckEssential(flow, cost) : Check(flow, Weight(size), cost)) {
     return Block(request, full, Weight(size), cost);
   }
 
@@ -115,7 +118,7 @@ neap_status Sender::BlockInShortage(const SendRequest& request) {
 
 Body* Sender::MakeBody(const SendRequest& request, bool borrow) {
   Memory& memory = context_.memory;
-  Account& account = memory.send_account();
+  Account& account = request.essential ? memory.link_account() : memory.send_account();
   Body* body = borrow ? memory.NewBorrowedBody(account, request.header.size, request.payload)
                       : memory.NewBody(account, request.header.size, request.payload_size);
   if (body == nullptr) return nullptr;
@@ -142,6 +145,12 @@ neap_status Sender::Check(const SendFlow* flow, size_t weight, size_t cost) cons
                                  queued > kTrickle ? context_.config.budget / 8 : 0);
   const size_t room = context_.memory.budget().Room(context_.memory.send_account());
   return cost + spared <= room ? NEAP_OK : NEAP_BUDGET_FULL;
+}
+
+neap_status Sender::CheckEssential(const SendFlow* flow, size_t cost) const {
+  if (flow != nullptr && flow->queue.weight() >= kEssentialWindow) return NEAP_FLOW_FULL;
+  const size_t room = context_.memory.budget().Room(context_.memory.link_account());
+  return cost <= room ? NEAP_OK : NEAP_BUDGET_FULL;
 }
 
 neap_status Sender::Block(const SendRequest& request, neap_status cause, size_t weight,
@@ -202,10 +211,15 @@ void Sender::RetryWaiters() {
 // A ping that cannot be answered now goes unanswered, as in RDS.
 void Sender::AnswerPing(const neap_event& ping, Lane lane) {
   if (ping.remote_port == NEAP_PING_PORT) return;  // Two nodes would answer each other for ever.
+  const std::string report = IsDueAReport(context_, connection_, ping) ? WriteReport(context_) : "";
+  const Segment payload{report.data(), report.size()};
   Send({.port = NEAP_PING_PORT,
         .flow = {ping.remote_port, lane},
         .flags = Entry::kInternal,
-        .header = {ping.header, ping.header_size}});
+        .essential = !report.empty(),  // It is wanted most when the budget is used up.
+        .header = {ping.header, ping.header_size},
+        .payload = {&payload, 1},
+        .payload_size = payload.size});
 }
 
 std::byte* Sender::TakePage() {

@@ -47,6 +47,7 @@ struct SendRequest {
   FlowId flow;
   uint8_t flags = 0;  // Entry::Flags
   bool borrow = false;
+  bool essential = false;  // Its body takes the memory that messages leave free for links.
   uint64_t tag = 0;
   Nanos deadline = 0;
   Segment header{};
@@ -111,6 +112,11 @@ class Sender final : private PageSource {
 
   bool empty() const { return weight_ == 0; }
   size_t flow_count() const { return flows_.size(); }
+  size_t waiter_count() const { return waiters_.size(); }
+  template <typename Visit>
+  void ForEachFlow(Visit&& visit) {
+    flows_.ForEach(visit);
+  }
   void set_max_flows(uint32_t max_flows) { max_flows_ = max_flows; }
 
   // Each of these drops the link if the peer claims the impossible.
@@ -150,6 +156,7 @@ class Sender final : private PageSource {
   neap_status Enqueue(const SendRequest& request, Gate& gate);
   void WatchDeadline(SendFlow& flow, Nanos deadline);
   neap_status Check(const SendFlow* flow, size_t weight, size_t cost) const;
+  neap_status CheckEssential(const SendFlow* flow, size_t cost) const;
   neap_status Block(const SendRequest& request, neap_status cause, size_t weight, size_t cost);
   [[gnu::always_inline]] Entry& Append(SendFlow& flow, size_t span, uint64_t tag,
                                        RecordHeader record) {

@@ -45,6 +45,11 @@ enum class PoolKind : uint8_t {
   kCount,
 };
 
+constexpr const char* NameOf(PoolKind kind) {
+  return ByEnum<PoolKind, const char*>{
+      {"pages", "chunks", "records", "state", "verbs", "shm"}}[kind];
+}
+
 struct PoolStats {
   // These four add up to what the pool really holds.
   Counter in_use_bytes;

@@ -89,6 +89,11 @@ std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
     }
     keys.push_back(*std::move(key));
   }
+  for (const std::string& name : reading.profile.security().info_keys()) {
+    if (std::ranges::count(keys, name, &core::Key::name) != 0) continue;
+    problems.Add(PlaceOf(reading, "security.info_keys"), "security.info_keys",
+                 "there is no key " + Quote(name) + "; add its file to security.key_file");
+  }
   return keys;
 }
 

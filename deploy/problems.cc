@@ -30,7 +30,9 @@ size_t EditDistance(const std::string& from, const std::string& to) {
 }  // namespace
 
 void Problems::Add(const Place& place, const std::string& key, const std::string& text) {
-  std::string line = place.file.empty() ? file_ : place.file;
+  std::string line = place.file.empty() || place.file == file_
+                         ? file_
+                         : core::Printable(place.file, place.file.size());
   int rank = line == file_ ? place.line : place.line + std::numeric_limits<int>::min();
   if (!place.setting.empty()) {
     line = "--set " + core::Printable(place.setting, kMaxShown);

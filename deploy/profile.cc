@@ -108,7 +108,12 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
                   .pools = plugins::NewPoolFactory(reading.plugins),
                   .yaml = std::move(reading.yaml),
                   .fixed = std::move(reading.fixed)};
+  const schema::Security& security = profile.security();
   result.core.keys = std::move(keys);
+  result.core.info_keys.assign(security.info_keys().begin(), security.info_keys().end());
+  result.key_files.assign(security.key_file().begin(), security.key_file().end());
+  for (const plugins::Choice& choice : reading.plugins)
+    result.plugins.push_back(choice.plugin->Describe());
   result.listen = AddressesOf(profile.listen());
   result.core.advertise = AddressesOf(profile.advertise());
   for (const int transport : profile.transports()) {

@@ -28,6 +28,8 @@ struct Settings {
   transports::VerbsOptions verbs;
   std::optional<core::Address> metrics_listen;
   std::shared_ptr<const core::PoolFactory> pools;
+  std::vector<std::string> plugins;  // A line about each.
+  std::vector<std::string> key_files;
   std::string yaml;                                       // The effective profile, itself valid.
   std::map<std::string, std::vector<std::string>> fixed;  // What no reload may change, by key.
 };

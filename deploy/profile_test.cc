@@ -241,6 +241,7 @@ metrics: {listen: 127.0.0.3:9}
                                              "a: #b",
                                              {core::Address::Parse("127.0.0.4:3").value()},
                                              {},
+                                             {},
                                              1024 * kMiB,
                                              kMiB,
                                              2 * kMiB,

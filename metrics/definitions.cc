@@ -140,9 +140,6 @@ std::vector<Definition> Definitions() {
   // clang-format on
 }
 
-constexpr auto kPoolNames = std::to_array({"pages", "chunks", "records", "state", "verbs", "shm"});
-static_assert(kPoolNames.size() == static_cast<size_t>(PoolKind::kCount));
-
 double Seconds(uint64_t nanos) { return static_cast<double>(nanos) / core::kSecond; }
 
 // The count comes from the buckets, so that they agree although the node goes on counting.
@@ -172,8 +169,8 @@ void AddSeries(const Definition& definition, const Field& field, const Source& s
   };
 
   if (const auto* of_pool = std::get_if<Counter PoolStats::*>(&field.member)) {
-    for (size_t i = 0; i < kPoolNames.size(); ++i) {
-      add(stats.pools.at(i).**of_pool, {{"pool", kPoolNames[i]}});
+    for (size_t i = 0; i < stats.pools.size(); ++i) {
+      add(stats.pools.at(i).**of_pool, {{"pool", NameOf(static_cast<PoolKind>(i))}});
     }
   } else if (const auto* of_transport = std::get_if<Counter TransportStats::*>(&field.member)) {
     for (const auto kind : {TransportKind::kShm, TransportKind::kVerbs, TransportKind::kTcp}) {

@@ -249,6 +249,12 @@ std::string LoadedPlugin::ReadOptions() {
   return absl::StrCat("it rejects its own default: ", errors[0].option, " ", errors[0].text);
 }
 
+std::string LoadedPlugin::Describe() const {
+  const char* version = table_.version != nullptr ? table_.version : "unstated";
+  return absl::StrCat(path_, ", version ", core::Printable(version, kMaxNameSize), ", for ",
+                      NameOf(role()), ", with ABI ", table_.abi_version);
+}
+
 std::vector<uint64_t> LoadedPlugin::Resolve(const OptionValues& values) const {
   std::vector<uint64_t> resolved;
   resolved.reserve(options_.size());

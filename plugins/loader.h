@@ -22,6 +22,7 @@ class LoadedPlugin final : public Plugin {
   // Loads that very file, of any role, and checks its table. Fails with NEAP_BAD_PLUGIN.
   static absl::StatusOr<std::shared_ptr<const LoadedPlugin>> Open(const std::string& path);
 
+  std::string Describe() const override;
   const std::vector<OptionSpec>& options() const override { return options_; }
   std::vector<OptionError> Check(const OptionValues& values) const override;
 

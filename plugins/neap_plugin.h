@@ -251,6 +251,8 @@ typedef struct neap_plugin {
   /* Pages, records and chunks; optional. The config is that of create(), with other values for live
    * options. It cannot fail. */
   void (*retune)(void* self, const neap_plugin_config* config);
+
+  const char* version; /* optional: the plugin's own, for `neap doctor` to show */
 } neap_plugin;
 
 /* The one symbol that a plugin exports. The table lives as long as the plugin is loaded. */

@@ -45,6 +45,7 @@ class Plugin {
 
   virtual ~Plugin() = default;
 
+  virtual std::string Describe() const = 0;  // Its file, version and role, in one line.
   virtual const std::vector<OptionSpec>& options() const = 0;
   // Checks ranges, and the rules between options that only the plugin knows.
   virtual std::vector<OptionError> Check(const OptionValues& values) const = 0;

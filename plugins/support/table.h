@@ -60,6 +60,7 @@ constexpr neap_plugin TableOf(uint32_t role) {
         }
       },
       .destroy = [](void* self) noexcept { delete static_cast<T*>(self); },
+      .version = "1.0",
   };
 }
 

@@ -33,6 +33,17 @@ inline Error PeerDownError(const std::string& address, const Event& down) {
           "giving up on " + (details.empty() ? address + ": " + down.cause().text() : details)};
 }
 
+struct ProfileOptions;
+
+int Doctor(const Profile& profile);
+
+struct InfoOptions {
+  std::string address;
+  double watch_seconds = 0;
+  bool json = false;
+};
+int Info(const Profile& profile, const InfoOptions& options);
+
 struct ServeOptions {
   bool spin = false;
   bool verbose = false;

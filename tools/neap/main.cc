@@ -30,12 +30,14 @@ void AddCount(CLI::App& command, const std::string& name, uint64_t& count, uint6
       ->capture_default_str();
 }
 
-void AddSeconds(CLI::App& command, const std::string& name, double& seconds,
-                const std::string& help) {
-  command.add_option(name, seconds, help)->type_name("SECONDS")->check([](const std::string& text) {
-    const double value = std::strtod(text.c_str(), nullptr);
-    return value >= 0 && value <= kMaxSeconds ? "" : "give 0 seconds to a week";
-  });
+CLI::Option* AddSeconds(CLI::App& command, const std::string& name, double& seconds,
+                        const std::string& help) {
+  return command.add_option(name, seconds, help)
+      ->type_name("SECONDS")
+      ->check([](const std::string& text) {
+        const double value = std::strtod(text.c_str(), nullptr);
+        return value >= 0 && value <= kMaxSeconds ? "" : "give 0 seconds to a week";
+      });
 }
 
 void AddSize(CLI::App& command, uint64_t& size) {
@@ -63,6 +65,17 @@ void AddCheck(CommandLine& line, std::string& file) {
       ->type_name("")
       ->check(CommandLine::NotEmpty())
       ->excludes("--profile");
+}
+
+void AddInfo(CommandLine& line, InfoOptions& options) {
+  CLI::App& info =
+      line.Add("info", "Show a running node's peers, ports, queues and pools",
+               [&options](const ProfileOptions& profile) { return Info(profile.Load(), options); });
+  AddAddress(info, options.address);
+  AddSeconds(info, "--watch", options.watch_seconds, "Ask again at this interval, or each second")
+      ->expected(0, 1)
+      ->default_str("1");
+  info.add_flag("--json", options.json, "Print one line of JSON");
 }
 
 void AddServe(CommandLine& line, ServeOptions& options) {
@@ -115,11 +128,15 @@ void AddPerf(CommandLine& line, PerfOptions& options) {
 int Main(int argc, char** argv) {
   std::string file;
   ServeOptions serve;
+  InfoOptions info;
   PingOptions ping;
   PerfOptions perf;
   CommandLine line("neap", "Reliable datagrams over RDMA, shared memory and TCP");
   AddCheck(line, file);
+  line.Add("doctor", "Check a profile against this machine",
+           [](const ProfileOptions& profile) { return Doctor(profile.Load()); });
   AddServe(line, serve);
+  AddInfo(line, info);
   AddPing(line, ping);
   AddPerf(line, perf);
   return line.Main(argc, argv);

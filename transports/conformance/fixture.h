@@ -17,7 +17,8 @@ inline constexpr size_t kKiB = 1024;
 class Conformance : public ::testing::Test {
  protected:
   void Start(const std::vector<std::string>& server_settings = {},
-             const std::vector<std::string>& client_settings = {}, PortOptions options = {}) {
+             const std::vector<std::string>& client_settings = {},
+             const PortOptions& options = {}) {
     server_ = &cluster_.AddServer(server_settings);
     client_ = &cluster_.Add(client_settings);
     service_ = server_->node.Bind(kService, options).value();

@@ -9,7 +9,7 @@ namespace neap::testing {
 namespace {
 
 std::string KeyFile(const std::string& name) {
-  const std::string path = ::testing::TempDir() + name + ".key";
+  std::string path = ::testing::TempDir() + name + ".key";
   std::ofstream(path) << name << std::string(32, 'k') << "\n";
   return path;
 }

@@ -12,6 +12,7 @@
 #include "core/logger.h"
 #include "transports/event_loop.h"
 #include "transports/shm/duplex.h"
+#include "transports/shm/rendezvous.h"
 #include "transports/shm/ring_pool.h"
 
 namespace neap::transports::shm {
@@ -46,6 +47,7 @@ class ShmLink final : public core::Link, private Watcher {
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
+  bool IsSameUser() const override { return CheckUser(socket_, {}).ok(); }
   void Close() override;
 
   // Receives, and goes on with a blocked write. False if the pass can take no more.

@@ -9,7 +9,7 @@ constexpr char kUnread = '-';
 constexpr char kReused = '!';
 
 bool IsAll(const std::string& text, char filler) {
-  return text.find_first_not_of(filler) == std::string::npos;
+  return text == std::string(text.size(), filler);
 }
 
 std::string Title(uint64_t number) { return "transfer " + std::to_string(number); }

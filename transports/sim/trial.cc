@@ -166,12 +166,16 @@ class Trial : private Stage {
     world.RunFor(3 * kSecond);
     for (const auto& actor : actors_) {
       Node& node = actor->node();
+      // The handshake of a trial link may just have taken a unit.
+      world.RunUntil([&] { return node.mapper->mapped <= 256 * kKiB; }, 3 * kSecond);
       if (node.stats().memory_bytes.get() != node.mapper->mapped ||
           node.mapper->mapped > 256 * kKiB || node.memory().send_account().used != 0) {
-        model.Violate("an idle node has not given its memory back");
+        model.Violate("an idle node still holds " + std::to_string(node.mapper->mapped) +
+                      " bytes, and its sending " +
+                      std::to_string(node.memory().send_account().used));
       }
-      node.engine().Close(kSecond);
     }
+    for (const auto& actor : actors_) actor->node().engine().Close(kSecond);
     world.RunFor(kSecond + kMillisecond);
     for (std::unique_ptr<Actor>& actor : actors_) {
       if (!actor->node().engine().closed() || actor->has_peers()) {

@@ -12,7 +12,7 @@ namespace {
 
 TEST(Simulation, ThePromisesHoldUnderFaults) {
   uint64_t first = 1;
-  uint64_t count = 200;
+  uint64_t count = 2000;
   const char* chosen = std::getenv("NEAP_SEEDS");
   char colon = ':';
   if (chosen != nullptr) {

@@ -1,5 +1,10 @@
 #include "transports/sim/world.h"
 
+#include <sanitizer/asan_interface.h>
+
+#include <bit>
+#include <cstring>
+
 #include "plugins/test_pools.h"
 
 namespace neap::sim {
@@ -8,17 +13,35 @@ namespace {
 // What a pass costs, so that time moves on even while a node always has work.
 constexpr Nanos kPassTime = 2 * core::kMicrosecond;
 
+// Regions that nodes have given back, by size. Page faults would take a third of a run.
+std::vector<std::byte*>& Spares(size_t size) {
+  static thread_local std::map<size_t, std::vector<std::byte*>> spares;
+  return spares[size];
+}
+
 }  // namespace
 
 std::byte* FlakyMapper::Map(size_t size, size_t alignment) {
-  std::byte* data = refuses && refuses() ? nullptr : Mapper::Map(size, alignment);
+  if (refuses && refuses()) return nullptr;
+  std::vector<std::byte*>& spares = Spares(size);
+  std::byte* data = nullptr;
+  if (!spares.empty() && reinterpret_cast<uintptr_t>(spares.back()) % alignment == 0) {
+    data = spares.back();
+    spares.pop_back();
+    ASAN_UNPOISON_MEMORY_REGION(data, size);
+    std::memset(data, 0, size);
+  } else {
+    data = Mapper::Map(size, std::max(alignment, std::bit_floor(size)));
+  }
   if (data != nullptr) peak = std::max(peak, mapped += size);
   return data;
 }
 
 void FlakyMapper::Unmap(std::byte* data, size_t size) {
   mapped -= size;
-  Mapper::Unmap(data, size);
+  if (!std::has_single_bit(size)) return Mapper::Unmap(data, size);
+  ASAN_POISON_MEMORY_REGION(data, size);
+  Spares(size).push_back(data);
 }
 
 Node::Node(Network& network, uint16_t host, const NodeOptions& options)

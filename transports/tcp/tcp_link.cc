@@ -9,6 +9,8 @@
 #include <climits>
 #include <cstring>
 
+#include "transports/tcp/local_user.h"
+
 namespace neap::transports {
 namespace {
 
@@ -88,6 +90,11 @@ void TcpLink::SetOption(int level, int option, int value) {
   setsockopt(socket_.get(), level, option, &value, sizeof value);
 }
 
+bool TcpLink::IsSameUser() const {
+  const std::optional<uid_t> user = LocalUserAt(socket_.get());
+  return user == geteuid() || user == 0U;
+}
+
 void TcpLink::Close() {
   if (!socket_.valid()) return;
   context_.loop.Remove(socket_.get(), *this);
@@ -101,7 +108,7 @@ void TcpLink::Close() {
 void TcpLink::Fail(int error) {
   const std::string cause = error == 0 ? "closed by the other end" : core::ErrnoText(error);
   if (decoder_.in_frame()) {
-    handler()->OnViolation("a frame is truncated (" + cause + ")");
+    handler()->OnTruncated("a frame is truncated (" + cause + ")");
   } else {
     handler()->OnClosed(cause);
   }

@@ -46,6 +46,7 @@ class TcpLink final : public core::Link, private Watcher {
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
   void KeepQueuesShort() override;
+  bool IsSameUser() const override;
   void Close() override;
 
   void Read();

@@ -1,0 +1,115 @@
+#include "api/doctor.h"
+
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "absl/strings/str_cat.h"
+#include "api/node.h"
+#include "transports/verbs/survey.h"
+
+namespace neap::api {
+namespace {
+
+// Below this a server runs out of descriptors long before its budget.
+constexpr rlim_t kFewDescriptors = 8192;
+
+class Doctor {
+ public:
+  Doctor(const deploy::Settings& settings, const core::Logger::Sink& say)
+      : settings_(settings), say_(say) {}
+
+  neap_status Run() {
+    for (const std::string& line : settings_.plugins) Say(NEAP_LOG_INFO, "plugin ", line);
+    CheckLimits();
+    CheckKeys();
+    if (std::ranges::count(settings_.transports, core::TransportKind::kVerbs) != 0) {
+      transports::SurveyRdma(settings_.listen, settings_.core.budget, say_);
+    }
+    for (const core::Address& address : settings_.listen) CheckAddress(address);
+    return verdict_;
+  }
+
+ private:
+  template <typename... Parts>
+  void Say(int level, const Parts&... parts) const {
+    say_(level, absl::StrCat(parts...).c_str());
+  }
+
+  void Condemn(const std::string& subject, const absl::Status& status) {
+    Say(NEAP_LOG_ERROR, subject, ": ", status.message());
+    if (verdict_ == NEAP_OK) verdict_ = core::CodeOf(status);
+  }
+
+  void CheckLimits() const {
+    const auto memory = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    const bool fits = settings_.core.budget <= memory;
+    Say(fits ? NEAP_LOG_INFO : NEAP_LOG_WARNING, "budget: ", settings_.core.budget / core::kMiB,
+        " MiB of this machine's ", memory / core::kMiB, fits ? "" : "; lower memory.budget");
+
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const bool few = limit.rlim_cur < kFewDescriptors;
+    Say(few ? NEAP_LOG_WARNING : NEAP_LOG_INFO, "descriptors: the limit is ", limit.rlim_cur,
+        ", and a link over TCP or shared memory takes one",
+        few ? "; for more peers, raise it with `ulimit -n` or LimitNOFILE=" : "");
+  }
+
+  void CheckKeys() const {
+    for (const std::string& path : settings_.key_files) {
+      struct stat file {};
+      const bool open = stat(path.c_str(), &file) == 0 && (file.st_mode & S_IRWXO) != 0;
+      Say(open ? NEAP_LOG_WARNING : NEAP_LOG_INFO, "key ", path,
+          open ? ": every user has access; run `chmod o=` on it" : ": private");
+    }
+    if (settings_.key_files.empty() &&
+        !std::ranges::all_of(settings_.listen, &core::Address::is_loopback)) {
+      Say(NEAP_LOG_WARNING, "keys: anyone who reaches this node gets in; set security.key_file");
+    }
+  }
+
+  // A node of its own for each transport, so that each gives its real reason. It is never polled,
+  // and so lets nobody in.
+  absl::Status TryToListen(core::TransportKind kind, const core::Address& address) const {
+    deploy::Settings alone = settings_;
+    alone.transports = {kind};
+    alone.listen = {address};
+    alone.metrics_listen.reset();
+    const absl::StatusOr<std::unique_ptr<Node>> node = Node::Open(alone, {});
+    return node.ok() ? (*node)->Listen() : node.status();
+  }
+
+  void CheckAddress(const core::Address& address) {
+    bool served = false;
+    for (const core::TransportKind kind : settings_.transports) {
+      const std::string subject = absl::StrCat(NameOf(kind), " on ", address.ToString());
+      const absl::Status status = TryToListen(kind, address);
+      const neap_status code = core::CodeOf(status);
+      served |= code != NEAP_NO_DEVICE;
+      if (status.ok()) {
+        Say(NEAP_LOG_INFO, subject, ": taken");
+      } else if (code == NEAP_NO_DEVICE) {
+        Say(NEAP_LOG_WARNING, subject, ": passed over: ", status.message());
+      } else if (code == NEAP_ADDRESS_IN_USE) {
+        Say(NEAP_LOG_WARNING, subject,
+            ": unless this server is running already: ", status.message());
+      } else {
+        Condemn(subject, status);
+      }
+    }
+    if (!served)
+      Condemn(address.ToString(), core::Fail(NEAP_NO_DEVICE, neap_status_text(NEAP_NO_DEVICE)));
+  }
+
+  const deploy::Settings& settings_;
+  const core::Logger::Sink& say_;
+  neap_status verdict_ = NEAP_OK;
+};
+
+}  // namespace
+
+neap_status Diagnose(const deploy::Settings& settings, const core::Logger::Sink& say) {
+  return Doctor(settings, say).Run();
+}
+
+}  // namespace neap::api

@@ -1,0 +1,54 @@
+#!/bin/bash
+# `neap doctor` and `neap info`.
+# shellcheck source=tools/neap/testing.sh
+source tools/neap/testing.sh
+
+test_doctor_explains_each_finding() {
+  printf '%040d\n' 7 >"$scratch/cluster.key"
+  chmod 644 "$scratch/cluster.key"
+  (
+    ulimit -n 512
+    expect 0 doctor --set listen=127.0.0.1:0 --set "security.key_file=$scratch/cluster.key"
+  )
+  has "$out" '^ok +plugin .*hns-dca.so, version [0-9.]+, .*ABI 1' '^ok +tcp on 127.0.0.1:0: taken' \
+    '^warning +verbs on 127.0.0.1:0: passed over: .*RDMA' '^warning +descriptors: .* 512.*ulimit -n' \
+    '^warning +key .*chmod'
+
+  expect 1 doctor --set listen=127.0.0.1:0 --set 'transports=[verbs]'
+  has "$out" '^error .*add tcp'
+  refused 2 'unknown key' doctor --set nonsense=1
+
+  serve
+  expect 0 doctor --set "listen=$address"
+  has "$out" '^warning +tcp on .*running already'
+}
+
+test_info_answers_its_own_user() {
+  local transport
+  for transport in shm tcp; do
+    serve --set "transports=[$transport]" --set name=north
+    expect 0 info "$address"
+    has "$out" "\(north\) over $transport holds .* of 256 MiB" '^pool +in_use' '^pages ' \
+      '^port +state' "^127.0.0.1:[0-9]+ .* $transport +true"
+    "$neap" info "$address" --watch --json >"$scratch/watch" &
+    await awk 'END { exit NR < 2 }' "$scratch/watch"
+    stop $!
+    expect 0 info "$address" --json
+    has "$out" '^\{"name": "north", .*"peer_count": 1, .*\}$'
+    stop "$server"
+  done
+  server=
+}
+
+test_info_watches_a_burst() {
+  serve --set memory.budget=64MiB
+  "$neap" info "$address" --watch 0.02 >"$scratch/watch" 2>&1 &
+  local watcher=$!
+  await grep -q holds "$scratch/watch"
+  expect 0 perf "$address" --mode burst --size 64KiB --count 2000
+  stop "$watcher"
+  has "$scratch/watch" '^[0-9]+ +full +[0-9]+ MiB' \
+    'this node port [0-9]+ .*by that port, until this node releases'
+}
+
+run_tests

@@ -42,6 +42,7 @@ class Trial : private Stage {
         .capacity = Pick<size_t>({kKiB, 32 * kKiB, kMiB}),
         .fragment_size = Pick<size_t>({4 * kKiB, 64 * kKiB}),
         .split_reads = OneIn(2),
+        .holds_bodies = Pick<Nanos>({0, 0, 2 * kMillisecond}),
         .cut_every = Pick<size_t>({0, 0, 3 * kKiB, 100 * kKiB, 2 * kMiB}),
         .corrupt_every = Pick<size_t>({0, 0, 0, 200 * kKiB}),
     };

@@ -10,9 +10,15 @@
 namespace neap::sim {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr uint64_t kFixedSeeds = 300;
+#else
+constexpr uint64_t kFixedSeeds = 3000;  // About a minute.
+#endif
+
 TEST(Simulation, ThePromisesHoldUnderFaults) {
   uint64_t first = 1;
-  uint64_t count = 2000;
+  uint64_t count = kFixedSeeds;
   const char* chosen = std::getenv("NEAP_SEEDS");
   char colon = ':';
   if (chosen != nullptr) {

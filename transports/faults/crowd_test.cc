@@ -10,6 +10,12 @@
 namespace neap::testing {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kClients = 1000;  // Opening a node and forking cost ten times as much.
+#else
+constexpr size_t kClients = 10000;
+#endif
+
 // What an actor and its process hold.
 class Holdings {
  public:
@@ -67,7 +73,7 @@ void Visit(const Place& place, size_t count, bool die) {
 }
 
 TEST(Crowd, ShortLivedClientsLeaveNothingBehind) {
-  const size_t clients = Scale(10000, 100);
+  const size_t clients = Scale(kClients, 100);
   const size_t per_process = Scale(20, 10);
   const Place place;
   Actor server({.listen = &place, .settings = ShortTimeouts(), .greeting = 1});

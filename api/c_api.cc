@@ -1,104 +1,20 @@
-// The C boundary: pointers and sizes are checked here, and no exception gets past.
+// The functions of neap.h, passed on to the node.
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
-#include <new>
 
+#include "api/boundary.h"
 #include "api/doctor.h"
-#include "api/node.h"
 #include "api/resolve.h"
-#include "neap.h"
 
 struct neap_profile {
   neap::deploy::Settings settings;
 };
 
-namespace {
-
-using neap::api::Metrics;
-using neap::api::Node;
-using neap::api::ProgressThread;
+// The functions have to be global.
+using namespace neap::api;  // NOLINT(google-build-using-namespace)
 using neap::core::Engine;
 
-Node* Unwrap(neap_node* node) { return reinterpret_cast<Node*>(node); }
-const Node* Unwrap(const neap_node* node) { return reinterpret_cast<const Node*>(node); }
-const Metrics* Unwrap(const neap_metrics* metrics) {
-  return reinterpret_cast<const Metrics*>(metrics);
-}
-
-// Every call on a node or on metrics starts with this.
-neap_status Check(const auto* handle) {
-  if (handle == nullptr) [[unlikely]]
-    return NEAP_INVALID_ARGUMENT;
-  if (Unwrap(handle)->inherited()) [[unlikely]]
-    return NEAP_FORKED;
-  return NEAP_OK;
-}
-
-neap_status Explain(neap_status code, const char* text, char** why) {
-  if (why != nullptr) *why = code == NEAP_OK ? nullptr : strdup(text);
-  return code;
-}
-
-neap_status Explain(neap_status code, char** why) {
-  return why == nullptr ? code : Explain(code, neap_status_text(code), why);
-}
-
-neap_status Explain(const absl::Status& status, char** why) {
-  return Explain(neap::core::CodeOf(status), std::string(status.message()).c_str(), why);
-}
-
-// Runs `call`, which returns a neap_status or an absl::Status.
-template <typename Call>
-neap_status Guard(char** why, Call&& call) noexcept {
-  try {
-    return Explain(call(), why);
-  } catch (const std::bad_alloc&) {
-    return Explain(NEAP_NO_MEMORY, why);
-  } catch (const std::exception& error) {
-    return Explain(NEAP_INTERNAL, error.what(), why);
-  }
-}
-
-// For calls that may leave work for the next poll.
-template <typename Call>
-neap_status Change(neap_node* handle, char** why, Call&& call) {
-  if (const neap_status fault = Check(handle)) return Explain(fault, why);
-  Node& node = *Unwrap(handle);
-  return Guard(why, [&] {
-    const ProgressThread::Lock lock = node.TakeLock();
-    auto result = call(node.engine());
-    node.NoteChange();
-    return result;
-  });
-}
-
-// For calls after which a send that waits for room may have to fail instead.
-template <typename Call>
-neap_status Shut(neap_node* handle, Call&& call) {
-  return Change(handle, nullptr, [&](Engine& engine) {
-    if (ProgressThread* thread = Unwrap(handle)->thread()) thread->WakeSenders();
-    return call(engine);
-  });
-}
-
-// For calls that need a progress thread, and may sleep.
-template <typename Call>
-neap_status Sleep(neap_node* handle, Call&& call) {
-  if (const neap_status fault = Check(handle)) return fault;
-  ProgressThread* thread = Unwrap(handle)->thread();
-  if (thread == nullptr) return NEAP_WRONG_MODE;
-  return Guard(nullptr, [&] {
-    ProgressThread::Lock lock = thread->TakeLock();
-    return call(*thread, lock);
-  });
-}
-
-// For calls that a progress thread has taken over.
-neap_status CheckPolled(const neap_node* node) {
-  if (const neap_status fault = Check(node)) return fault;
-  return Unwrap(node)->thread() == nullptr ? NEAP_OK : NEAP_WRONG_MODE;
-}
+namespace {
 
 [[gnu::noinline]] neap_status SendWaiting(neap_node* handle, uint16_t port, neap_peer peer,
                                           uint16_t remote_port, neap::core::Segments payload,
@@ -116,31 +32,6 @@ neap_status CheckPolled(const neap_node* node) {
   });
 }
 
-// Reads options of any release. Fields that this one does not know must be zero.
-template <typename Options>
-bool ReadSized(const Options* given, Options& options) {
-  if (given == nullptr) return true;
-  if (given->size < sizeof given->size) return false;
-  std::memcpy(&options, given, std::min<size_t>(given->size, sizeof options));
-  const auto* bytes = reinterpret_cast<const char*>(given);
-  return given->size <= sizeof options ||
-         std::all_of(bytes + sizeof options, bytes + given->size, [](char c) { return c == 0; });
-}
-
-// Writes as much of a result as the caller's release knows, and zeroes what only it knows.
-template <typename Result, typename Fill>
-neap_status WriteSized(Result* out, Fill&& fill) {
-  if (out == nullptr || out->size < sizeof out->size) return NEAP_INVALID_ARGUMENT;
-  return Guard(nullptr, [&] {
-    Result result{.size = out->size};
-    const neap_status status = fill(result);
-    if (status != NEAP_OK) return status;
-    std::memset(out, 0, result.size);
-    std::memcpy(out, &result, std::min<size_t>(result.size, sizeof result));
-    return status;
-  });
-}
-
 neap_status Transfer(neap_node* node, uint16_t port, neap_peer peer, bool write,
                      const neap_cookie* cookie, uint64_t offset, const neap_segment* local,
                      size_t segment_count, const neap_transfer_options* options) {
@@ -151,12 +42,6 @@ neap_status Transfer(neap_node* node, uint16_t port, neap_peer peer, bool write,
   return Change(node, nullptr, [&](Engine& engine) {
     return engine.Transfer(port, peer, write, {*cookie, offset}, {local, segment_count}, known);
   });
-}
-
-absl::Status CopyOut(const std::string& text, char** out) {
-  *out = strdup(text.c_str());
-  if (*out == nullptr) throw std::bad_alloc();
-  return absl::OkStatus();
 }
 
 }  // namespace

@@ -1,0 +1,128 @@
+// What every function of the C API goes through: handles and sizes are checked, the lock is taken
+// if there is one, and no exception gets past.
+#ifndef NEAP_API_BOUNDARY_H_
+#define NEAP_API_BOUNDARY_H_
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "api/node.h"
+#include "neap.h"
+
+namespace neap::api {
+
+inline Node* Unwrap(neap_node* node) { return reinterpret_cast<Node*>(node); }
+inline const Node* Unwrap(const neap_node* node) { return reinterpret_cast<const Node*>(node); }
+inline const Metrics* Unwrap(const neap_metrics* metrics) {
+  return reinterpret_cast<const Metrics*>(metrics);
+}
+
+// Every call on a node or on metrics starts with this.
+neap_status Check(const auto* handle) {
+  if (handle == nullptr) [[unlikely]]
+    return NEAP_INVALID_ARGUMENT;
+  if (Unwrap(handle)->inherited()) [[unlikely]]
+    return NEAP_FORKED;
+  return NEAP_OK;
+}
+
+inline neap_status Explain(neap_status code, const char* text, char** why) {
+  if (why != nullptr) *why = code == NEAP_OK ? nullptr : strdup(text);
+  return code;
+}
+
+inline neap_status Explain(neap_status code, char** why) {
+  return why == nullptr ? code : Explain(code, neap_status_text(code), why);
+}
+
+inline neap_status Explain(const absl::Status& status, char** why) {
+  return Explain(core::CodeOf(status), std::string(status.message()).c_str(), why);
+}
+
+// Runs `call`, which returns a neap_status or an absl::Status.
+template <typename Call>
+neap_status Guard(char** why, Call&& call) noexcept {
+  try {
+    return Explain(call(), why);
+  } catch (const std::bad_alloc&) {
+    return Explain(NEAP_NO_MEMORY, why);
+  } catch (const std::exception& error) {
+    return Explain(NEAP_INTERNAL, error.what(), why);
+  }
+}
+
+// For calls that may leave work for the next poll.
+template <typename Call>
+neap_status Change(neap_node* handle, char** why, Call&& call) {
+  if (const neap_status fault = Check(handle)) return Explain(fault, why);
+  Node& node = *Unwrap(handle);
+  return Guard(why, [&] {
+    const ProgressThread::Lock lock = node.TakeLock();
+    auto result = call(node.engine());
+    node.NoteChange();
+    return result;
+  });
+}
+
+// For calls after which a send that waits for room may have to fail instead.
+template <typename Call>
+neap_status Shut(neap_node* handle, Call&& call) {
+  return Change(handle, nullptr, [&](core::Engine& engine) {
+    if (ProgressThread* thread = Unwrap(handle)->thread()) thread->WakeSenders();
+    return call(engine);
+  });
+}
+
+// For calls that need a progress thread, and may sleep.
+template <typename Call>
+neap_status Sleep(neap_node* handle, Call&& call) {
+  if (const neap_status fault = Check(handle)) return fault;
+  ProgressThread* thread = Unwrap(handle)->thread();
+  if (thread == nullptr) return NEAP_WRONG_MODE;
+  return Guard(nullptr, [&] {
+    ProgressThread::Lock lock = thread->TakeLock();
+    return call(*thread, lock);
+  });
+}
+
+// For calls that a progress thread has taken over.
+inline neap_status CheckPolled(const neap_node* node) {
+  if (const neap_status fault = Check(node)) return fault;
+  return Unwrap(node)->thread() == nullptr ? NEAP_OK : NEAP_WRONG_MODE;
+}
+
+// Reads options of any release. Fields that this one does not know must be zero.
+template <typename Options>
+bool ReadSized(const Options* given, Options& options) {
+  if (given == nullptr) return true;
+  if (given->size < sizeof given->size) return false;
+  std::memcpy(&options, given, std::min<size_t>(given->size, sizeof options));
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  return given->size <= sizeof options ||
+         std::all_of(bytes + sizeof options, bytes + given->size, [](char c) { return c == 0; });
+}
+
+// Writes as much of a result as the caller's release knows, and zeroes what only it knows.
+template <typename Result, typename Fill>
+neap_status WriteSized(Result* out, Fill&& fill) {
+  if (out == nullptr || out->size < sizeof out->size) return NEAP_INVALID_ARGUMENT;
+  return Guard(nullptr, [&] {
+    Result result{.size = out->size};
+    const neap_status status = fill(result);
+    if (status != NEAP_OK) return status;
+    std::memset(out, 0, result.size);
+    std::memcpy(out, &result, std::min<size_t>(result.size, sizeof result));
+    return status;
+  });
+}
+
+inline absl::Status CopyOut(const std::string& text, char** out) {
+  *out = strdup(text.c_str());
+  if (*out == nullptr) throw std::bad_alloc();
+  return absl::OkStatus();
+}
+
+}  // namespace neap::api
+
+#endif  // NEAP_API_BOUNDARY_H_

@@ -140,7 +140,9 @@ void Channel::Agree(const Hello& theirs) {
   terms_.frame_size = std::min<size_t>(limits_.frame_size, theirs.frame_size);
   terms_.fragment_size = std::min<size_t>(limits_.fragment_size, theirs.fragment_size);
   terms_.checksums = limits_.checksums && (context_.config.checksums || theirs.checksums);
-  handshake_deadline_ = After(context_.now, context_.config.link_timeout);
+  // The dialler paces a trial's probes by its own profile, which may be the slower.
+  handshake_deadline_ =
+      After(context_.now, trial_ ? context_.config.peer_timeout : context_.config.link_timeout);
   state_ = trial_ ? State::kOnTrial : State::kOpen;
   if (!trial_) {
     connection_->OnHandshake(theirs);

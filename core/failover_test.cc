@@ -327,6 +327,16 @@ TEST_F(FailoverTest, AReadGoesOnOverAnotherPath) {
 
 // ---- Staying
 
+TEST_F(FailoverTest, AListenerWithAShortHandshakeIsStillMovedBackTo) {
+  sim::NodeOptions server = Options({kTcp}, {1});
+  server.config.link_timeout = kPathTimeout / 8;
+  Start(server);
+  network_.SetBroken(kFirst, true);
+  StreamUntilOn(kSpare);
+  network_.Heal();
+  EXPECT_LE(StreamUntilOn(kFirst), 2 * kFailback);
+}
+
 TEST_F(FailoverTest, ALinkThatComesStraightBackIsNoMove) {
   Start();
   for (End* end : {client_.get(), server_.get()}) {
@@ -579,7 +589,7 @@ TEST_F(RawTrialTest, TrialLinksAreCappedAndExpire) {
   for (Link& trial : trials) trial = Dial(kSpare);
   EXPECT_EQ(network_.open_links(kSpare), 2);
   EXPECT_FALSE(Closed(trials.back()));
-  world_.RunFor(Config().link_timeout);
+  world_.RunFor(Config().peer_timeout);
   EXPECT_EQ(network_.open_links(kSpare), 0);
   EXPECT_FALSE(Closed(main_));
 }

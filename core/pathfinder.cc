@@ -156,9 +156,9 @@ void Pathfinder::OnAnswer(const Channel& trial) {
   path.stage = Stage::kAnswered;
   path.worked = true;
   path.unusable = false;
-  path.failures = 0;
   Raise(path.answers, 2);
   path.proven = context_.now - path.since >= Probation(path);
+  if (path.proven || searching_) path.failures = 0;
   const Nanos pause = std::min(config.path_timeout, config.link_timeout);
   path.due = context_.now + (searching_ ? pause / 8 : std::min(pause, config.failback_time) / 4);
   owner_.Schedule(context_.now);

@@ -150,7 +150,8 @@ void Actor::SendBurst(neap_peer peer) {
   const uint16_t port = AnyPort();
   const uint16_t remote_port = stage_.OneIn(15) ? kPorts + 1 : AnyPort();
   const auto limit = stage_.Pick<size_t>({1, 100, 2 * kKiB, stage_.max_size});
-  const uint64_t most = std::min<uint64_t>(300, 2 * kMiB / limit);
+  const uint64_t most =
+      std::min<uint64_t>(300, (limit > 100 * kKiB ? 2 * kMiB : 600 * kKiB) / limit);
   for (uint64_t count = stage_.OneIn(3) ? stage_.Below(most) : 1; count != 0; --count) {
     if (Send(peer, port, remote_port, stage_.Below(limit + 1), false) != NEAP_OK) break;
   }

@@ -36,7 +36,7 @@ class Trial : private Stage {
 
   void PickConditions() {
     hosts = 2 + Below(3);
-    max_size = Pick<size_t>({2 * kKiB, 40 * kKiB, 300 * kKiB});
+    max_size = OneIn(6) ? 300 * kKiB : Pick<size_t>({2 * kKiB, 10 * kKiB, 40 * kKiB});
     world.network.conditions = {
         .delay = Pick<Nanos>({1000, 100'000, 3 * kMillisecond}),
         .capacity = Pick<size_t>({kKiB, 32 * kKiB, kMiB}),

@@ -15,7 +15,7 @@ namespace {
 using Row = std::vector<std::string>;
 
 std::string TextOf(const YAML::Node& node) {
-  std::string text = node.as<std::string>("");
+  auto text = node.as<std::string>("");
   // It comes from another machine, and goes to a terminal.
   std::ranges::replace_if(
       text, [](char letter) { return letter < ' ' || letter > '~'; }, '?');

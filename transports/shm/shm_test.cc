@@ -43,7 +43,7 @@ class Shm : public ::testing::Test {
   }
   bool Logged(const std::string& text) const { return log_.find(text) != std::string::npos; }
 
-  TestNode& Serve(const std::vector<std::string>& settings = {}, PortOptions options = {}) {
+  TestNode& Serve(const std::vector<std::string>& settings = {}, const PortOptions& options = {}) {
     TestNode& server = cluster_.Add(settings, Logging());
     server.address = server.node.Listen().value().front();
     service_ = server.node.Bind(kService, options).value();

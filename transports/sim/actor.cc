@@ -38,6 +38,10 @@ Actor::~Actor() {
   result.reached["bytes moved by frames"] += stats.transferred_framed_bytes.get();
   result.reached["bytes moved directly"] += stats.transferred_direct_bytes.get();
 
+  // A new link would hide that from the application.
+  if (!stage_.corrupts && stats.protocol_errors.get() != 0) {
+    stage_.model.Violate("a node broke the rules of the wire");
+  }
   CheckBudget();
   const std::shared_ptr<FlakyMapper> mapper = node_.mapper;
   stage_.model.OnCrash(life_, host_);

@@ -32,6 +32,7 @@ struct Stage {
   World world;
   uint16_t hosts = 0;  // From 1 on.
   size_t max_size = 0;
+  bool corrupts = false;  // The network does, or did.
   int lives = 0;
 };
 

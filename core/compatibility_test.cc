@@ -84,6 +84,7 @@ class VersionOneTest : public EngineTest, public ::testing::WithParamInterface<b
 
   static std::vector<std::string> Summary(App& app) {
     std::vector<std::string> lines;
+    lines.reserve(app.messages.size());
     for (const Seen& seen : app.messages) {
       lines.push_back(std::to_string(seen.remote_port) + " to " + std::to_string(seen.port) +
                       ", header " + std::to_string(seen.header_size) + ": " + seen.text);
@@ -183,6 +184,7 @@ TEST_P(VersionOneTest, ARecordedListenerIsUnderstood) {
   EXPECT_EQ(Summary(app), std::vector<std::string>{"4000 to 4000, header 0: two"});
   using Outcome = std::tuple<uint64_t, int, int>;
   std::vector<Outcome> outcomes;
+  outcomes.reserve(app.outcomes.size());
   for (const Seen& seen : app.outcomes) outcomes.emplace_back(seen.tag, seen.outcome, seen.cause);
   EXPECT_EQ(outcomes, (std::vector<Outcome>{{1, NEAP_DELIVERED, NEAP_OK},
                                             {2, NEAP_DELIVERED, NEAP_OK},
@@ -307,7 +309,7 @@ TEST_F(NewerListenerTest, OneThatHasDroppedOurVersionIsNotDialledAgain) {
 }
 
 TEST_F(NewerListenerTest, AnUnknownRefusalPassesAndUnknownFieldsAreIgnored) {
-  Answer(1, /*refusal 99*/ "\x68\x63");
+  Answer(1, /*refusal 99*/ {0x68, 99});
   EXPECT_TRUE(client_.order.empty());
   Answer(1, /*a number in field 100, and bytes in 101*/ "\xa0\x06\x01\xaa\x06\x03new");
   EXPECT_EQ(client_.ups.size(), 1);

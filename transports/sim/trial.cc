@@ -159,7 +159,10 @@ class Trial : private Stage {
     }
     model.ExpectNoMoreLosses();
     for (const auto& actor : actors_) {
-      actor->ExerciseAll([&] { AwaitOutstanding(" on a healthy network"); });
+      actor->ExerciseAll([&] {
+        AwaitOutstanding(" on a healthy network");
+        world.RunFor(world.network.conditions.holds_bodies);  // Until then they are charged.
+      });
     }
     for (const auto& actor : actors_) actor->ReleaseRanges();
   }

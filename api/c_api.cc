@@ -10,11 +10,10 @@ struct neap_profile {
   neap::deploy::Settings settings;
 };
 
-// The functions have to be global.
-using namespace neap::api;  // NOLINT(google-build-using-namespace)
-using neap::core::Engine;
-
 namespace {
+
+using namespace neap::api;  // NOLINT(google-build-using-namespace): the functions must be global.
+using neap::core::Engine;
 
 [[gnu::noinline]] neap_status SendWaiting(neap_node* handle, uint16_t port, neap_peer peer,
                                           uint16_t remote_port, neap::core::Segments payload,

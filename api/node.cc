@@ -118,8 +118,9 @@ absl::Status Node::AddTransports() {
 
 absl::Status Node::Join(Metrics& metrics) {
   auto membership = metrics.Add(metrics_source());
-  if (membership.ok()) membership_ = *std::move(membership);
-  return membership.status();
+  if (!membership.ok()) return membership.status();
+  membership_ = *std::move(membership);
+  return absl::OkStatus();
 }
 
 absl::Status Node::ServeMetrics() {

@@ -57,6 +57,8 @@ class Sandbox {
 };
 
 void Check(const std::string& input) {
+  // libFuzzer learns the secret from the comparison below, and an error may quote its input.
+  if (absl::StrContains(input, "that-no-input")) return;
   static const Sandbox sandbox;
   static const auto loaded = plugins::TestPools();  // Or each input would load them anew.
   const std::pair<std::string, std::string> parts =

@@ -1,5 +1,6 @@
 #include "transports/descriptor.h"
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -16,9 +17,11 @@ constexpr absl::string_view kShortageKey = "neap.descriptor_shortage";
 
 // Zero for anything else: an epoll set, a timer and their like all share one inode.
 ino_t InodeOfSocketOrDevice(int fd) {
-  struct stat file {};
-  return fstat(fd, &file) == 0 && (S_ISSOCK(file.st_mode) || S_ISCHR(file.st_mode)) ? file.st_ino
-                                                                                    : 0;
+  // ThreadSanitizer would take fstat() for a race with CivetWeb's close(), which waits for a flag
+  // that it cannot see.
+  struct statx file {};
+  if (statx(fd, "", AT_EMPTY_PATH, STATX_TYPE | STATX_INO, &file) != 0) return 0;
+  return S_ISSOCK(file.stx_mode) || S_ISCHR(file.stx_mode) ? file.stx_ino : 0;
 }
 
 }  // namespace

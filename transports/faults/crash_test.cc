@@ -8,7 +8,7 @@
 namespace neap::testing {
 namespace {
 
-size_t Restarts() { return Scale(100, 10); }
+constexpr size_t kRestarts = 100;
 
 // So that each kill finds the streams at another point.
 uint64_t MessagesBeforeKill(size_t round) { return 1 + round * 7 % 40; }
@@ -37,7 +37,7 @@ TEST(Crash, AKilledServerIsReplacedOnItsAddress) {
   Connection* old = nullptr;
   uint64_t old_received = 0;
   uint64_t unknown = 0;
-  for (size_t round = 0; round <= Restarts(); ++round) {
+  for (size_t round = 0; round <= kRestarts; ++round) {
     const auto report = Share<Report>();
     Child server([&] { Serve({.listen = &place, .greeting = kEndless}, *report); });
     Await("the server listens", {&client}, [&] { return report->listening.load(); });
@@ -58,14 +58,14 @@ TEST(Crash, AKilledServerIsReplacedOnItsAddress) {
     old = &current;
     old_received = report->received;
   }
-  EXPECT_EQ(client.downs, Restarts());
+  EXPECT_EQ(client.downs, kRestarts);
   EXPECT_GT(unknown, 0) << "no kill came in mid-traffic";
 }
 
 TEST(Crash, AKilledClientIsReplacedAndTimesOut) {
   const Place place;
   Actor server({.listen = &place, .settings = ShortTimeouts(), .greeting = kEndless});
-  for (size_t round = 0; round < Restarts(); ++round) {
+  for (size_t round = 0; round < kRestarts; ++round) {
     const Child client([&] {
       Actor actor({.greeting = kEndless});
       actor.Connect(place);
@@ -76,8 +76,8 @@ TEST(Crash, AKilledClientIsReplacedAndTimesOut) {
     });
     ASSERT_EQ(server.node.Info(server.latest->peer)->reconnects, 0);
   }
-  Await("every connection is down", {&server}, [&] { return server.downs == Restarts(); });
-  EXPECT_EQ(server.ups, Restarts());
+  Await("every connection is down", {&server}, [&] { return server.downs == kRestarts; });
+  EXPECT_EQ(server.ups, kRestarts);
   for (auto& [peer, connection] : server.connections) {
     EXPECT_EQ(connection.cause, NEAP_TIMED_OUT) << connection.details;
     EXPECT_GT(connection.flow().failed + connection.flow().unknown, 0);

@@ -57,6 +57,7 @@ bench-isolation: ## Measure a port's rate while another is flooded
 	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench:isolation
 	bazel-bin/tools/bench/isolation shm tcp
 	tools/guest/run "$$(realpath bazel-bin)/tools/bench/isolation verbs"
+
 soak: ## Run COUNT seeds of the simulation (100000) from FIRST on (1), on every core
 	@$(SETUP) build
 	transports/sim/soak $(or $(FIRST),1) $(or $(COUNT),100000)

@@ -92,7 +92,7 @@ TEST_F(Api, OtherThreadsMayReleaseWakeAndReadWhileTheOwnerPolls) {
   const std::jthread watcher([&](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
       EXPECT_LE(server_.node.stats().messages_received, 100);
-      EXPECT_FALSE(server_.node.metrics().empty());
+      EXPECT_FALSE(server_.node.metrics_text().empty());
       server_.node.Wake();
     }
   });
@@ -214,17 +214,14 @@ TEST_F(Api, RecordsGoBackToWhereTheyCameFrom) {
     std::vector<void*> freed;
   } records{};
   records.own.fill('x');
+  const auto allocate = [&](size_t, size_t, uint64_t resource) {
+    EXPECT_EQ(resource, NEAP_RECORD_CONNECTION_STATUS);
+    const std::array<void*, 3> answers = {&records.own, NEAP_RECORD_USE_DEFAULT, nullptr};
+    return answers.at(records.asked++);
+  };
   TestNode& node = cluster_.Add(
-      {},
-      {.context = &records,
-       .allocate_record = [](void* context, size_t, size_t, uint64_t resource) -> void* {
-         EXPECT_EQ(resource, NEAP_RECORD_CONNECTION_STATUS);
-         auto& self = *static_cast<Records*>(context);
-         const std::array<void*, 3> answers = {&self.own, NEAP_RECORD_USE_DEFAULT, nullptr};
-         return answers.at(self.asked++);
-       },
-       .free_record = [](void* context, void* record,
-                         uint64_t) { static_cast<Records*>(context)->freed.push_back(record); }});
+      {}, {.allocate_record = allocate,
+           .free_record = [&](void* record, uint64_t) { records.freed.push_back(record); }});
   const Port port = node.node.Bind(0).value();
   for (int n = 0; n < 3; ++n) {
     ASSERT_TRUE(port.Send(node.node.Connect(server_.address).value(), kService, AsBytes("a")).ok());
@@ -232,8 +229,30 @@ TEST_F(Api, RecordsGoBackToWhereTheyCameFrom) {
   ASSERT_TRUE(cluster_.RunUntil([&] { return server_.messages.size() == 3; }));
   EXPECT_EQ(records.asked, 3);
   EXPECT_EQ(records.own.back(), 0);
-  cluster_.Destroy(node);
+  node.node = Cluster::Open({}).value();  // The old node's callbacks last for as long as it does.
   EXPECT_EQ(records.freed, std::vector<void*>{&records.own});
+}
+
+TEST(Results, ThrowTheirErrorOnlyFromValue) {
+  Node node = Cluster::Open({}).value();
+  const Result<void> reloaded = node.Reload(Cluster::Load({"memory.budget=1GiB"}));
+  EXPECT_NO_THROW(reloaded.value());
+  EXPECT_TRUE(reloaded.error().status().ok());
+  EXPECT_EQ(node.stats().memory_budget_bytes, uint64_t{1} << 30);
+
+  const Result<void> refused = node.Reload(Cluster::Load({"name=another"}));
+  EXPECT_THROW(refused.value(), Error);
+  EXPECT_EQ(refused.error().status().code(), NEAP_NEEDS_RESTART);
+  EXPECT_NE(std::string_view(refused.error().what()).find("name"), std::string_view::npos);
+
+  const Result<Buffer> plain = node.Allocate(0);
+  EXPECT_THROW(plain.value(), Error);
+  EXPECT_STREQ(plain.error().what(), neap_status_text(NEAP_INVALID_ARGUMENT));
+}
+
+TEST(Ports, ADefaultOneRefusesCalls) {
+  EXPECT_EQ(Port().Send(Peer{1}, 1, AsBytes("a")).code(), NEAP_INVALID_ARGUMENT);
+  EXPECT_EQ(Port().Receive(0s).error().status().code(), NEAP_INVALID_ARGUMENT);
 }
 
 TEST(Statuses, EachHasItsOwnTextAndItsClass) {

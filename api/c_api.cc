@@ -152,7 +152,7 @@ neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
   });
 }
 
-neap_status neap_node_metrics(const neap_node* node, char** text) {
+neap_status neap_node_metrics_text(const neap_node* node, char** text) {
   if (const neap_status fault = Check(node)) return fault;
   if (text == nullptr) return NEAP_INVALID_ARGUMENT;
   return Guard(nullptr, [&] {
@@ -309,9 +309,11 @@ neap_status neap_revoke(neap_node* node, neap_peer peer, const neap_cookie* cook
 }
 
 neap_status neap_read(neap_node* node, uint16_t port, neap_peer peer, const neap_cookie* cookie,
-                      uint64_t offset, const neap_segment* into, size_t segment_count,
+                      uint64_t offset, const neap_mutable_segment* into, size_t segment_count,
                       const neap_transfer_options* options) {
-  return Transfer(node, port, peer, /*write=*/false, cookie, offset, into, segment_count, options);
+  // The two kinds differ only in const, and the core has one list for both directions.
+  const auto* local = reinterpret_cast<const neap_segment*>(into);
+  return Transfer(node, port, peer, /*write=*/false, cookie, offset, local, segment_count, options);
 }
 
 neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const neap_cookie* cookie,

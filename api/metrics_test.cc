@@ -54,10 +54,10 @@ std::vector<std::string> SeriesOf(const std::string& text) {
 class SharedMetrics : public ::testing::Test {
  protected:
   Result<Node> Open(const std::string& name) {
-    return Cluster::Open({"name=" + name}, {.metrics = metrics_.get()});
+    return Cluster::Open({"name=" + name}, {.metrics = &metrics_});
   }
-  TestNode& Add(const std::string& name, neap_node_options options = {}) {
-    options.metrics = metrics_.get();
+  TestNode& Add(const std::string& name, NodeOptions options = {}) {
+    options.metrics = &metrics_;
     TestNode& added = cluster_.Add({"name=" + name, "metrics.listen=127.0.0.1:0"}, options);
     added.address = added.node.Listen().value().front();
     return added;
@@ -72,7 +72,7 @@ TEST_F(SharedMetrics, HaveEachFamilyOnceAndEachNodeWhileItLives) {
   EXPECT_EQ(metrics_.text(), "");
   TestNode& first = Add("first");
   Add(R"('a"b\')");
-  EXPECT_EQ(neap_node_metrics_address(first.node.get()), nullptr);
+  EXPECT_EQ(first.node.metrics_address(), "");
   EXPECT_THAT(metrics_.text(), HasSubstr(R"(
 # TYPE neap_peers gauge
 neap_peers{name="first"} 0
@@ -81,7 +81,7 @@ neap_peers{name="a\"b\\"} 0
   std::vector<std::string> series = SeriesOf(metrics_.text());
   std::ranges::sort(series);
   EXPECT_EQ(std::ranges::adjacent_find(series), series.end());
-  EXPECT_THAT(first.node.metrics(), HasSubstr("\nneap_peers{name=\"first\"} 0\n#"));
+  EXPECT_THAT(first.node.metrics_text(), HasSubstr("\nneap_peers{name=\"first\"} 0\n#"));
 
   const Result<Node> twin = Open("first");
   ASSERT_FALSE(twin.ok());
@@ -107,7 +107,7 @@ TEST_F(SharedMetrics, OutliveTheirNodesDuringScrapesAndTheOtherWayRound) {
     }
   }
   metrics_ = Metrics::Open().value();
-  EXPECT_THAT(survivor.metrics(), HasSubstr("neap_peers"));
+  EXPECT_THAT(survivor.metrics_text(), HasSubstr("neap_peers"));
 }
 
 TEST_F(SharedMetrics, SeriesDoNotGrowWithPeers) {

@@ -6,8 +6,8 @@
  *   answer NEAP_FORKED, NULL or -1, or do nothing; but see neap_node_destroy(). Profiles stay good.
  * Growth: a struct that starts with `size` may gain fields at its end. Zero it, and set `size` to
  *   its sizeof; a zero field means the default.
- * Errors: a function with a `why` parameter stores there, on failure and unless it is NULL, a text
- *   with the cause and the fix. Free it with neap_string_free(). */
+ * Errors: a function with a `why` parameter stores there, unless that is NULL, a text with the
+ * cause and the fix, or NULL on success. Free it with neap_string_free(). */
 #ifndef NEAP_H_
 #define NEAP_H_
 
@@ -177,9 +177,6 @@ NEAP_API neap_status neap_node_listen(neap_node* node, char** why);
 /* The index-th listening address with its real port, or NULL. The node owns the text. Owner. */
 NEAP_API const char* neap_node_address(const neap_node* node, size_t index);
 
-/* The address that serves /metrics, with its real port, or NULL. The node owns the text. Owner. */
-NEAP_API const char* neap_node_metrics_address(const neap_node* node);
-
 /* Takes up another profile's budget, limits, timeouts, keys and shrink policy, with no loss. If any
  * other key differs, or the reserves would not fit, it fails and changes nothing. Owner. */
 NEAP_API neap_status neap_node_reload(neap_node* node, const neap_profile* profile, char** why);
@@ -214,8 +211,11 @@ typedef struct neap_node_stats {
 /* Any thread. The memory figures are those of the last poll. */
 NEAP_API neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats);
 
-/* This node alone, as in neap_metrics_text(). Any thread, until destroy. */
-NEAP_API neap_status neap_node_metrics(const neap_node* node, char** text);
+/* As neap_metrics_address(), where the node serves `metrics.listen` itself. Owner. */
+NEAP_API const char* neap_node_metrics_address(const neap_node* node);
+
+/* As neap_metrics_text(), for this node alone. Any thread, until destroy. */
+NEAP_API neap_status neap_node_metrics_text(const neap_node* node, char** text);
 
 /* ---- Ports ----------------------------------------------------------------------------------- */
 
@@ -397,6 +397,12 @@ NEAP_API neap_status neap_revoke(neap_node* node, neap_peer peer, const neap_coo
 
 enum { NEAP_MAX_TRANSFER = 1 << 30 /* bytes */ };
 
+/* Bytes to read into. Laid out as struct iovec. */
+typedef struct neap_mutable_segment {
+  void* data;
+  size_t size;
+} neap_mutable_segment;
+
 enum {
   /* Send the datagram in the options. It takes its place among the port's sends now, and leaves
    * once the data is in place, or never. */
@@ -428,8 +434,9 @@ typedef struct neap_transfer_options {
  * NEAP_BAD_COOKIE is the cause if the cookie is forged, used up or revoked, or does not cover the
  * range or the direction. */
 NEAP_API neap_status neap_read(neap_node* node, uint16_t port, neap_peer peer,
-                               const neap_cookie* cookie, uint64_t offset, const neap_segment* into,
-                               size_t segment_count, const neap_transfer_options* options);
+                               const neap_cookie* cookie, uint64_t offset,
+                               const neap_mutable_segment* into, size_t segment_count,
+                               const neap_transfer_options* options);
 NEAP_API neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer,
                                 const neap_cookie* cookie, uint64_t offset,
                                 const neap_segment* from, size_t segment_count,
@@ -469,7 +476,7 @@ typedef struct neap_event {
   uint32_t segment_count;
   uint32_t payload_size;
   uint64_t tag;
-  void* internal;
+  void* internal; /* Neap's own */
 } neap_event;
 
 /* The node owns the events and all that they point to, until its next poll. */

@@ -1,17 +1,17 @@
 // Neap for C++20: a header-only layer over neap.h, which states the full contract of each call.
-// Unless a comment says otherwise, only the thread that owns the node may call, or any
-// once it has a progress thread.
+// Unless a comment says otherwise, only the thread that owns the node may call, or any once it has
+// a progress thread. Each get() gives the handle for a C call. Nothing in `internal` is API.
 #ifndef NEAP_HPP_
 #define NEAP_HPP_
 
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -23,6 +23,7 @@ namespace neap {
 
 using Bytes = std::span<const std::byte>;
 using Segment = neap_segment;
+using MutableSegment = neap_mutable_segment;
 using Duration = std::chrono::nanoseconds;
 inline constexpr Duration kForever{-1};
 
@@ -43,6 +44,8 @@ inline std::string AdoptText(char* text) {
   return text != nullptr ? text : "";
 }
 
+inline std::string_view OrEmpty(const char* text) { return text != nullptr ? text : ""; }
+
 }  // namespace internal
 
 // The result of a call on the data path: just a number.
@@ -61,23 +64,22 @@ class [[nodiscard]] Status {
 };
 
 // A status with a text that names the cause and the fix.
-class Error : public std::runtime_error {
+class Error : public std::exception {
  public:
-  Error(neap_status code, const std::string& text) : std::runtime_error(text), status_(code) {}
-
-  // Takes over the `why` of a failed C call.
-  static Error Adopt(neap_status code, char* why) {
-    const std::unique_ptr<char, void (*)(char*)> owner(why, neap_string_free);
-    return {code, why != nullptr ? why : neap_status_text(code)};
-  }
+  // Allocates nothing, so that a timeout or a full budget costs no more than in C.
+  explicit Error(Status status) : status_(status) {}
+  Error(neap_status code, std::string text)
+      : status_(code), text_(std::make_shared<const std::string>(std::move(text))) {}
 
   Status status() const { return status_; }
+  const char* what() const noexcept override { return text_ ? text_->c_str() : status_.text(); }
 
  private:
   Status status_;
+  std::shared_ptr<const std::string> text_;  // Copying an exception must not throw.
 };
 
-// A value or an error. Nothing in Neap throws but value() on an error.
+// A value or an error. No call throws an Error but value().
 template <typename T>
 class [[nodiscard]] Result {
  public:
@@ -85,23 +87,50 @@ class [[nodiscard]] Result {
   Result(Error error) : error_(std::move(error)) {}  // NOLINT(google-explicit-constructor)
 
   bool ok() const { return value_.has_value(); }
-  const Error& error() const { return error_.value(); }
-  T& value() & {
-    if (!value_) throw Error(error());
+  const Error& error() const { return error_; }  // Its status is ok if there is a value.
+  const T& value() const& {
+    if (!value_) throw Error(error_);
     return *value_;
   }
+  T& value() & { return const_cast<T&>(std::as_const(*this).value()); }
   T value() && { return std::move(value()); }
 
  private:
   std::optional<T> value_;
-  std::optional<Error> error_;
+  Error error_{Status()};
 };
+
+template <>
+class [[nodiscard]] Result<void> {
+ public:
+  Result() = default;
+  Result(Error error) : error_(std::move(error)) {}  // NOLINT(google-explicit-constructor)
+
+  bool ok() const { return error_.status().ok(); }
+  const Error& error() const { return error_; }
+  void value() const {
+    if (!ok()) throw Error(error_);
+  }
+
+ private:
+  Error error_{Status()};
+};
+
+namespace internal {
+
+// Takes over the `why` of a failed C call.
+inline Error Failure(neap_status code, char* why = nullptr) {
+  return why != nullptr ? Error(code, AdoptText(why)) : Error(Status(code));
+}
+
+}  // namespace internal
 
 // Turns "name:port" into a numeric address. Blocks. Any thread.
 inline Result<std::string> Resolve(const std::string& name) {
   char* address = nullptr;
   char* why = nullptr;
-  if (neap_status code = neap_resolve(name.c_str(), &address, &why)) return Error::Adopt(code, why);
+  if (neap_status code = neap_resolve(name.c_str(), &address, &why))
+    return internal::Failure(code, why);
   return internal::AdoptText(address);
 }
 
@@ -116,7 +145,7 @@ class Profile {
     char* why = nullptr;
     if (neap_status code = neap_profile_load(path.empty() ? nullptr : path.c_str(), pointers.data(),
                                              pointers.size(), &profile, &why)) {
-      return Error::Adopt(code, why);
+      return internal::Failure(code, why);
     }
     return Profile(profile);
   }
@@ -130,7 +159,7 @@ class Profile {
   std::shared_ptr<neap_profile> profile_;
 };
 
-// The metrics of several nodes: open each with `{.metrics = metrics.get()}`. Any thread.
+// The metrics of several nodes: open each with `{.metrics = &metrics}`. Any thread.
 class Metrics {
  public:
   // Serves the profile's `metrics.listen`.
@@ -139,10 +168,7 @@ class Metrics {
   static Result<Metrics> Open() { return OpenFrom(nullptr); }
 
   // Empty if nothing is served.
-  std::string_view address() const {
-    const char* address = neap_metrics_address(get());
-    return address != nullptr ? address : "";
-  }
+  std::string_view address() const { return internal::OrEmpty(neap_metrics_address(get())); }
   std::string text() const {
     char* text = nullptr;
     neap_metrics_text(get(), &text);
@@ -158,7 +184,7 @@ class Metrics {
     neap_metrics* metrics = nullptr;
     char* why = nullptr;
     if (neap_status code = neap_metrics_open(profile, &metrics, &why)) {
-      return Error::Adopt(code, why);
+      return internal::Failure(code, why);
     }
     return Metrics(metrics);
   }
@@ -188,8 +214,6 @@ enum class Outcome : uint16_t {
 // A view of one event. The node owns the bytes until its next poll.
 class Event {
  public:
-  explicit Event(const neap_event* event = nullptr) : event_(event) {}
-
   EventType type() const { return EventType{event_->type}; }
   Peer peer() const { return Peer{event_->peer}; }
   uint16_t port() const { return event_->port; }
@@ -204,8 +228,9 @@ class Event {
   std::string ToString() const {
     std::string text;
     text.reserve(size());
-    for (const Segment& part : payload())
+    for (const Segment& part : payload()) {
       text.append(static_cast<const char*>(part.data), part.size);
+    }
     return text;
   }
 
@@ -223,6 +248,10 @@ class Event {
   const neap_event* get() const { return event_; }
 
  private:
+  friend class Batch;
+  friend class Message;
+  explicit Event(const neap_event* event) : event_(event) {}
+
   const neap_event* event_;
 };
 
@@ -231,8 +260,7 @@ class Event {
 class Message {
  public:
   Message() = default;
-  explicit Message(const neap_event* kept) : view_(kept) {}
-  Message(Message&& other) noexcept : view_(std::exchange(other.view_, Event())) {}
+  Message(Message&& other) noexcept : view_(std::exchange(other.view_, Event(nullptr))) {}
   Message& operator=(Message&& other) noexcept {
     std::swap(view_, other.view_);
     return *this;
@@ -246,17 +274,18 @@ class Message {
   const Event* operator->() const { return &view_; }
 
  private:
-  Event view_;
+  friend class Node;
+  friend class Port;
+  explicit Message(const neap_event* kept) : view_(kept) {}
+
+  Event view_{nullptr};
 };
 
-// The events of one poll.
+// The events of one poll, for a range-based `for`.
 class Batch {
  public:
   class Iterator {
    public:
-    Iterator(const void* event, size_t stride)
-        : view_(static_cast<const neap_event*>(event)), stride_(stride) {}
-
     Event& operator*() { return view_; }
     Iterator& operator++() {
       view_ = Event(reinterpret_cast<const neap_event*>(reinterpret_cast<const char*>(view_.get()) +
@@ -266,11 +295,13 @@ class Batch {
     bool operator==(const Iterator& other) const { return view_.get() == other.view_.get(); }
 
    private:
+    friend class Batch;
+    Iterator(const void* event, size_t stride)
+        : view_(static_cast<const neap_event*>(event)), stride_(stride) {}
+
     Event view_;
     size_t stride_;
   };
-
-  Batch(const neap_batch& batch, Status status) : batch_(batch), status_(status) {}
 
   Iterator begin() const { return {batch_.events, batch_.event_size}; }
   Iterator end() const { return {neap_batch_event(&batch_, batch_.count), batch_.event_size}; }
@@ -279,24 +310,17 @@ class Batch {
   Status status() const { return status_; }
 
  private:
+  friend class Node;
+  Batch(const neap_batch& batch, Status status) : batch_(batch), status_(status) {}
+
   neap_batch batch_;
   Status status_;
-};
-
-struct SendOptions {
-  Bytes header;
-  uint64_t tag = 0;
-  bool report = false;  // Report success too.
-  bool borrow = false;  // Do not copy: the payload must stay as it is until the outcome.
-  bool wait = false;    // With a progress thread: sleep until there is room, or the deadline.
-  std::chrono::steady_clock::time_point deadline;  // The default is none.
 };
 
 // Memory that an RDMA adapter keeps registered. It must not outlive its node.
 class Buffer {
  public:
   Buffer() = default;
-  Buffer(neap_node* node, std::span<std::byte> bytes) : node_(node), bytes_(bytes) {}
   Buffer(Buffer&& other) noexcept : node_(other.node_), bytes_(std::exchange(other.bytes_, {})) {}
   Buffer& operator=(Buffer&& other) noexcept {
     std::swap(node_, other.node_);
@@ -311,11 +335,27 @@ class Buffer {
   std::span<std::byte> bytes() const { return bytes_; }  // Any thread may use them.
 
  private:
+  friend class Node;
+  Buffer(neap_node* node, std::span<std::byte> bytes) : node_(node), bytes_(bytes) {}
+
   neap_node* node_ = nullptr;
   std::span<std::byte> bytes_;
 };
 
 using Cookie = neap_cookie;
+
+// Every option has an initialiser, so that -Wextra lets a caller name only some. Later releases add
+// options at the end.
+// NOLINTBEGIN(readability-redundant-member-init)
+
+struct SendOptions {
+  Bytes header{};
+  uint64_t tag = 0;
+  bool report = false;  // Report success too.
+  bool borrow = false;  // Do not copy: the payload must stay as it is until the outcome.
+  bool wait = false;    // With a progress thread: sleep until there is room, or the deadline.
+  std::chrono::steady_clock::time_point deadline{};  // The default is none.
+};
 
 struct Access {
   bool read = false;
@@ -326,14 +366,14 @@ struct Access {
 // Delivered only once the data of its read or write is in place. It is copied.
 struct Attached {
   uint16_t remote_port = 0;
-  Bytes header;
-  std::span<const Segment> payload;
+  Bytes header{};
+  std::span<const Segment> payload{};
 };
 
 struct TransferOptions {
   uint64_t tag = 0;
-  std::chrono::steady_clock::time_point deadline;  // The default is none.
-  std::optional<Attached> attached;
+  std::chrono::steady_clock::time_point deadline{};  // The default is none.
+  std::optional<Attached> attached{};
 };
 
 // Zero means the default; see neap_port_options.
@@ -343,13 +383,29 @@ struct PortOptions {
   uint64_t queue_limit_bytes = 0;
   bool urgent = false;
   bool aligned = false;
-  std::vector<std::string> keys;  // If any, only peers that proved one of them may send here.
+  std::vector<std::string> keys{};  // If any, only peers that proved one of them may send here.
 };
+
+enum class LogLevel : int {
+  kInfo = NEAP_LOG_INFO,
+  kWarning = NEAP_LOG_WARNING,
+  kError = NEAP_LOG_ERROR,
+};
+
+// See neap_node_options. The node keeps the callbacks. One that throws ends the process.
+struct NodeOptions {
+  std::function<void(LogLevel level, std::string_view line)> log{};
+  std::function<void*(size_t size, size_t alignment, uint64_t resource)> allocate_record{};
+  std::function<void(void* record, uint64_t resource)> free_record{};
+  const Metrics* metrics = nullptr;  // Used only while the node is opened.
+};
+
+// NOLINTEND(readability-redundant-member-init)
 
 // A copyable handle to a bound port. It must not outlive its node.
 class Port {
  public:
-  Port(neap_node* node, uint16_t number) : node_(node), number_(number) {}
+  Port() = default;  // Its calls fail with NEAP_INVALID_ARGUMENT.
 
   uint16_t number() const { return number_; }
 
@@ -373,13 +429,13 @@ class Port {
   }
 
   // The local bytes are the node's until the outcome, which is always reported.
-  Status Read(Peer peer, const Cookie& cookie, uint64_t offset, std::span<const Segment> into,
-              const TransferOptions& options = {}) const {
+  Status Read(Peer peer, const Cookie& cookie, uint64_t offset,
+              std::span<const MutableSegment> into, const TransferOptions& options = {}) const {
     return Transfer(neap_read, peer, cookie, offset, into, options);
   }
   Status Read(Peer peer, const Cookie& cookie, uint64_t offset, std::span<std::byte> into,
               const TransferOptions& options = {}) const {
-    const Segment segment{into.data(), into.size()};
+    const MutableSegment segment{into.data(), into.size()};
     return Read(peer, cookie, offset, std::span(&segment, 1), options);
   }
   Status Write(Peer peer, const Cookie& cookie, uint64_t offset, std::span<const Segment> from,
@@ -400,7 +456,7 @@ class Port {
   Result<Message> Receive(Duration timeout) const {
     const neap_event* event = nullptr;
     if (neap_status code = neap_receive(node_, number_, timeout.count(), &event)) {
-      return Error::Adopt(code, nullptr);
+      return internal::Failure(code);
     }
     return Message(event);
   }
@@ -422,8 +478,11 @@ class Port {
   }
 
  private:
-  Status Transfer(decltype(neap_read)* call, Peer peer, const Cookie& cookie, uint64_t offset,
-                  std::span<const Segment> local, const TransferOptions& options) const {
+  friend class Node;
+  Port(neap_node* node, uint16_t number) : node_(node), number_(number) {}
+
+  Status Transfer(auto call, Peer peer, const Cookie& cookie, uint64_t offset, auto local,
+                  const TransferOptions& options) const {
     neap_transfer_options raw{};
     raw.size = sizeof raw;
     raw.tag = options.tag;
@@ -440,39 +499,38 @@ class Port {
                        local.size(), &raw));
   }
 
-  neap_node* node_;
-  uint16_t number_;
+  neap_node* node_ = nullptr;
+  uint16_t number_ = 0;
 };
 
 // One instance of the library. Destroying it is abrupt; Close() first for an orderly end.
 class Node {
  public:
-  // `options.size` is filled in here.
-  static Result<Node> Open(const Profile& profile, neap_node_options options = {}) {
-    options.size = sizeof options;
+  static Result<Node> Open(const Profile& profile, NodeOptions options = {}) {
+    auto kept = std::make_unique<NodeOptions>(std::move(options));
+    const neap_node_options raw = Bridge(*kept);
     neap_node* node = nullptr;
     char* why = nullptr;
-    if (neap_status code = neap_node_open(profile.get(), &options, &node, &why)) {
-      return Error::Adopt(code, why);
+    if (neap_status code = neap_node_open(profile.get(), &raw, &node, &why)) {
+      return internal::Failure(code, why);
     }
-    return Node(node);
+    return Node(node, std::move(kept));
   }
 
   // Port 0 asks for a free one.
   Result<Port> Bind(uint16_t number, const PortOptions& options = {}) {
-    const uint32_t flags =
-        (options.urgent ? NEAP_PORT_URGENT : 0) | (options.aligned ? NEAP_PORT_ALIGNED : 0);
     const std::vector<const char*> keys = internal::CStrings(options.keys);
-    const neap_port_options raw{sizeof raw,
-                                flags,
-                                options.max_message_size,
-                                options.reserve_bytes,
-                                options.queue_limit_bytes,
-                                keys.data(),
-                                keys.size()};
+    neap_port_options raw{};
+    raw.size = sizeof raw;
+    raw.flags = (options.urgent ? NEAP_PORT_URGENT : 0) | (options.aligned ? NEAP_PORT_ALIGNED : 0);
+    raw.max_message_size = options.max_message_size;
+    raw.reserve_bytes = options.reserve_bytes;
+    raw.queue_limit_bytes = options.queue_limit_bytes;
+    raw.keys = keys.data();
+    raw.key_count = keys.size();
     char* why = nullptr;
     if (neap_status code = neap_port_bind(get(), &number, &raw, &why)) {
-      return Error::Adopt(code, why);
+      return internal::Failure(code, why);
     }
     return Port(get(), number);
   }
@@ -480,7 +538,7 @@ class Node {
   // Returns the listening addresses, with their real ports.
   Result<std::vector<std::string>> Listen() {
     char* why = nullptr;
-    if (neap_status code = neap_node_listen(get(), &why)) return Error::Adopt(code, why);
+    if (neap_status code = neap_node_listen(get(), &why)) return internal::Failure(code, why);
     std::vector<std::string> addresses;
     while (const char* address = neap_node_address(get(), addresses.size())) {
       addresses.emplace_back(address);
@@ -488,11 +546,10 @@ class Node {
     return addresses;
   }
 
-  // Empty on success.
-  [[nodiscard]] std::optional<Error> Reload(const Profile& profile) {
+  Result<void> Reload(const Profile& profile) {
     char* why = nullptr;
     if (neap_status code = neap_node_reload(get(), profile.get(), &why)) {
-      return Error::Adopt(code, why);
+      return internal::Failure(code, why);
     }
     return {};
   }
@@ -502,7 +559,7 @@ class Node {
     neap_peer peer = 0;
     char* why = nullptr;
     if (neap_status code = neap_connect(get(), address.c_str(), &peer, &why)) {
-      return Error::Adopt(code, why);
+      return internal::Failure(code, why);
     }
     return Peer{peer};
   }
@@ -512,6 +569,7 @@ class Node {
   Status ResetLink(Peer peer) {
     return Status(neap_peer_reset_link(get(), static_cast<neap_peer>(peer)));
   }
+  // Empty once the peer is gone.
   std::optional<neap_peer_info> Info(Peer peer) const {
     neap_peer_info info{};
     info.size = sizeof info;
@@ -536,7 +594,7 @@ class Node {
   Result<Message> Keep(const Event& message) {
     const neap_event* kept = nullptr;
     if (neap_status code = neap_message_keep(get(), message.get(), &kept)) {
-      return Error::Adopt(code, nullptr);
+      return internal::Failure(code);
     }
     return Message(kept);
   }
@@ -544,14 +602,14 @@ class Node {
   Result<Buffer> Allocate(size_t size) {
     void* data = nullptr;
     if (neap_status code = neap_buffer_allocate(get(), size, &data)) {
-      return Error::Adopt(code, nullptr);
+      return internal::Failure(code);
     }
     return Buffer(get(), {static_cast<std::byte*>(data), size});
   }
   // The memory stays the application's, and must outlive the result.
   Result<Buffer> Register(std::span<std::byte> bytes) {
     if (neap_status code = neap_buffer_register(get(), bytes.data(), bytes.size())) {
-      return Error::Adopt(code, nullptr);
+      return internal::Failure(code);
     }
     return Buffer(get(), bytes);
   }
@@ -564,13 +622,13 @@ class Node {
     Cookie cookie{};
     if (neap_status code = neap_expose(get(), static_cast<neap_peer>(peer), bytes.data(),
                                        bytes.size(), flags, &cookie)) {
-      return Error::Adopt(code, nullptr);
+      return internal::Failure(code);
     }
     return cookie;
   }
-  // False if it was revoked already.
-  bool Revoke(Peer peer, const Cookie& cookie) {
-    return neap_revoke(get(), static_cast<neap_peer>(peer), &cookie) == NEAP_OK;
+  // NEAP_NOT_FOUND if it was revoked already.
+  Status Revoke(Peer peer, const Cookie& cookie) {
+    return Status(neap_revoke(get(), static_cast<neap_peer>(peer), &cookie));
   }
 
   // Starts to close; keep polling until kClosed.
@@ -597,25 +655,61 @@ class Node {
     Close(timeout, [](Event&) {});
   }
 
-  // Any thread.
+  // Empty unless the node serves `metrics.listen` itself.
+  std::string_view metrics_address() const {
+    return internal::OrEmpty(neap_node_metrics_address(get()));
+  }
+
+  // Any thread, for both.
   neap_node_stats stats() const {
     neap_node_stats stats{};
     stats.size = sizeof stats;
     neap_node_get_stats(get(), &stats);
     return stats;
   }
-  std::string metrics() const {
+  std::string metrics_text() const {
     char* text = nullptr;
-    neap_node_metrics(get(), &text);
+    neap_node_metrics_text(get(), &text);
     return internal::AdoptText(text);
   }
 
   neap_node* get() const { return node_.get(); }
 
  private:
-  explicit Node(neap_node* node) : node_(node, neap_node_destroy) {}
+  // It holds the callbacks, so that they outlive the node even when another is assigned over it.
+  struct Destroyer {
+    void operator()(neap_node* node) const { neap_node_destroy(node); }
+    std::unique_ptr<NodeOptions> options;
+  };
 
-  std::unique_ptr<neap_node, void (*)(neap_node*)> node_;
+  Node(neap_node* node, std::unique_ptr<NodeOptions> options)
+      : node_(node, Destroyer{std::move(options)}) {}
+
+  static neap_node_options Bridge(NodeOptions& options) {
+    neap_node_options raw{};
+    raw.size = sizeof raw;
+    raw.context = &options;
+    if (options.log) {
+      raw.log = [](void* self, int level, const char* line) noexcept {
+        static_cast<NodeOptions*>(self)->log(LogLevel{level}, line);
+      };
+    }
+    if (options.allocate_record) {
+      raw.allocate_record = [](void* self, size_t size, size_t alignment,
+                               uint64_t resource) noexcept {
+        return static_cast<NodeOptions*>(self)->allocate_record(size, alignment, resource);
+      };
+    }
+    if (options.free_record) {
+      raw.free_record = [](void* self, void* record, uint64_t resource) noexcept {
+        static_cast<NodeOptions*>(self)->free_record(record, resource);
+      };
+    }
+    if (options.metrics != nullptr) raw.metrics = options.metrics->get();
+    return raw;
+  }
+
+  std::unique_ptr<neap_node, Destroyer> node_;
 };
 
 }  // namespace neap

@@ -56,7 +56,7 @@ int main() {
         "limits.message_size=1MiB",  // Reserves follow this, and have to fit a small share.
     };
     const neap::Profile profile = neap::Profile::Load("", settings).value();
-    neap::Node node = neap::Node::Open(profile, {.metrics = metrics.get()}).value();
+    neap::Node node = neap::Node::Open(profile, {.metrics = &metrics}).value();
     std::osyncstream(std::cout) << "listening on " << node.Listen().value().front() << std::endl;
     threads.emplace_back(Serve, std::move(node), core);
   }

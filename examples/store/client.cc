@@ -122,7 +122,7 @@ void Client::EndTransfer() {
   while (replies_.size() < unanswered() && failure_.empty()) Poll();
   replies_.clear();
   received_ = sent_;
-  if (cookie_) node_.Revoke(peer_, *cookie_);
+  if (cookie_) static_cast<void>(node_.Revoke(peer_, *cookie_));  // It may be used up.
   cookie_.reset();
 }
 

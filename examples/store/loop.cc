@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kDiskThreads = 8;
 
 void ThrowUnlessOk(neap::Status status) {
-  if (!status.ok()) throw neap::Error(status.code(), status.text());
+  if (!status.ok()) throw neap::Error(status);
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ double MeasureRate(const std::string& transport, size_t size, bool flood) {
     for (size_t count = 0; count < batch; ++count) {
       const Status status = port.Send(peer, to, payload);
       if (status.would_block()) return;
-      if (!status.ok()) throw Error(status.code(), status.text());
+      if (!status.ok()) throw Error(status);
     }
   };
   // The flood does not wait to be told that there is room: it tries again in every pass.

@@ -58,7 +58,7 @@ class NeapPeer final : public Peer {
   size_t peer_count() const override { return peers_.size(); }
   bool Send(size_t peer, Bytes bytes) override {
     const Status status = port_.Send(peers_[peer], kPort, bytes);
-    if (!status.ok() && !status.would_block()) throw Error(status.code(), status.text());
+    if (!status.ok() && !status.would_block()) throw Error(status);
     return status.ok();
   }
   uint64_t in_flight() const override {
@@ -96,7 +96,7 @@ class NeapPeer final : public Peer {
   }
 
   double Metric(const std::string& prefix) const {
-    std::istringstream text(node_.metrics());
+    std::istringstream text(node_.metrics_text());
     std::optional<double> sum;
     for (std::string line; std::getline(text, line);) {
       if (!line.starts_with(prefix)) continue;
@@ -115,7 +115,7 @@ class NeapPeer final : public Peer {
     for (Clock::time_point start; (start = Clock::now()) < end; usleep(kInterval.count())) {
       const uint64_t before = received();
       const Status status = port_.Send(peers_.at(0), NEAP_PING_PORT, Bytes(payload));
-      if (!status.ok()) throw Error(status.code(), status.text());
+      if (!status.ok()) throw Error(status);
       while (received() == before) Poll(1000);
       const Duration trip = Clock::now() - start;
       times.push_back(std::chrono::duration<double, std::micro>(trip).count());

@@ -29,12 +29,6 @@ void HandleStopSignals(void (*handler)(int)) {
   for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
 }
 
-void LogAll(void* /*context*/, int /*level*/, const char* line) { Log(line); }
-
-void LogWarnings(void* /*context*/, int level, const char* line) {
-  if (level >= NEAP_LOG_WARNING) Log(line);
-}
-
 }  // namespace
 
 int Run(const std::function<int()>& command) {
@@ -64,7 +58,10 @@ void Log(std::string_view line) {
 }
 
 Node OpenNode(const Profile& profile, bool verbose) {
-  return Node::Open(profile, {.log = verbose ? LogAll : LogWarnings}).value();
+  const auto log = [verbose](LogLevel level, std::string_view line) {
+    if (verbose || level >= LogLevel::kWarning) Log(line);
+  };
+  return Node::Open(profile, {.log = log}).value();
 }
 
 void ListenAndAnnounce(Node& node) {
@@ -73,8 +70,8 @@ void ListenAndAnnounce(Node& node) {
   for (const std::string& address : node.Listen().value()) {
     std::printf("listening on %s\n", address.c_str());
   }
-  if (const char* address = neap_node_metrics_address(node.get())) {
-    std::printf("metrics on http://%s/metrics\n", address);
+  if (const std::string address(node.metrics_address()); !address.empty()) {
+    std::printf("metrics on http://%s/metrics\n", address.c_str());
   }
   std::fflush(stdout);
 }
@@ -117,10 +114,12 @@ ReloadSignal::~ReloadSignal() { std::signal(SIGHUP, SIG_IGN); }
 void ReloadSignal::Serve() const {
   if (!reload_requested.load(std::memory_order_relaxed)) return;
   reload_requested = false;
-  Result<Profile> profile = Profile::Load(profile_.path, profile_.settings);
-  const std::optional<Error> error = profile.ok() ? node_.Reload(profile.value()) : profile.error();
-  Log(error ? std::string("not reloaded, and nothing has changed: ") + error->what()
-            : "reloaded the profile");
+  try {
+    node_.Reload(Profile::Load(profile_.path, profile_.settings).value()).value();
+    Log("reloaded the profile");
+  } catch (const Error& error) {
+    Log(std::string("not reloaded, and nothing has changed: ") + error.what());
+  }
 }
 
 }  // namespace neap::cli

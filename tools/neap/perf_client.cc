@@ -69,7 +69,7 @@ void Client::Begin(Phase phase) {
 void Client::Step(Duration timeout) {
   const bool pinging = pings_ && phase_ == Phase::kMeasure && !done_;
   const Batch batch = node_.Poll(pinging ? pings_->Limit(timeout) : timeout);
-  if (!batch.status().ok()) throw Error(batch.status().code(), batch.status().text());
+  if (!batch.status().ok()) throw Error(batch.status());
   for (const Event& event : batch) OnEvent(event);
   if (can_send()) {
     if (due_) {

@@ -42,7 +42,7 @@ std::optional<std::string> PortZero::Await(EventType wanted, Clock::time_point d
   while (!found && !stop_.requested() && Clock::now() < deadline) {
     const Batch batch =
         node_.Poll(deadline == Clock::time_point::max() ? kForever : Until(deadline));
-    if (!batch.status().ok()) throw Error(batch.status().code(), batch.status().text());
+    if (!batch.status().ok()) throw Error(batch.status());
     for (const Event& event : batch) {
       if (event.type() == EventType::kPeerDown) throw PeerDownError(address_, event);
       // For the end of a connection, PEER_DOWN follows and says more.

@@ -67,7 +67,7 @@ class Server {
     Duration timeout = bursts_.empty() ? kForever : TendBursts();
     if (lender_.has_waiters()) timeout = kCongestionCheck;
     const Batch batch = node_.Poll(spin ? Duration::zero() : timeout);
-    if (!batch.status().ok()) throw Error(batch.status().code(), batch.status().text());
+    if (!batch.status().ok()) throw Error(batch.status());
     for (const Event& event : batch) {
       if (event.type() == EventType::kMessage) {
         Control::IsIn(event) ? OnControl(event) : OnData(event);

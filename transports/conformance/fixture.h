@@ -60,8 +60,8 @@ class Conformance : public ::testing::Test {
   Cluster cluster_;
   TestNode* server_ = nullptr;
   TestNode* client_ = nullptr;
-  Port service_{nullptr, 0};
-  Port port_{nullptr, 0};
+  Port service_;
+  Port port_;
   Peer peer_{};
 };
 

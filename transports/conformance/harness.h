@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <list>
 #include <string>
@@ -120,11 +121,11 @@ class Cluster {
     settings.insert(settings.end(), extra.begin(), extra.end());
     return Profile::Load({}, settings).value();
   }
-  static Result<Node> Open(const std::vector<std::string>& extra, neap_node_options options = {}) {
+  static Result<Node> Open(const std::vector<std::string>& extra, const NodeOptions& options = {}) {
     return Node::Open(Load(extra), options);
   }
 
-  TestNode& Add(const std::vector<std::string>& settings = {}, neap_node_options options = {}) {
+  TestNode& Add(const std::vector<std::string>& settings = {}, const NodeOptions& options = {}) {
     return nodes_.emplace_back(Open(settings, options).value());
   }
   TestNode& AddServer(const std::vector<std::string>& settings = {}) {

@@ -11,7 +11,7 @@ namespace {
 std::span<std::byte> Writable(std::string& text) { return std::as_writable_bytes(std::span(text)); }
 
 uint64_t Metric(const TestNode& node, const std::string& series) {
-  const std::string text = node.node.metrics();
+  const std::string text = node.node.metrics_text();
   return std::stoull(text.substr(text.find("\n" + series + " ") + series.size() + 2));
 }
 
@@ -65,12 +65,16 @@ TEST_F(OneSided, TheLocalBytesMayLieInManyPieces) {
   const std::string original = remote;
   const Cookie cookie = Expose(Writable(remote), kBoth);
   std::vector<std::string> pieces(100, std::string(2000, '-'));
-  std::vector<Segment> segments = {{nullptr, 0}};
-  for (const std::string& piece : pieces) segments.push_back({piece.data(), piece.size()});
-  Expect(port_.Read(peer_, cookie, 0, segments), Outcome::kDelivered);
+  std::vector<MutableSegment> into = {{nullptr, 0}};
+  std::vector<Segment> from = {{nullptr, 0}};
+  for (std::string& piece : pieces) {
+    into.push_back({piece.data(), piece.size()});
+    from.push_back({piece.data(), piece.size()});
+  }
+  Expect(port_.Read(peer_, cookie, 0, into), Outcome::kDelivered);
   EXPECT_EQ(pieces.back(), original.substr(198000));
   std::ranges::fill(remote, '\0');
-  Expect(port_.Write(peer_, cookie, 0, segments), Outcome::kDelivered);
+  Expect(port_.Write(peer_, cookie, 0, from), Outcome::kDelivered);
   EXPECT_TRUE(remote == original);
 }
 
@@ -96,7 +100,8 @@ TEST_F(OneSided, AnAttachedDatagramFollowsTheDataAndKeepsItsPlace) {
   Send("after");
   ASSERT_TRUE(Await(server_->messages, 2));
   EXPECT_TRUE(remote == local);
-  EXPECT_FALSE(server_->node.Revoke(client(), cookie)) << "its one use has revoked it";
+  EXPECT_EQ(server_->node.Revoke(client(), cookie).code(), NEAP_NOT_FOUND)
+      << "its one use has revoked it";
   ASSERT_TRUE(Await(server_->messages, 3));
   EXPECT_EQ(server_->messages[1].header + server_->messages[1].payload, "headattached");
   EXPECT_EQ(server_->messages[2].payload, "after");
@@ -138,7 +143,7 @@ TEST_F(OneSided, ABadCookieFailsItsOwnOperationAndNothingElse) {
 
   std::string byte = "-";
   Expect(port_.Read(peer_, good, 0, Writable(byte)), Outcome::kDelivered);
-  EXPECT_TRUE(server_->node.Revoke(client(), good));
+  EXPECT_TRUE(server_->node.Revoke(client(), good).ok());
   expect_refused(good, 0);
 
   EXPECT_TRUE(remote == original);
@@ -184,7 +189,7 @@ TEST_F(OneSided, RevokingNeedsNoHelpAndEndsAllAccess) {
                       .ok());
     }
     ASSERT_TRUE(Await(client_->outcomes, 1));
-    ASSERT_TRUE(server_->node.Revoke(client(), cookie));
+    ASSERT_TRUE(server_->node.Revoke(client(), cookie).ok());
     std::ranges::fill(*remote, '!');
     if (!write) remote.reset();
     Send("goes on");

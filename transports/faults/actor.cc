@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <cstring>
 #include <sstream>
 #include <stdexcept>
 
@@ -39,21 +40,21 @@ Node OpenNode(const Role& role, Actor& actor) {
                        "timeouts.idle_probe=300s"};
   if (role.listen != nullptr) settings.push_back("listen=" + role.listen->address());
   settings.insert(settings.end(), role.settings.begin(), role.settings.end());
-  const auto log = [](void* context, int /*level*/, const char* line) {
-    ++static_cast<Actor*>(context)->log_lines;
-    static_cast<Actor*>(context)->last_line = line;
+  const auto log = [&actor](LogLevel, std::string_view line) {
+    ++actor.log_lines;
+    actor.last_line = line;
   };
   // Loading takes far longer than opening, and needs descriptors.
   static auto& profiles = *new std::map<Settings, Profile>;
   if (!profiles.contains(settings)) profiles.emplace(settings, Cluster::Load(settings));
-  return Node::Open(profiles.at(settings), {.context = &actor, .log = log}).value();
+  return Node::Open(profiles.at(settings), {.log = log}).value();
 }
 
 std::string Describe(const std::vector<Actor*>& actors) {
   std::ostringstream text;
   for (const Actor* actor : actors) {
     text << "\nThe last line of a node's log: " << actor->last_line;
-    std::istringstream lines(actor->node.metrics());
+    std::istringstream lines(actor->node.metrics_text());
     for (std::string line; std::getline(lines, line);) {
       if (!line.starts_with('#') && !line.ends_with(" 0")) text << "\n  " << line;
     }
@@ -128,7 +129,7 @@ void Actor::ForgetEnded() {
 }
 
 uint64_t Actor::Metric(std::string_view prefix) const {
-  std::istringstream lines(node.metrics());
+  std::istringstream lines(node.metrics_text());
   std::optional<double> sum;
   for (std::string line; std::getline(lines, line);) {
     if (line.starts_with(prefix)) sum = sum.value_or(0) + std::stod(line.substr(line.rfind(' ')));

@@ -100,6 +100,7 @@ class Actor {
   // Sends what is wanted, as far as there is room.
   void Send();
   void Poll();
+  const Port& port() const { return port_; }
 
   // Before the node, which counts in them.
   uint64_t log_lines = 0;

@@ -62,10 +62,9 @@ size_t CountPendingWakes() {
   return count;
 }
 
-void ExpectEveryCallRefused(Node& node, Peer peer, const Message& message,
+void ExpectEveryCallRefused(Node& node, const Port& port, Peer peer, const Message& message,
                             std::span<std::byte> bytes) {
   neap_node* raw = node.get();
-  const Port port(raw, kService);
   const Cookie cookie{};
   neap_node_stats node_stats{.size = sizeof node_stats};
   neap_port_stats port_stats{.size = sizeof port_stats};
@@ -74,7 +73,11 @@ void ExpectEveryCallRefused(Node& node, Peer peer, const Message& message,
   const std::map<std::string, neap_status> answers = {
       {"listen", node.Listen().error().status().code()},
       {"stats", neap_node_get_stats(raw, &node_stats)},
-      {"metrics", neap_node_metrics(raw, &text)},
+      {"metrics", neap_node_metrics_text(raw, &text)},
+      {"reload", node.Reload(Profile::Load().value()).error().status().code()},
+      {"trim", node.Trim().code()},
+      {"thread", node.StartThread().code()},
+      {"receive", port.Receive(kForever).error().status().code()},
       {"bind", node.Bind(0).error().status().code()},
       {"unbind", port.Unbind().code()},
       {"pause", port.Pause().code()},
@@ -90,7 +93,7 @@ void ExpectEveryCallRefused(Node& node, Peer peer, const Message& message,
       {"register", node.Register(bytes).error().status().code()},
       {"release", neap_buffer_release(raw, bytes.data())},
       {"expose", node.Expose(peer, bytes, {.read = true}).error().status().code()},
-      {"revoke", neap_revoke(raw, static_cast<neap_peer>(peer), &cookie)},
+      {"revoke", node.Revoke(peer, cookie).code()},
       {"read", port.Read(peer, cookie, 0, bytes).code()},
       {"write", port.Write(peer, cookie, 0, Bytes(bytes)).code()},
       {"poll", node.Poll(kForever).status().code()},
@@ -111,8 +114,8 @@ TEST_F(Fork, AChildGetsErrorsAndCannotHarmItsParent) {
   const std::string payload = server_->kept.front()->ToString();
   Child child([&] {
     EXPECT_EQ(server_->kept.front()->ToString(), payload);
-    ExpectEveryCallRefused(server_->node, server_->latest->peer, server_->kept.front(),
-                           buffer.bytes());
+    ExpectEveryCallRefused(server_->node, server_->port(), server_->latest->peer,
+                           server_->kept.front(), buffer.bytes());
     buffer = {};
     server_.reset();
     const Node destroyed = std::move(client_.node);

@@ -34,12 +34,8 @@ struct Client {
 
 class Shm : public ::testing::Test {
  protected:
-  neap_node_options Logging() {
-    return {.size = sizeof(neap_node_options),
-            .context = &log_,
-            .log = [](void* log, int /*level*/, const char* line) {
-              *static_cast<std::string*>(log) += line;
-            }};
+  NodeOptions Logging() {
+    return {.log = [this](LogLevel, std::string_view line) { log_ += line; }};
   }
   bool Logged(const std::string& text) const { return log_.find(text) != std::string::npos; }
 
@@ -85,7 +81,7 @@ class Shm : public ::testing::Test {
 
   std::string log_;
   Cluster cluster_;
-  Port service_{nullptr, 0};
+  Port service_;
 };
 
 TEST_F(Shm, IsChosenOnlyWhereBothEndsListIt) {
@@ -115,8 +111,8 @@ TEST_F(Shm, AnotherUserIsLeftToTcpUnlessAllowed) {
   std::array<TestNode*, 3> others = {&cluster_.Add({kBoth}), &cluster_.Add({kBoth}),
                                      &cluster_.Add({kBoth})};
   if (seteuid(kOtherUser) != 0) GTEST_SKIP() << "only root can act as another user";
-  const Client refused{*others[0], {nullptr, 0}, others[0]->node.Connect(strict.address).value()};
-  const Client allowed{*others[1], {nullptr, 0}, others[1]->node.Connect(lenient.address).value()};
+  const Client refused{*others[0], {}, others[0]->node.Connect(strict.address).value()};
+  const Client allowed{*others[1], {}, others[1]->node.Connect(lenient.address).value()};
   others[0]->Poll();
   others[1]->Poll();
   const std::string foreign = others[2]->node.Listen().value().front();

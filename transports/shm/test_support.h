@@ -65,7 +65,7 @@ inline size_t CountDescriptors() {
 
 // The value of one series in a node's metrics.
 inline uint64_t Metric(const Node& node, const std::string& series) {
-  const std::string text = node.metrics();
+  const std::string text = node.metrics_text();
   const size_t at = text.find("\n" + series + " ");
   NEAP_ASSERT(at != std::string::npos);
   return static_cast<uint64_t>(std::stod(text.substr(at + series.size() + 2)));

@@ -22,8 +22,8 @@ namespace neap::plugins {
 namespace {
 
 // Where the first release's structs end. Later fields are optional, so these never change.
-constexpr size_t kMinTableSize = offsetof(neap_plugin, drop_cache) + sizeof(void*);
-constexpr size_t kMinOptionSize = offsetof(neap_plugin_option, help) + sizeof(void*);
+constexpr size_t kMinTableSize = offsetof(neap_plugin, version) + sizeof(void*);
+constexpr size_t kMinOptionSize = offsetof(neap_plugin_option, live) + sizeof(bool);
 
 constexpr size_t kMaxNameSize = 64;
 constexpr std::string_view kOptionLetters = "abcdefghijklmnopqrstuvwxyz0123456789_";
@@ -56,6 +56,12 @@ std::vector<std::string> BundledDirectories() {
     }
   }
   return directories;
+}
+
+// A broken link is not absent, nor is what may lie in a directory that cannot be searched.
+bool IsAbsent(const std::string& path) {
+  struct stat unused {};
+  return lstat(path.c_str(), &unused) != 0 && (errno == ENOENT || errno == ENOTDIR);
 }
 
 // dlsym() also searches an object's dependencies, which could be other plugins.
@@ -156,8 +162,7 @@ absl::StatusOr<std::shared_ptr<const Plugin>> Plugin::Load(
 
   for (const std::string& directory : searched) {
     const std::string path = absl::StrCat(directory, "/", name, ".so");
-    struct stat unused {};
-    if (directory.empty() || stat(path.c_str(), &unused) != 0) continue;
+    if (directory.empty() || IsAbsent(path)) continue;
     // A bad file is an error: going on would quietly run another plugin than the one meant.
     auto plugin = LoadedPlugin::Open(path);
     if (!plugin.ok()) return plugin.status();
@@ -237,7 +242,6 @@ std::string LoadedPlugin::ReadOptions() {
     }
     options_.push_back(
         {.name = name,
-         .help = option.help == nullptr ? "" : option.help,
          .type = static_cast<OptionType>(option.type - NEAP_OPTION_COUNT),
          .default_value = option.default_value,
          .min = option.min,

@@ -153,8 +153,8 @@ typedef struct neap_plugin_option {
   uint64_t default_value;
   uint64_t min;
   uint64_t max;
-  const char* help;
-  bool live; /* retune() takes it up, so changing it needs no restart */
+  const char* help; /* optional: a sentence for people */
+  bool live;        /* retune() takes it up, so changing it needs no restart; not for rings */
 } neap_plugin_option;
 
 /* What the host wants of an instance. Valid during the call. */
@@ -228,7 +228,8 @@ typedef struct neap_plugin {
   bool (*attach)(void* self, neap_plugin_attachment* attachment);
   void (*detach)(void* self, neap_plugin_attachment* attachment);
 
-  /* Records: NEAP_PLUGIN_RECORD_SIZE zeroed bytes, aligned to that. */
+  /* Records: NEAP_PLUGIN_RECORD_SIZE zeroed bytes, aligned to that. `resource` says what they are
+   * for, as in neap.h's NEAP_RECORD_ values, and may be ignored. */
   void* (*allocate_record)(void* self, uint64_t resource);
   bool (*free_record)(void* self, void* record, uint64_t resource);
 

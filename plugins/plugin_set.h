@@ -20,7 +20,6 @@ enum class OptionType : uint8_t { kCount, kBytes, kNanoseconds, kFlag };
 // An option as its plugin declares it.
 struct OptionSpec {
   std::string name;
-  std::string help;
   OptionType type = OptionType::kCount;
   uint64_t default_value = 0;
   uint64_t min = 0;

@@ -89,6 +89,15 @@ TEST(Loader, TheFirstFileFoundDecidesEvenIfItIsWrong) {
                 first + "/nsge.so: its role is pages, not ring");
 }
 
+TEST(Loader, AFileThatCannotBeReachedIsNotPassedOver) {
+  const auto load = [](const std::string& first) {
+    return Plugin::Load("nsge", Role::kRing, {first, TestPluginDirectory()}).status();
+  };
+  ExpectRefused(load(DirectoryWith("nsge", "/absent")), "nsge.so: No such file");
+  // It stands for a directory without rights, which would not stop root.
+  ExpectRefused(load(DirectoryWith("loop", "loop.so") + "/loop.so"), "nsge.so: Too many levels");
+}
+
 TEST(Loader, RefusesFilesThatAreNotPlugins) {
   Dl_info library{};
   ASSERT_NE(dladdr(stdout, &library), 0);

@@ -98,6 +98,16 @@ TEST_F(Dbr, WithWideLinesThe33rdRecordStartsAPageWhichGoesWithIt) {
   EXPECT_EQ(arena_.mapped, kPageSize);
 }
 
+TEST_F(Dbr, ShrinkingCanBeTurnedOnWhileItRuns) {
+  Start({{"shrink", 0}});
+  ASSERT_TRUE(pool_->Free(pool_->Allocate(1), 1));
+  clock_.Idle(*pool_, 10 * kSecond);
+  EXPECT_EQ(arena_.mapped, kPageSize);
+  TestPools()->Retune(*pool_);
+  clock_.Idle(*pool_, 2 * kSecond);
+  EXPECT_EQ(arena_.mapped, 0);
+}
+
 TEST_F(Dbr, DetectsForeignAndSecondFrees) {
   Start();
   auto* record = static_cast<char*>(pool_->Allocate(1));
@@ -210,6 +220,16 @@ TEST_F(Icm, KeepsRegionsThroughSwingsAndReturnsThemAfterwards) {
     clock_.Idle(*pool_, 100 * kMillisecond);
   }
   EXPECT_EQ(arena_.requests.size(), 250);
+  clock_.Idle(*pool_, 2 * kSecond);
+  EXPECT_EQ(arena_.mapped, 0);
+}
+
+TEST_F(Icm, ALongerHysteresisAppliesToARegionThatIsEmptyAlready) {
+  pool_->Free(Take(kMiB).address, kMiB, kNoFence);
+  clock_.Idle(*pool_, 100 * kMillisecond);
+  TestPools("nsge", {{Role::kChunks, {{"hysteresis", 10 * kSecond}}}})->Retune(*pool_);
+  clock_.Idle(*pool_, 9 * kSecond);
+  EXPECT_EQ(arena_.mapped, kMiB);
   clock_.Idle(*pool_, 2 * kSecond);
   EXPECT_EQ(arena_.mapped, 0);
 }

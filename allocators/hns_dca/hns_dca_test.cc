@@ -151,6 +151,21 @@ TEST_F(Dca, WithShrinkingOffOnlyAShortBudgetReleases) {
   EXPECT_EQ(arena_.mapped, 0);
 }
 
+TEST_F(Dca, NewOptionsApplyToWhatIsIdleAlready) {
+  Start({{"idle_time", 1000 * kSecond}, {"hysteresis", 1000 * kSecond}});
+  const auto attachment = pool_->NewAttachment(1, &status_);
+  Post(*attachment);
+  pool_->Free(Take(3 * kUnitPages));
+  Idle(10 * kSecond);
+  EXPECT_EQ(status_, NEAP_ATTACH_ATTACHED);
+  EXPECT_EQ(arena_.mapped, 4 * kUnit);
+
+  TestPools("nsge", {{Role::kPages, {{"min_size", kUnit}}}})->Retune(*pool_);
+  Idle(2 * kSecond);
+  EXPECT_EQ(status_, 0);
+  EXPECT_EQ(arena_.mapped, kUnit);
+}
+
 TEST_F(Dca, ReachesTheMaximumExactly) {
   Start({{"max_size", 100 * kPageSize}});
   EXPECT_EQ(Take(200).size(), 100);

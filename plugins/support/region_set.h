@@ -13,7 +13,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <iterator>
+#include <functional>
 #include <list>
 #include <map>
 #include <new>

@@ -2,8 +2,11 @@
 version: 1
 
 # Loopback, so that starting it exposes nothing. To serve other machines, and for RDMA, put the
-# address of the storage network's interface here. Peers are not authenticated.
+# address of the storage network's interface here, and name a key below.
 listen: 127.0.0.1:18700
+
+# Peers must then hold the same key. Make one with `openssl rand -hex 32`.
+# security: {key_file: /etc/neap/cluster.key}
 
 # RDMA where both ends have a device for the address, and otherwise TCP.
 # With [verbs] alone, a missing device is an error.

@@ -44,7 +44,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: A pool keeps taking back what it has just released
-          action: Raise min_size in the options of that pool's plugin.
+          action: Raise hysteresis in the options of the allocators. The pool shm has no such option.
 
       - alert: NeapMessagesNotDelivered
         expr: |

@@ -5,22 +5,30 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "deploy/reader.h"
 
 namespace neap::deploy {
 namespace {
 
 constexpr size_t kMaxBases = 8;
 
+// One plugin's options mean nothing to another. A base that names none has the default's.
+bool ChangesPlugin(const std::string& section, const Value& base, const Value& top) {
+  const Value* wanted = top.Find("plugin");
+  if (wanted == nullptr) return false;
+  for (const auto& [name, key] : ListKeys()) {
+    if (name != section || key->type() != schema::Key::PLUGIN) continue;
+    const Value* named = base.Find("plugin");
+    return !absl::EqualsIgnoreCase(wanted->text, named != nullptr ? named->text : key->default_(0));
+  }
+  return false;
+}
+
 // Sections merge. Any other value, a list too, replaces the one below it.
-void LayOver(Value& base, Value top) {
+void LayOver(const std::string& key, Value& base, Value top) {
   const bool is_map = base.shape == Value::Shape::kMap;
   if (is_map && top.shape == Value::Shape::kNull) return;  // All its keys are commented out.
-  const Value* plugin = top.Find("plugin");
-  const Value* base_plugin = base.Find("plugin");
-  // One plugin's options mean nothing to another.
-  const bool same_plugin = plugin == nullptr || base_plugin == nullptr ||
-                           absl::EqualsIgnoreCase(plugin->text, base_plugin->text);
-  if (!is_map || top.shape != Value::Shape::kMap || !same_plugin) {
+  if (!is_map || top.shape != Value::Shape::kMap || ChangesPlugin(key, base, top)) {
     base = std::move(top);
     return;
   }
@@ -30,7 +38,7 @@ void LayOver(Value& base, Value top) {
     if (below == base.children.end()) {
       base.children.push_back(std::move(entry));
     } else {
-      LayOver(*below, std::move(entry));
+      LayOver(JoinKey(key, below->key), *below, std::move(entry));
     }
   }
 }
@@ -64,7 +72,7 @@ std::optional<Value> ReadLayer(const std::filesystem::path& path,
   }
   if (above.size() > kMaxBases) return refuse("more than 8 profiles lie below; merge some");
   std::optional<Value> base = ReadLayer(base_path, above, problems);
-  if (base) LayOver(*base, *std::move(top));
+  if (base) LayOver("", *base, *std::move(top));
   return base;
 }
 

@@ -1,4 +1,4 @@
-// A profile that starts with `extends: FILE` is laid over that one.
+// A profile that has the key `extends: FILE` is laid over that one.
 #ifndef NEAP_DEPLOY_INHERITANCE_H_
 #define NEAP_DEPLOY_INHERITANCE_H_
 

@@ -1,5 +1,6 @@
 #include "deploy/keys.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
@@ -17,6 +18,11 @@ constexpr size_t kMaxKeyFile = 4096;
 constexpr size_t kMaxKeyName = 63;
 constexpr const char* kMakeKey = "; make one with `openssl rand -hex 32`";
 
+std::string KeyNameOf(const std::string& path) {
+  const std::string file_name = std::filesystem::path(path).filename();
+  return file_name.substr(0, file_name.find('.', 1));
+}
+
 absl::StatusOr<core::Key> ReadKey(const std::string& path) {
   const auto fail = [&](const std::string& cause) {
     return core::Fail(NEAP_BAD_PROFILE, core::Printable(path, path.size()) + " " + cause);
@@ -27,10 +33,9 @@ absl::StatusOr<core::Key> ReadKey(const std::string& path) {
   if (!file || std::ferror(file.get()) != 0) {
     return fail("cannot be read: " + core::ErrnoText(errno) + "; check the path and its rights");
   }
-  const std::string file_name = std::filesystem::path(path).filename();
   // As an editor may have saved it.
   core::Key key{
-      .name = file_name.substr(0, file_name.find('.', 1)),
+      .name = KeyNameOf(path),
       .secret = std::string(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xef\xbb\xbf")))};
   if (text.size() > kMaxKeyFile || std::ranges::any_of(key.secret, absl::ascii_iscntrl)) {
     return fail(std::string("is not one line of text, of up to 4 KiB") + kMakeKey);
@@ -90,7 +95,8 @@ std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
     keys.push_back(*std::move(key));
   }
   for (const std::string& name : reading.profile.security().info_keys()) {
-    if (std::ranges::count(keys, name, &core::Key::name) != 0) continue;
+    // By the files, so that one which is refused is not also called missing.
+    if (std::ranges::count(paths, name, KeyNameOf) != 0) continue;
     problems.Add(PlaceOf(reading, "security.info_keys"), "security.info_keys",
                  "there is no key " + Quote(name) + "; add its file to security.key_file");
   }

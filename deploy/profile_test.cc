@@ -147,6 +147,16 @@ TEST(Profile, KeysAreReadAsSavedAndNeverShown) {
   }
 }
 
+TEST(Profile, InfoKeysAreNamedByTheirFiles) {
+  std::ofstream(testing::TempDir() + "admin.2026.key") << std::string(32, 'k');
+  EXPECT_EQ(Accept("security: {key_file: admin.2026.key, info_keys: admin}").core.info_keys,
+            Lines{"admin"});
+  ExpectRefused("security: {key_file: admin.2026.key, info_keys: root}",
+                {"p.yaml:1: security.info_keys: there is no key \"root\"..."});
+  ExpectRefused("security: {key_file: absent.key, info_keys: absent}",
+                {"p.yaml:1: security.key_file: ...cannot be read..."});
+}
+
 TEST(Profile, OneExtendsAnother) {
   std::filesystem::create_directory(testing::TempDir() + "base");
   const auto save_base = [](const std::string& text) {
@@ -187,6 +197,18 @@ allocators: {pages: {unit_size: 64KiB, shrink: off}}
               {"p.yaml:1: extends: there is no file..."});
   ExpectLines(Load(Save("extends: [a, b]").c_str()).status(), {"p.yaml:1: extends: expected..."});
   ExpectLines(Load(Save("extend: a").c_str()).status(), {R"(p.yaml:1: ...mean "extends"?)"});
+  ExpectRefused("memory: {extends: a}",
+                {"p.yaml:1: memory.extends: ...only at the top level of a file",
+                 "--set extends: ...only at the top level of a file"},
+                {"extends=a"});
+}
+
+TEST(Profile, OptionsForTheDefaultPluginGoOnlyIfAnotherIsNamed) {
+  std::ofstream(testing::TempDir() + "tuned.yaml")
+      << "ring: {fragment_size: 8KiB}\nallocators: {pages: {unit_size: 64KiB}}";
+  const std::string plugins = "ring: {plugin: contiguous}\nallocators: {pages: {plugin: hns-dca";
+  EXPECT_EQ(Accept("extends: tuned.yaml\n" + plugins + "}}").yaml,
+            Accept(plugins + ", unit_size: 64KiB}}").yaml);
 }
 
 TEST(Profile, AReloadNamesEveryKeyThatNeedsARestart) {

@@ -103,10 +103,9 @@ class Reader {
                  Message& message) {
     const Key& key = KeyOf(field);
     if (field.message_type() != nullptr) {
-      Message& child = *message.GetReflection()->MutableMessage(&message, &field);
       const Value& value = given != nullptr ? *given : nothing_;
-      if (key.type() == Key::SECTION) return ReadSection(value, name, child);
-      return ReadPlugin(value, name, key, static_cast<schema::Plugin&>(child));
+      if (key.type() == Key::PLUGIN) return ReadPlugin(value, name, key);
+      return ReadSection(value, name, *message.GetReflection()->MutableMessage(&message, &field));
     }
     const Value value = given != nullptr ? *given : DefaultOf(key);
     if (field.is_repeated()) return ReadList(value, name, field, message);
@@ -263,8 +262,7 @@ class Reader {
                                "); lower the first or raise the second"));
   }
 
-  void ReadPlugin(const Value& given, const std::string& path, const Key& key,
-                  schema::Plugin& message) {
+  void ReadPlugin(const Value& given, const std::string& path, const Key& key) {
     const Value& map = ExpectMap(given, path, "plugin");
     Value name = DefaultOf(key);
     name.place = map.place;
@@ -273,7 +271,6 @@ class Reader {
     const auto role = static_cast<plugins::Role>(key.role());
     plugins::Choice& choice = reading_.plugins[role];
     choice.plugin = LoadPlugin(name, JoinKey(path, "plugin"), role);
-    message.set_plugin(name.text);
     out_ << YAML::BeginMap << YAML::Key << "plugin" << YAML::Value;
     Print(JoinKey(path, "plugin"), name.text, /*live=*/false);
     if (choice.plugin != nullptr && !ReadOptions(map, path, choice)) choice.plugin = nullptr;
@@ -318,8 +315,8 @@ class Reader {
     if (problems_.count() == problems_before) {
       for (const plugins::OptionError& error : choice.plugin->Check(choice.options)) {
         const Value* value = map.Find(error.option);
-        problems_.Add((value != nullptr ? *value : map).place,
-                      error.option.empty() ? path : JoinKey(path, error.option), error.text);
+        problems_.Add((value != nullptr ? *value : map).place, JoinKey(path, error.option),
+                      error.text);
       }
     }
     RefuseOthers(map, path, names);
@@ -337,6 +334,7 @@ class Reader {
 
   static std::string Advice(const Value& entry, const std::vector<std::string>& names) {
     if (absl::StrContains(entry.key, '.')) return "in a file, nest keys instead of joining them";
+    if (entry.key == "extends") return "it works only at the top level of a file";
     std::string nearest = Nearest(entry.key, names);
     if (nearest.empty()) {  // Perhaps it is in the wrong section.
       std::vector<std::string> all = {"extends"};

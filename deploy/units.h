@@ -14,7 +14,7 @@ enum class Quantity : uint8_t { kCount, kBytes, kNanoseconds, kFlag };
 // An error quotes the text, and says how to write it instead.
 absl::StatusOr<uint64_t> ParseQuantity(Quantity quantity, const std::string& text);
 
-// The shortest exact spelling, which ParseQuantity() reads back.
+// In the largest unit that is exact. ParseQuantity() reads it back.
 std::string FormatQuantity(Quantity quantity, uint64_t value);
 
 }  // namespace neap::deploy

@@ -58,6 +58,8 @@ test_bad_usage_and_bad_names_are_explained() {
   expect_failure 2 --dir "$store" serve
   expect_failure 2 127.0.0.1 "$store" serve --dir data --replica 127.0.0.1
   expect_failure 2 memory.budgie "$store" serve --dir data --set memory.budgie=1
+  expect_failure 2 --break-links-every "$store" serve --dir /dev/null --break-links-every -1
+  expect_failure 2 --drain-seconds "$store" serve --dir /dev/null --drain-seconds 010
   start_server
   expect_failure 2 127.0.0.1 "$store" list 127.0.0.1
   expect_failure 1 'absent: No such file' client put absent name

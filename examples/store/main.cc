@@ -137,15 +137,11 @@ int Main(int argc, char** argv) {
           "Let only this key of security.key_file use the replication port; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
-  serve
-      ->add_option("--drain-seconds", arguments.server.drain_seconds,
-                   "How long transfers may go on after the signal")
-      ->capture_default_str();
-  serve
-      ->add_option("--break-links-every", arguments.server.break_links_every,
-                   "A drill: break all busy links each time that this much data has passed")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->type_name("BYTES");
+  cli::AddNumber(*serve, "--drain-seconds", arguments.server.drain_seconds, 0, UINT16_MAX,
+                 "How long transfers may go on after the signal");
+  cli::AddSize(
+      *serve, "--break-links-every", arguments.server.break_links_every, cli::kMaxSize,
+      "A drill: break all busy links each time that this much data has passed; 0 is never");
 
   CLI::App* put = add("put", "Store a file; success means that it is on the server's disk", Put);
   CLI::App* get = add("get", "Fetch an object into a file", Get);

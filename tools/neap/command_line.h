@@ -3,6 +3,7 @@
 #ifndef NEAP_TOOLS_NEAP_COMMAND_LINE_H_
 #define NEAP_TOOLS_NEAP_COMMAND_LINE_H_
 
+#include <cstdint>
 #include <functional>
 #include <iostream>
 #include <map>
@@ -13,6 +14,45 @@
 #include "tools/neap/cli.h"
 
 namespace neap::cli {
+
+inline constexpr uint64_t kMaxSize = uint64_t{1} << 50;
+
+// CLI11 would read such a number as octal.
+inline CLI::Validator NoLeadingZero() {
+  return {[](const std::string& text) {
+            const bool octal =
+                text.size() > 1 && text[0] == '0' && text[1] >= '0' && text[1] <= '9';
+            return octal ? "a leading zero is ambiguous; leave it out" : "";
+          },
+          ""};
+}
+
+// CLI11 wraps a negative number round, and only a `max` below 2^63 catches that.
+template <typename Number>
+CLI::Option* AddNumber(CLI::App& command, const std::string& name, Number& number, uint64_t min,
+                       uint64_t max, const std::string& help) {
+  return command.add_option(name, number, help)
+      ->type_name("N")
+      ->check(NoLeadingZero())
+      ->check(CLI::Range(min, max).description(""))
+      ->capture_default_str();
+}
+
+// A whole number, with the units of a profile.
+inline CLI::Option* AddSize(CLI::App& command, const std::string& name, uint64_t& size,
+                            uint64_t max, const std::string& help) {
+  std::map<std::string, uint64_t> units = {{"b", 1}};
+  uint64_t binary = 1;
+  uint64_t decimal = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    units[prefix] = units[prefix + "i"] = units[prefix + "ib"] = binary *= 1024;
+    units[prefix + "b"] = decimal *= 1000;
+  }
+  return AddNumber(command, name, size, 0, max, help)
+      ->type_name("BYTES")
+      ->transform(CLI::AsNumberWithUnit(units).description(""))
+      ->transform(NoLeadingZero());  // The last transform runs first.
+}
 
 // A program made of subcommands, each of which takes --profile and --set.
 class CommandLine {

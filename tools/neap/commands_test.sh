@@ -20,10 +20,24 @@ test_usage() {
   refused 2 --mode perf 127.0.0.1:0 --mode sideways
   refused 2 --count perf 127.0.0.1:0 --count 0
   refused 2 --count perf 127.0.0.1:0 --count -1
+  refused 2 'leading zero' perf 127.0.0.1:0 --count 010
+  refused 2 'leading zero' perf 127.0.0.1:0 --size 010KiB
   refused 2 --size perf 127.0.0.1:0 --size -1
+  refused 2 --size perf 127.0.0.1:0 --size 99999999999999999999
+  refused 2 --size ping 127.0.0.1:0 --size 1025
   refused 2 --size perf 127.0.0.1:0 --mode read --size 0
   refused 2 --size perf 127.0.0.1:0 --mode write --size 2GiB
   refused 2 --linger perf 127.0.0.1:0 --linger nan
+}
+
+test_sizes_have_the_units_of_a_profile() {
+  local size
+  serve
+  for size in 2K=2048 2Ki=2048 2KiB=2048 2kB=2000 1Mi=1048576 '1 MB=1000000'; do
+    expect 0 perf "$address" --size "${size%=*}" --count 1 --json
+    result size -eq "${size#*=}"
+  done
+  expect 0 ping "$address" --size 1KiB --count 1
 }
 
 test_check_prints_a_valid_profile() {

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -22,14 +21,6 @@ void AddAddress(CLI::App& command, std::string& address) {
   command.add_option("ADDR", address, "The server, as HOST:PORT")->required()->type_name("");
 }
 
-void AddCount(CLI::App& command, const std::string& name, uint64_t& count, uint64_t min,
-              uint64_t max, const std::string& help) {
-  command.add_option(name, count, help)
-      ->type_name("N")
-      ->check(CLI::Range(min, max).description(""))
-      ->capture_default_str();
-}
-
 CLI::Option* AddSeconds(CLI::App& command, const std::string& name, double& seconds,
                         const std::string& help) {
   return command.add_option(name, seconds, help)
@@ -38,20 +29,6 @@ CLI::Option* AddSeconds(CLI::App& command, const std::string& name, double& seco
         const double value = std::strtod(text.c_str(), nullptr);
         return value >= 0 && value <= kMaxSeconds ? "" : "give 0 seconds to a week";
       });
-}
-
-void AddSize(CLI::App& command, uint64_t& size) {
-  // The same meanings as in a profile.
-  const std::map<std::string, uint64_t> units = {
-      {"b", 1},         {"k", 1 << 10},       {"kib", 1 << 10},  {"kb", 1'000},
-      {"m", 1 << 20},   {"mib", 1 << 20},     {"mb", 1'000'000}, {"g", 1 << 30},
-      {"gib", 1 << 30}, {"gb", 1'000'000'000}};
-  command.add_option("--size", size, "The size of each payload, such as 64 or 4KiB")
-      ->type_name("BYTES")
-      ->transform(CLI::AsNumberWithUnit(units).description(""))
-      // CLI11 wraps a negative number round.
-      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""))
-      ->capture_default_str();
 }
 
 void AddCheck(CommandLine& line, std::string& file) {
@@ -91,8 +68,8 @@ void AddPing(CommandLine& line, PingOptions& options) {
       line.Add("ping", "Time round trips to any Neap node",
                [&options](const ProfileOptions& profile) { return Ping(profile.Load(), options); });
   AddAddress(ping, options.address);
-  AddCount(ping, "--count", options.count, 1, kMaxCount, "Round trips");
-  AddCount(ping, "--size", options.size, 0, NEAP_MAX_PING, "Bytes of payload, up to 1024");
+  AddNumber(ping, "--count", options.count, 1, kMaxCount, "Round trips");
+  AddSize(ping, "--size", options.size, NEAP_MAX_PING, "The size of each payload, up to 1KiB");
   AddSeconds(ping, "--interval", options.interval_seconds, "The pause between round trips");
 }
 
@@ -112,10 +89,10 @@ void AddPerf(CommandLine& line, PerfOptions& options) {
           "one-sided")
       ->type_name("MODE")
       ->check(CLI::IsMember(modes));
-  AddSize(perf, options.size);
-  AddCount(perf, "--count", options.count, 1, kMaxCount, "Messages or transfers from each peer");
-  AddCount(perf, "--warmup", options.warmup, 0, kMaxCount, "Unmeasured messages before those");
-  AddCount(perf, "--peers", options.peers, 1, kMaxPeers, "Client nodes, all on one thread");
+  AddSize(perf, "--size", options.size, kMaxSize, "The size of each payload, such as 64 or 4KiB");
+  AddNumber(perf, "--count", options.count, 1, kMaxCount, "Messages or transfers from each peer");
+  AddNumber(perf, "--warmup", options.warmup, 0, kMaxCount, "Unmeasured messages before those");
+  AddNumber(perf, "--peers", options.peers, 1, kMaxPeers, "Client nodes, all on one thread");
   AddSeconds(perf, "--linger", options.linger_seconds, "Stay connected after printing the result");
   perf.add_flag("--verify", options.verify, "Check every byte and every message's number");
   perf.add_flag("--borrow", options.borrow, "Lend the payloads instead of having them copied");

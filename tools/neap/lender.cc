@@ -42,12 +42,13 @@ std::optional<Lender::Answer> Lender::Serve(Waiter& waiter) {
   const auto refuse = [&](const std::string& why) {
     return Answer{waiter.peer, Control::Type::kRefused, why};
   };
-  if (request.size == 0 || request.size > limit_) {
-    return refuse("it exposes 1 to " + std::to_string(limit_) +
+  const uint64_t limit = node_.stats().memory_budget_bytes / 4;  // A reload may change it.
+  if (request.size == 0 || request.size > limit) {
+    return refuse("it exposes 1 to " + std::to_string(limit) +
                   " bytes, a quarter of its memory.budget; raise that, or lower --size");
   }
   const uint64_t size = Slots::BytesFor(request.size, request.verify != 0);
-  if (lent_ != 0 && lent_ + BufferCost(size) > limit_) return {};
+  if (lent_ != 0 && lent_ + BufferCost(size) > limit) return {};
 
   Result<Buffer> buffer = node_.Allocate(size);
   if (!buffer.ok()) {

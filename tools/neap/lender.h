@@ -28,8 +28,7 @@ class Lender {
     std::string payload;  // The cookie, or the reason.
   };
 
-  Lender(Node& node, const Pattern& pattern)
-      : node_(node), pattern_(pattern), limit_(node.stats().memory_budget_bytes / 4) {}
+  Lender(Node& node, const Pattern& pattern) : node_(node), pattern_(pattern) {}
 
   // `request` is a kBorrow. Its answer comes from a later Lend().
   void Ask(Peer peer, const Control& request);
@@ -60,7 +59,6 @@ class Lender {
 
   Node& node_;
   const Pattern& pattern_;
-  const uint64_t limit_;
   uint64_t lent_ = 0;
   std::deque<Waiter> waiting_;
   std::unordered_map<Peer, Loan> loans_;

@@ -71,6 +71,21 @@ test_too_large_a_range_is_refused_by_either_end() {
   await metric_is neap_exposures -eq 0
 }
 
+test_loans_follow_a_reloaded_budget() {
+  local profile=$scratch/live.yaml
+  echo 'memory: {budget: 64MiB}' >"$profile"
+  serve --profile "$profile"
+  set_budget() { # MIB
+    echo "memory: {budget: $1MiB}" >"$profile"
+    kill -HUP "$server"
+    await metric_is neap_memory_budget_bytes -eq $(($1 * mib))
+  }
+  set_budget 256
+  expect 0 perf "$address" --mode read --size 17MiB --count 1
+  set_budget 64
+  refused 1 'a quarter of its memory.budget' perf "$address" --mode read --size 17MiB --count 1
+}
+
 test_sigterm_tells_a_reader() {
   serve
   "$neap" perf "$address" --mode read --count 100000000 >"$out" 2>"$err" &

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <stdexcept>
 #include <vector>
 
 #include "tools/neap/cli.h"
@@ -101,6 +102,7 @@ void PrintTables(const std::string& title, const YAML::Node& report) {
 int Info(const Profile& profile, const InfoOptions& options) {
   PortZero node(profile, options.address, /*max_answer=*/0);
   const bool repeats = options.watch_seconds > 0;
+  bool answered = false;
   for (bool going = node.Connect(); going;
        going = repeats && node.Sleep(Seconds(options.watch_seconds))) {
     const std::optional<std::string> report = node.Ask(AsBytes(NEAP_INFO_HEADER), {});
@@ -111,6 +113,7 @@ int Info(const Profile& profile, const InfoOptions& options) {
                       " gives no report; ask as its own user on its own machine, over "
                       "shm or tcp, or with a key that it lists in security.info_keys");
     }
+    answered = true;
     if (options.json) {
       std::puts(report->c_str());
     } else {
@@ -120,6 +123,7 @@ int Info(const Profile& profile, const InfoOptions& options) {
     if (std::fflush(stdout) != 0) break;
   }
   node.Close();
+  if (!answered) throw std::runtime_error("interrupted");
   return kExitSuccess;
 }
 

@@ -40,6 +40,25 @@ test_info_answers_its_own_user() {
   server=
 }
 
+# Once it is the command, and no longer the shell that starts it.
+catches_sigterm() { # PID
+  [[ $(<"/proc/$1/comm") == neap ]] &&
+    ((0x$(awk '$1 == "SigCgt:" { print $2 }' "/proc/$1/status") & 1 << 14))
+}
+
+test_info_fails_if_it_is_stopped_before_any_report() {
+  serve
+  kill -STOP "$server"
+  "$neap" info "$address" --json >"$out" 2>"$err" &
+  local client=$! status=0
+  await catches_sigterm "$client"
+  kill -TERM "$client"
+  wait "$client" || status=$?
+  kill -CONT "$server"
+  ((status == 1)) || fail "info exited with $status"
+  has "$err" interrupted
+}
+
 test_info_watches_a_burst() {
   serve --set memory.budget=64MiB
   "$neap" info "$address" --watch 0.02 >"$scratch/watch" 2>&1 &

@@ -116,6 +116,20 @@ test_a_version_1_directory_opens_whole() {
   stop_server
 }
 
+# Whatever writes anything else needs a new number in `format`.
+test_a_new_directory_is_written_as_version_1_was() {
+  local name
+  mkdir old
+  tar -xf "$recorded/v1.tar" -C old
+  rm old/incoming/.neap-partial-*
+  start_server
+  while IFS=$'\t' read -r _ _ name; do
+    client put "old/objects/$name" "$name"
+  done <"$recorded/v1.txt"
+  stop_server
+  diff -r old data/store
+}
+
 test_a_failed_get_leaves_the_file_as_it_was() {
   start_server
   make_file in 3000000

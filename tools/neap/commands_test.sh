@@ -153,6 +153,18 @@ test_every_mode_and_size_under_a_small_budget() {
   has "$out" '^delivered +100000$'
 }
 
+# Scripts read these fields, so a release may only add to them.
+test_perf_keeps_the_fields_of_its_json() {
+  local field
+  serve
+  expect 0 perf "$address" --mode latency --count 20 --urgent-pings --verify --json
+  has "$out" '"mode": "latency"' '"transport": "[a-z]+"'
+  for field in size peers sent delivered seconds {msgs,mib}_per_s p{50,99,999}_us urgent_pings \
+    urgent_{p50,p99,max}_us reconnects moves resent lost duplicated reordered corrupt; do
+    result "$field" -ge 0
+  done
+}
+
 test_many_peers_and_several_runs_at_once() {
   serve
   "$neap" perf "$address" --peers 200 --count 10 --verify --json --linger 600 >"$scratch/many" &

@@ -70,4 +70,27 @@ test_info_watches_a_burst() {
     'this node port [0-9]+ .*by that port, until this node releases'
 }
 
+# Scripts read these fields, so a release may only add to them.
+test_info_keeps_the_fields_of_its_json() {
+  serve --set memory.budget=64MiB
+  "$neap" info "$address" --watch 0.02 --json >"$scratch/watch" &
+  local watcher=$! text='"[^"]*"' number='[0-9]+' flag='(true|false)'
+  await test -s "$scratch/watch"
+  expect 0 perf "$address" --mode burst --size 64KiB --count 2000
+  stop "$watcher"
+  has_fields() { # WHAT_PRECEDES NAME=PATTERN...
+    local pattern=$1 field
+    for field in "${@:2}"; do pattern+="\"${field%%=*}\": ${field#*=}(, )?"; done
+    has "$scratch/watch" "$pattern"
+  }
+  has_fields '^\{' {name,cluster}="$text" {budget,memory,sending,links,buffers}_bytes="$number"
+  has_fields '' {port,peer}_count="$number.*"
+  has_fields '"pools": \[\{' pool="$text" {in_use,cached,posted,hot}_bytes="$number"
+  has_fields '"ports": \[\{' port=18700 state='"full"' {held,reserve,limit}_bytes="$number"
+  has_fields '"peers": \[\{' {address,name,key,transport}="$text" linked="$flag" \
+    {reconnects,held_bytes,blocked_sends}="$number"
+  has_fields '"flows": \[\{' direction='"in"' port=18700 urgent="$flag" \
+    state='"(paused|refused)"' bytes="$number"
+}
+
 run_tests

@@ -66,7 +66,8 @@ test_bad_usage_and_bad_names_are_explained() {
   expect_failure 1 'Is a directory' client put data name
   expect_failure 1 "no '/'" client put server.out ../../../escaped
   expect_failure 1 "no '/'" client get ../format out
-  [[ ! -e escaped && ! -e out && -z $(client list) ]]
+  [[ ! -e escaped && ! -e out ]]
+  prints_nothing client list
   stop_server
   expect_failure 1 "$address" client list --set timeouts.connect=200ms
 }
@@ -168,7 +169,7 @@ test_a_disk_error_reaches_the_client_and_keeps_the_old_object() {
 test_the_upload_of_a_killed_client_is_removed() {
   start_server --set timeouts.link=2s --set timeouts.peer=3s --set timeouts.idle_probe=1s
   start_upload name
-  [[ -z $(client list) ]]
+  prints_nothing client list
   kill -KILL "$uploader"
   await has_no_partial
   stop_server

@@ -46,10 +46,16 @@ stop_server() {
   wait "$server" || fail "the server exited with $?"
 }
 
+# And succeeds, which `[[ -z $(COMMAND) ]]` would not ask.
+prints_nothing() { # COMMAND...
+  local output
+  output=$("$@") && [[ -z $output ]]
+}
+
 client() { "$store" "$1" "${common[@]}" "$address" "${@:2}"; }
 make_file() { head -c "$2" <(seq "$RANDOM" 99999999 || true) >"$1"; }
 has_partial() { [[ -n $(find "${dir:-data/store}/incoming" -type f -size +0) ]]; }
-has_no_partial() { [[ -z $(ls -A "${dir:-data/store}/incoming") ]]; }
+has_no_partial() { prints_nothing ls -A "${dir:-data/store}/incoming"; }
 
 # Leaves a put half done. What is written to descriptor 3 goes on with it; closing that ends it.
 start_upload() { # NAME

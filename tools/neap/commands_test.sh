@@ -8,7 +8,7 @@ mib=$((1 << 20))
 
 test_usage() {
   local command
-  for command in check serve ping perf; do
+  for command in check doctor serve info ping perf; do
     expect 0 "$command" --help
     has "$out" --profile --set
   done
@@ -54,6 +54,8 @@ test_a_bad_profile_stops_every_command() {
   local error="^$file:3: memory.budgit: .*\"budget\""
   refused 2 "$error" check "$file"
   refused 2 "$error" serve --profile "$file"
+  refused 2 "$error" doctor --profile "$file"
+  refused 2 "$error" info 127.0.0.1:0 --profile "$file"
   refused 2 "$error" ping 127.0.0.1:0 --profile "$file"
   refused 2 "$error" perf 127.0.0.1:0 --profile "$file"
   refused 2 'absent.yaml: .*No such file' check absent.yaml
@@ -73,6 +75,8 @@ test_the_shipped_profiles_serve() {
     serve --profile "$profile" --set name=far-end
     expect 0 ping "$address" --count 3 --size 1024 --profile "$profile"
     has "$out" "^reply 3 from $address \(far-end\)" '^3 of 3 answered'
+    expect 0 perf "$address" --profile "$profile" --size 1MiB --count 20 --verify --json
+    intact 20
   done
 }
 
@@ -238,27 +242,24 @@ test_sighup_reloads_under_load() {
   metric_is neap_memory_budget_bytes -eq $((64 * mib)) || fail "a bad reload changed the budget"
 }
 
-test_every_shipped_profile_carries_traffic() {
-  local profile
-  for profile in deploy/profiles/*.yaml; do
-    serve --profile "$profile"
-    expect 0 perf "$address" --profile "$profile" --size 1MiB --count 20 --verify --json
-    intact 20
-    stop "$server"
-  done
-  server=
-}
-
-test_sigterm_tells_a_busy_client() {
+# stop_under_load MODE METRIC LEAST: stops the server once that shows a client to be busy.
+stop_under_load() {
   serve
-  "$neap" perf "$address" --mode latency --count 100000000 >"$out" 2>"$err" &
+  "$neap" perf "$address" --mode "$1" --count 100000000 >"$out" 2>"$err" &
   local client=$! status=0
-  await metric_is neap_messages_received_total -ge 100
+  await metric_is "$2" -ge "$3"
   stop "$server"
   server=
   wait "$client" || status=$?
   ((status == 1)) || fail "perf exited with $status when its server left"
   has "$err" "$address"
+}
+
+test_sigterm_tells_a_busy_client() { stop_under_load latency neap_messages_received_total 100; }
+
+test_sigterm_tells_a_reader() {
+  stop_under_load read neap_exposures 1
+  has "$err" "$address.*(draining|closed)"
 }
 
 run_tests

@@ -86,16 +86,4 @@ test_loans_follow_a_reloaded_budget() {
   refused 1 'a quarter of its memory.budget' perf "$address" --mode read --size 17MiB --count 1
 }
 
-test_sigterm_tells_a_reader() {
-  serve
-  "$neap" perf "$address" --mode read --count 100000000 >"$out" 2>"$err" &
-  local client=$! status=0
-  await metric_is neap_exposures -eq 1
-  stop "$server"
-  server=
-  wait "$client" || status=$?
-  ((status == 1)) || fail "perf exited with $status when its server left"
-  has "$err" "$address.*(draining|closed)"
-}
-
 run_tests

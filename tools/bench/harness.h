@@ -1,4 +1,4 @@
-// What both benchmarks share: child processes, what the kernel says of them, and tables.
+// What the benchmarks share: child processes, what the kernel says of them, and tables.
 //
 // Failures are exceptions. Every wait is bounded, and every child ends with its parent.
 #ifndef NEAP_TOOLS_BENCH_HARNESS_H_

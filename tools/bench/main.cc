@@ -149,6 +149,7 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? cli::kExitSuccess : cli::kExitUsage;
   }
+  if (options.in_guest) speed.cores = {};  // It has two of its own, whichever the host's were.
   return cli::Run([&] { return Run(options, Words(argv, argv + argc)); });
 }
 

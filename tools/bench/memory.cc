@@ -296,7 +296,7 @@ void SmallestBudget(const std::string& row, Words& /*failures*/) {
   nodes[1].Ask("send 1 1 1");
   Await("the first message", [&] { return nodes[0].Number("received") == 1; });
   for (Process& node : nodes) node.Ask(StrFormat("send 10000000 1 %d", 16 * kMiB));
-  std::array<double, 2> received{};
+  std::array<double, 2> received = {1, 0};
   double slowest = INFINITY;
   for (int interval = 0; interval < 6; ++interval) {
     Sleep(0.5);

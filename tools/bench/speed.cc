@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <map>
-#include <optional>
+#include <tuple>
 
 #include "absl/strings/str_format.h"
 

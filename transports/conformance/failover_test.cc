@@ -111,9 +111,7 @@ class Failover : public Conformance {
     for (TestNode* node : {client_, server_}) {
       ASSERT_FALSE(node->moves.empty());
       EXPECT_TRUE(node->moves.back().header.starts_with(words)) << node->moves.back().header;
-      const std::string series = "\nneap_path_changes_total{reason=\"" + reason + "\"} ";
-      const std::string metrics = node->node.metrics_text();
-      EXPECT_GE(std::stoi(metrics.substr(metrics.find(series) + series.size())), 1);
+      EXPECT_GE(Metric(*node, "neap_path_changes_total{reason=\"" + reason + "\"}"), 1);
       EXPECT_EQ(node->ups.size(), 1);
       EXPECT_TRUE(node->downs.empty());
     }

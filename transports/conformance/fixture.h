@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include <stdexcept>
+
 #include "transports/conformance/harness.h"
 
 namespace neap::testing {
@@ -13,6 +15,13 @@ using namespace std::
 
 inline constexpr uint16_t kService = 4000;
 inline constexpr size_t kKiB = 1024;
+
+inline uint64_t Metric(const TestNode& node, const std::string& series) {
+  const std::string text = node.node.metrics_text();
+  const size_t at = text.find("\n" + series + " ");
+  if (at == std::string::npos) throw std::runtime_error("there is no series " + series);
+  return std::stoull(text.substr(at + series.size() + 2));
+}
 
 class Conformance : public ::testing::Test {
  protected:

@@ -10,11 +10,6 @@ namespace {
 
 std::span<std::byte> Writable(std::string& text) { return std::as_writable_bytes(std::span(text)); }
 
-uint64_t Metric(const TestNode& node, const std::string& series) {
-  const std::string text = node.node.metrics_text();
-  return std::stoull(text.substr(text.find("\n" + series + " ") + series.size() + 2));
-}
-
 class OneSided : public Conformance {
  protected:
   static constexpr Access kBoth{.read = true, .write = true};
@@ -115,6 +110,7 @@ TEST_F(OneSided, DataThatMovedIsNeverReportedAsFailed) {
   Expect(port_.Write(peer_, Expose(Writable(remote), kBoth), 0, AsBytes("moved"),
                      {.attached = Attached{kService + 1}}),
          Outcome::kUnknown, NEAP_NO_SUCH_PORT);
+  EXPECT_EQ(remote.substr(0, 6), "moved-");
 }
 
 TEST_F(OneSided, ABadCookieFailsItsOwnOperationAndNothingElse) {

@@ -65,7 +65,7 @@ def neap_test(name, deps = [], copts = [], size = "small", **kwargs):
         **kwargs
     )
 
-def neap_fuzzer(name, runs, max_length, dictionary = None, seeds = [], data = [], linkopts = [], **kwargs):
+def neap_fuzzer(name, runs, max_length, dictionary = None, seeds = [], linkopts = [], **kwargs):
     """A libFuzzer program, for --config=fuzz. As a test it makes a short run with a fixed seed.
 
     Args:
@@ -74,7 +74,6 @@ def neap_fuzzer(name, runs, max_length, dictionary = None, seeds = [], data = []
       max_length: of an input, in bytes.
       dictionary: a file of words to put into inputs.
       seeds: files to start from.
-      data: what else it reads.
       linkopts: added to the linker's.
       **kwargs: passed to the cc_test.
     """
@@ -87,7 +86,7 @@ def neap_fuzzer(name, runs, max_length, dictionary = None, seeds = [], data = []
         name = name,
         args = args,
         copts = _COPTS,
-        data = data + seeds + ([dictionary] if dictionary else []),
+        data = seeds + ([dictionary] if dictionary else []),
         linkopts = linkopts + ["-fsanitize=fuzzer"],
         size = "medium",
         tags = ["manual"],

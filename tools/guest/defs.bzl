@@ -1,6 +1,6 @@
 """Tests that need a real RDMA stack."""
 
-def neap_guest_test(name, script, args = [], data = [], timeout = "long"):
+def neap_guest_test(name, script, args = [], data = []):
     """A test whose script calls tools/guest/run. `--test_tag_filters=-guest` leaves these out.
 
     Args:
@@ -8,7 +8,6 @@ def neap_guest_test(name, script, args = [], data = [], timeout = "long"):
       script: an executable that runs on the host, at the root of the runfiles.
       args: its arguments, in which $(rootpath) is expanded.
       data: what it and the guests need.
-      timeout: generous by default, because emulation on a busy machine is slow.
     """
     native.sh_test(
         name = name,
@@ -18,5 +17,6 @@ def neap_guest_test(name, script, args = [], data = [], timeout = "long"):
         env_inherit = ["CI", "NEAP_GUEST_ACCEL", "NEAP_GUEST_CACHE"],
         # The result depends on the machine, so a skip must never be cached as a pass.
         tags = ["cpu:2", "external", "guest"],
-        timeout = timeout,
+        # Emulation on a busy machine is slow.
+        timeout = "long",
     )

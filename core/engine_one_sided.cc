@@ -3,6 +3,11 @@
 #include "core/engine.h"
 
 namespace neap::core {
+namespace {
+
+const void* EndOf(Segment bytes) { return static_cast<const std::byte*>(bytes.data) + bytes.size; }
+
+}  // namespace
 
 neap_status Engine::AllocateBuffer(size_t size, void*& data) {
   context_.active = true;
@@ -17,14 +22,19 @@ neap_status Engine::RegisterBuffer(Segment buffer) {
 neap_status Engine::ReleaseBuffer(const void* data) {
   const Segment buffer = context_.memory.buffers().Find(data);
   if (buffer.size == 0 || buffer.data != data) return NEAP_NOT_FOUND;
-  // Or a cookie would open whatever the pool puts there next.
-  const void* end = static_cast<const std::byte*>(data) + buffer.size;
-  for (;;) {
-    const auto first = context_.exposures.lower_bound(data);
-    if (first == context_.exposures.lower_bound(end)) break;
-    const Exposure exposure = *first->second;
-    Revoke(exposure.connection->peer(), exposure.cookie);
+  // Or a cookie would open whatever lies there next. Only in the application's own memory can a
+  // range begin before the buffer and reach into it.
+  const ExposureIndex& index = context_.exposures;
+  const bool registered = context_.memory.chunk_arena().Find(data) == nullptr;
+  const auto last = index.lower_bound(EndOf(buffer));
+  std::vector<std::pair<neap_peer, neap_cookie>> overlapping;  // One revocation can cause others.
+  for (auto each = registered ? index.begin() : index.lower_bound(data); each != last; ++each) {
+    const Exposure& exposure = *each->second;
+    if (EndOf(exposure.range) > data) {
+      overlapping.emplace_back(exposure.connection->peer(), exposure.cookie);
+    }
   }
+  for (const auto& [peer, cookie] : overlapping) Revoke(peer, cookie);
   context_.memory.buffers().Release(data);
   context_.active = true;
   return NEAP_OK;
@@ -37,10 +47,7 @@ neap_status Engine::Expose(neap_peer peer, Segment range, uint32_t flags, neap_c
   }
   // Behind a buffer lie other buffers and messages.
   const Segment buffer = context_.memory.buffers().Find(range.data);
-  const auto end = [](Segment bytes) {
-    return reinterpret_cast<uintptr_t>(bytes.data) + bytes.size;
-  };
-  if (buffer.size != 0 && end(range) > end(buffer)) return NEAP_INVALID_ARGUMENT;
+  if (buffer.size != 0 && EndOf(range) > EndOf(buffer)) return NEAP_INVALID_ARGUMENT;
 
   Connection* connection = FindLive(peer);
   if (connection == nullptr) return NEAP_NO_SUCH_PEER;

@@ -1,17 +1,13 @@
 // One-sided transfers where it takes a fake clock or a broken network. What every transport must do
 // is in the conformance suite.
 #include "core/engine_fixture.h"
+#include "core/played_link.h"
 
 namespace neap::core {
 namespace {
 
 class OneSidedTest : public EngineTest {
  protected:
-  static std::string Counting(size_t size) {
-    std::string text(size, '\0');
-    for (size_t index = 0; index < size; ++index) text[index] = static_cast<char>(index % 251);
-    return text;
-  }
   neap_cookie Expose(std::string& bytes, uint32_t flags) {
     neap_cookie cookie{};
     server_.peer = server_.ups.at(0).peer;
@@ -33,7 +29,7 @@ class OneSidedTest : public EngineTest {
   static constexpr neap_transfer_options kAttached{.flags = NEAP_TRANSFER_ATTACH,
                                                    .remote_port = kPort};
   // Before the nodes, which may point into them to the end.
-  std::string remote_ = Counting(4 * kMiB);
+  std::string remote_ = PatternAt(0, 4 * kMiB);
   std::string local_ = std::string(4 * kMiB, 'l');
   App& server_ = Add(kServer);
   App& client_ = AddClient();
@@ -83,6 +79,29 @@ TEST_F(OneSidedTest, RevokingInMidWriteStopsItAtOnce) {
   EXPECT_NE(remote_.back(), 'l');
   ASSERT_EQ(server_.messages.size(), 1);
   EXPECT_EQ(server_.messages[0].text, "behind");
+}
+
+TEST_F(OneSidedTest, ReleasingABufferRevokesEveryRangeThatOverlapsItAndNoOther) {
+  Engine& owner = server_.engine;
+  const neap_peer peer = server_.ups.at(0).peer;
+  struct Case {
+    size_t start;
+    size_t end;
+    bool revoked;
+    neap_cookie cookie;
+  };
+  std::vector<Case> cases = {{0, 100, false},  {0, 101, true},   {50, 300, true},
+                             {100, 200, true}, {199, 300, true}, {200, 300, false}};
+  for (Case& each : cases) {
+    const Segment range{&remote_[each.start], each.end - each.start};
+    ASSERT_EQ(owner.Expose(peer, range, NEAP_EXPOSE_WRITE, each.cookie), NEAP_OK);
+  }
+  ASSERT_EQ(owner.RegisterBuffer({&remote_[100], 100}), NEAP_OK);
+  ASSERT_EQ(owner.ReleaseBuffer(&remote_[100]), NEAP_OK);
+  for (const Case& each : cases) {
+    EXPECT_EQ(owner.Revoke(peer, each.cookie), each.revoked ? NEAP_NOT_FOUND : NEAP_OK)
+        << each.start << " to " << each.end;
+  }
 }
 
 TEST_F(OneSidedTest, DeadlineAndCancelDoNotWaitForThePeer) {

@@ -136,7 +136,11 @@ neap_status Actor::Send(neap_peer peer, uint16_t port, uint16_t remote_port, siz
       .deadline_ns = plain ? 0 : AnyDeadline(),
       .header = header.data(),
       .header_size = header.size()};
-  const neap_status status = engine().Send(port, peer, remote_port, segments, options);
+  // Only a payload in one piece can take the engine's short cut.
+  const core::Segment whole{segments[0].data, size};
+  const bool in_one_piece = options.flags == 0 && number % 2 == 0;
+  const neap_status status = engine().Send(
+      port, peer, remote_port, in_one_piece ? core::Segments(&whole, 1) : segments, options);
   if (status != NEAP_OK || options.flags != NEAP_SEND_BORROW) lent_.erase(number);
   stage_.model.OnSend({.from = {life_, peer},
                        .port = port,

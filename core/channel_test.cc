@@ -147,12 +147,21 @@ TEST_F(RawPeerTest, SilentLinksMakeWayForARealClient) {
 }
 
 TEST_F(RawPeerTest, TheLogIsRateLimited) {
-  for (int n = 0; n < 200; ++n) {
+  const auto offend = [&] {
     wire_ = world_.network.Connect(kClient, kServer);
     Write({.type = FrameType::kProbe});
-  }
+  };
+  for (int n = 0; n < 200; ++n) offend();
   EXPECT_EQ(server_.node.stats().protocol_errors.get(), 200);
-  EXPECT_LT(server_.node.log.size(), 25);
+  const size_t lines = server_.node.log.size();
+  ASSERT_GE(lines, 20);
+  EXPECT_LT(lines, 25);
+
+  world_.RunFor(kSecond);
+  offend();
+  const std::string& last = server_.node.log.back();
+  EXPECT_TRUE(last.ends_with("(" + std::to_string(200 - lines) + " earlier lines suppressed)"))
+      << last;
 }
 
 TEST(Wire, TheChecksumIsCrc32c) {

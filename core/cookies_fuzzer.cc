@@ -14,7 +14,7 @@ class CookiesRig final : public FuzzRig {
     for (int n = 0; n < 2; ++n) Expose();
   }
 
-  void Step() {
+  void Step() override {
     if (link_.closed()) {
       link_ = Dial();
       ++hello_.generation;
@@ -221,8 +221,6 @@ class CookiesRig final : public FuzzRig {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  neap::core::CookiesRig rig(input);
-  while (input.remaining_bytes() != 0) rig.Step();
-  rig.Finish();
+  neap::core::CookiesRig(input).Play();
   return 0;
 }

@@ -1,4 +1,4 @@
-// One pass of the loop: free, flush, receive, report.
+// One pass of the loop: flush, free, receive, run timers, report.
 #include "core/connection.h"
 #include "core/engine.h"
 

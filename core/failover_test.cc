@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/handshake.h"
+#include "core/played_link.h"
 #include "transports/sim/world.h"
 
 namespace neap::core {
@@ -555,12 +556,7 @@ class RawTrialTest : public FailoverTest {
   }
 
   void Write(const Link& link, FrameHeader header, const std::string& payload = {}) {
-    Crc crc;
-    crc.Add(payload.data(), payload.size());
-    header.length = static_cast<uint32_t>(payload.size());
-    header.payload_crc = payload.empty() ? 0 : crc.value();
-    header.header_crc = HeaderCrc(header);
-    network_.Send(*link, 0, std::string(reinterpret_cast<char*>(&header), sizeof header) + payload);
+    network_.Send(*link, 0, Frame{header, payload}.Sealed());
     world_.RunFor(kMillisecond);
   }
 
@@ -595,7 +591,8 @@ TEST_F(RawTrialTest, TrialLinksAreCappedAndExpire) {
 }
 
 TEST_F(RawTrialTest, ATrialLinkMakesNoConnection) {
-  const Link trial = Dial(kSpare, /*trial=*/true, /*id=*/9);
+  Dial(kSpare, /*trial=*/true, /*id=*/9);
+  EXPECT_EQ(server_->node.stats().handshakes_unknown.get(), 1);
   EXPECT_EQ(server_->node.stats().peers.get(), 1);
 }
 

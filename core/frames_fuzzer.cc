@@ -14,7 +14,7 @@ class FramesRig final : public FuzzRig {
     Greet();
   }
 
-  void Step() {
+  void Step() override {
     if (link_.closed()) Rejoin();
     OneIn(3) ? Act() : Say();
     if (OneIn(4)) return;  // The next frame arrives in the same pass.
@@ -253,8 +253,6 @@ class FramesRig final : public FuzzRig {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  neap::core::FramesRig rig(input);
-  while (input.remaining_bytes() != 0) rig.Step();
-  rig.Finish();
+  neap::core::FramesRig(input).Play();
   return 0;
 }

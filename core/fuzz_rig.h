@@ -51,8 +51,11 @@ class FuzzRig {
     Bind(kPort, {});
   }
 
-  // Closes and destroys the node, which must have given every outcome and every byte.
-  void Finish() {
+  // Uses the input up. Then closes and destroys the node, which must have given every outcome and
+  // every byte.
+  void Play() {
+    while (input_.remaining_bytes() != 0) Step();
+
     node_.mapper->refuses = nullptr;
     engine().Close(OneIn(2) ? 0 : kSecond);
     NEAP_ASSERT(world_.RunUntil([&] { return engine().closed(); }, kSecond + kMillisecond));
@@ -71,6 +74,7 @@ class FuzzRig {
  protected:
   ~FuzzRig() = default;
 
+  virtual void Step() = 0;
   virtual void OnEvent(const neap_event& /*event*/) {}
 
   Engine& engine() { return node_.engine(); }

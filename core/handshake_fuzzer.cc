@@ -18,7 +18,7 @@ class HandshakeRig final : public FuzzRig {
     Open();
   }
 
-  void Step() {
+  void Step() override {
     if (links_.empty() || (links_.back().link.closed() && OneIn(2))) Open();
     if (links_.empty()) return;
     Played& played = links_[links_.size() - 1 - (OneIn(4) ? UpTo(links_.size() - 1) : 0)];
@@ -249,8 +249,6 @@ class HandshakeRig final : public FuzzRig {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  neap::core::HandshakeRig rig(input, input.ConsumeBool());
-  while (input.remaining_bytes() != 0) rig.Step();
-  rig.Finish();
+  neap::core::HandshakeRig(input, input.ConsumeBool()).Play();
   return 0;
 }

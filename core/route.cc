@@ -22,13 +22,14 @@ Reach ReachOf(const Address& address) {
   return special ? Reach::kNowhere : Reach::kAnywhere;
 }
 
-}  // namespace
-
+// Whether a peer that was reached at `dialled` may send this node to `advertised`.
 bool MayFollow(const Address& dialled, const Address& advertised) {
   const Reach reach = ReachOf(advertised);
   return advertised.port() != 0 &&
          (reach == Reach::kAnywhere || (reach == Reach::kThisHost && dialled.is_loopback()));
 }
+
+}  // namespace
 
 std::vector<Route> ListRoutes(const Context& context, const Address& dialled, TransportKind first,
                               const Hello& theirs) {

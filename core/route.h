@@ -24,9 +24,6 @@ struct Route {
   PathId id;
 };
 
-// Whether a peer that was reached at `dialled` may send this node to `advertised`.
-bool MayFollow(const Address& dialled, const Address& advertised);
-
 // All that both ends allow, best first. `first` has brought the listener's answer `theirs`.
 std::vector<Route> ListRoutes(const Context& context, const Address& dialled, TransportKind first,
                               const Hello& theirs);

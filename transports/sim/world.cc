@@ -45,12 +45,10 @@ void FlakyMapper::Unmap(std::byte* data, size_t size) {
 }
 
 Node::Node(Network& network, uint16_t host, const NodeOptions& options)
-    : host_(host),
-      memory_(core::Memory::Create(options.config,
+    : memory_(core::Memory::Create(options.config,
                                    {.factory = options.pools ? options.pools : plugins::TestPools(),
                                     .clock = network.clock(),
-                                    .mapper = mapper,
-                                    .records = options.records})
+                                    .mapper = mapper})
                   .value()),
       logger_(memory_->clock(), [this](int, const char* line) { log.emplace_back(line); }) {
   std::vector<core::Transport*> transports;

@@ -30,7 +30,6 @@ struct NodeOptions {
   core::Config config;
   size_t frame_size = 16 * core::kKiB;
   std::shared_ptr<const core::PoolFactory> pools;  // The default ones, if null.
-  core::RecordCallbacks records;
   std::vector<core::TransportKind> transports = {core::TransportKind::kSim};  // Best first.
 };
 
@@ -42,7 +41,6 @@ class Node {
   core::Engine& engine() { return *engine_; }
   core::Memory& memory() { return *memory_; }
   const core::Stats& stats() const { return memory_->stats(); }
-  uint16_t host() const { return host_; }
 
   // When it next needs a pass. A node gets none before, so one that it forgets to ask for shows.
   Nanos NextPass();
@@ -55,7 +53,6 @@ class Node {
   Nanos frozen_until = 0;  // As if stopped by a signal.
 
  private:
-  const uint16_t host_;
   bool woken_ = false;
   core::Memory::Owner memory_;
   core::Logger logger_;

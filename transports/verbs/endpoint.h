@@ -94,6 +94,7 @@ class Endpoint final : public core::SlabObject {
     kDead,       // The queue pair is in the error state.
   };
 
+  // Setting up: endpoint_setup.cc.
   static absl::StatusOr<std::unique_ptr<Link>> Create(Device& device, IdHandle& id, State state);
   absl::Status CreateQueuePair();
   void AgreeOn(ReadDepths theirs);

@@ -101,13 +101,12 @@ Device::~Device() {
   }
 }
 
-bool Device::Await(absl::FunctionRef<bool()> done) {
+void Device::Await(absl::FunctionRef<bool()> done) {
   for (Nanos waited = 0; waited < kGrace; waited += core::kMillisecond) {
     Reap();
-    if (done()) return true;
+    if (done()) return;
     poll(nullptr, 0, 1);
   }
-  return false;
 }
 
 bool Device::has_links() const {

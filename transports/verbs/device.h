@@ -65,7 +65,7 @@ class Device {
   void DropArrivals(const Endpoint& endpoint);
   bool IsDown(uint8_t port);
   // Takes completions until `done`, but for no more than a moment. It calls no handler.
-  bool Await(absl::FunctionRef<bool()> done);
+  void Await(absl::FunctionRef<bool()> done);
 
  private:
   struct Arrival {

@@ -1,7 +1,6 @@
 #include "transports/verbs/move_queue.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 namespace neap::transports::verbs {

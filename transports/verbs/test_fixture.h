@@ -36,7 +36,7 @@ class Verbs : public testing::Test {
 
   void SetUp() override { adapter = {}; }
 
-  // N8: whatever a test did, nothing is left.
+  // Whatever a test did, nothing is left.
   void TearDown() override {
     LimitLockedMemory(8 * kMiB);
     for (Rig& rig : rigs_) {

@@ -140,7 +140,6 @@ bool Rig::Accept(std::unique_ptr<core::Link> link, const core::Address& /*from*/
 }
 
 core::Nanos Rig::Pass() {
-  ++passes;
   for (End& end : ends) end.EndBatch();
   transport->Recycle();
   const core::Nanos now = clock->Now();

@@ -101,7 +101,6 @@ class Rig final : public core::Acceptor {
   std::unique_ptr<core::Transport> transport;
   std::deque<End> ends;  // Dialled and accepted, in order.
   bool accepting = true;
-  size_t passes = 0;
 
  private:
   bool Accept(std::unique_ptr<core::Link> link, const core::Address& from) override;

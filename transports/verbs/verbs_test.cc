@@ -1,6 +1,5 @@
 // The transport without the core, on soft-RoCE. guest_test.sh runs it with a second device, and
-// with the default limit on locked memory. Names in capitals, such as N9, are faults of the drivers
-// that the design comes from; docs/rdma.md lists them.
+// with the default limit on locked memory.
 #include <gtest/gtest.h>
 
 #include <cstdio>

@@ -100,6 +100,7 @@ void TcpLink::Close() {
   context_.loop.Remove(socket_.get(), *this);
   HangUp(std::move(socket_));
   decoder_.Stop();
+  turn_.Unlink();
   if (rest_ != nullptr) context_.memory.Unref(std::exchange(rest_, nullptr));
   if (context_.unfinished == this) context_.unfinished = nullptr;
   if (context_.latest == this) context_.latest = nullptr;
@@ -144,11 +145,23 @@ void TcpLink::OnConnected() {
   handler()->OnOpen();
 }
 
+bool TcpLink::MayRead() const { return context_.unfinished == nullptr && handler()->CanReceive(); }
+
+// epoll reports sockets that stay readable in the same order each time, so in its order the first
+// could fill every pass.
 void TcpLink::Read() {
+  core::List<TcpLink>& waiting = context_.waiting;
+  waiting.PushBack(turn_);
+  while (!waiting.empty() && context_.window->room() != 0 && waiting.front()->MayRead()) {
+    waiting.PopFront()->TakeTurn();
+  }
+  if (turn_.linked()) TakeTurn();  // The rest of a frame needs no room in the window.
+}
+
+void TcpLink::TakeTurn() {
   // After a read that was filled, the frame that it cut is finished: it would hold memory while
   // the other links have their turns.
-  for (int reads = 0; reads < kReadsPerPass; ++reads) {
-    if (context_.unfinished != nullptr || !handler()->CanReceive()) return;
+  for (int reads = 0; reads < kReadsPerPass && MayRead(); ++reads) {
     const size_t limit = decoder_.in_fragment() ? kLookahead : (reads == 0 ? SIZE_MAX : 0);
     if (!ReadOnce(limit) || decoder_.missing() == 0) return;
   }

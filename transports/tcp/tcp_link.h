@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "core/link.h"
+#include "core/list.h"
 #include "transports/event_loop.h"
 #include "transports/stream_decoder.h"
 #include "transports/tcp/receive_window.h"
@@ -28,6 +29,8 @@ struct TcpContext {
   // The link whose frames did not all fit the batch. No other is read until they have.
   TcpLink* unfinished = nullptr;
   Input input;
+  // Readable links that found the batch or the window full, oldest first.
+  core::List<TcpLink> waiting;
   // The link that was read last, and how many times in a row.
   TcpLink* latest = nullptr;
   uint32_t streak = 0;
@@ -49,6 +52,7 @@ class TcpLink final : public core::Link, private Watcher {
   bool IsSameUser() const override;
   void Close() override;
 
+  // Reads the links that have been waiting, and then this one, as far as the pass has room.
   void Read();
   // Goes on with the shared input.
   void Decode();
@@ -58,6 +62,8 @@ class TcpLink final : public core::Link, private Watcher {
   void OnConnected();
   void Fail(int error);
 
+  bool MayRead() const;
+  void TakeTurn();
   bool ReadOnce(size_t window_limit);
   size_t Transmit(std::span<core::Segment> segments);
   void KeepRest(const core::OutFrame& frame, size_t written);
@@ -74,6 +80,7 @@ class TcpLink final : public core::Link, private Watcher {
   int write_error_ = 0;
   uint32_t old_window_ = 0;  // What is left to read before the receive buffer may shrink.
   StreamDecoder decoder_{context_.memory, context_.spent};
+  core::Hook<TcpLink> turn_{this};
 
   // The rest of a frame that the socket took a part of: some of its header, then a body's bytes.
   core::Body* rest_ = nullptr;

@@ -256,9 +256,12 @@ void Device::Recycle() {
 
 void Device::Progress() {
   if (Reap()) Refill();
-  while (delivered_ < arrivals_.size()) {
+  while (delivered_ < arrivals_.size() && !resting_) {
     const Arrival arrival = arrivals_[delivered_];
-    if (arrival.endpoint != nullptr && !arrival.endpoint->CanReceive()) break;
+    if (arrival.endpoint != nullptr && !arrival.endpoint->CanReceive()) {
+      overflowed_ = true;
+      break;
+    }
     ++delivered_;
     if (arrival.endpoint != nullptr) {
       arrival.endpoint->Deliver(receives_->segments(arrival.slot), arrival.size, arrival.asks);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -40,6 +41,11 @@ class Device {
   void Progress();
   bool Arm();
   Nanos Maintain(Nanos now);
+
+  // Whether a frame has found the batch full since the last call.
+  bool TakeOverflow() { return std::exchange(overflowed_, false); }
+  // While it rests, it delivers no frames.
+  void set_resting(bool resting) { resting_ = resting; }
 
   // Breaks every link. `how` completes "the RDMA device ...".
   void Fail(const std::string& how);
@@ -117,6 +123,8 @@ class Device {
   Nanos down_until_ = 0;
   bool armed_ = false;
   bool failed_ = false;
+  bool overflowed_ = false;
+  bool resting_ = false;
 };
 
 }  // namespace neap::transports::verbs

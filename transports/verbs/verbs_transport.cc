@@ -24,6 +24,9 @@ using DeviceList = Handle<ibv_device*, ibv_free_device_list>;
 
 constexpr int kBacklog = 1024;
 constexpr int kEventsPerPass = 64;
+// Peers that outrun the node would fill every batch. So after this many, one is left to the
+// transports that are served later, and another device goes first.
+constexpr uint32_t kFullPassesPerRest = 8;
 
 // Calls `use` for each of the machine's devices. OK if that is for any; else the first reason.
 template <typename Use>
@@ -114,7 +117,14 @@ class VerbsTransport final : public core::Transport {
   }
 
   void Recycle() override {
-    for (const OpenDevice& open : devices_) open.device->Recycle();
+    bool full = false;
+    for (const OpenDevice& open : devices_) full |= open.device->TakeOverflow();
+    const bool rest = full && ++full_passes_ % kFullPassesPerRest == 0;
+    if (rest) std::rotate(devices_.begin(), devices_.begin() + 1, devices_.end());
+    for (const OpenDevice& open : devices_) {
+      open.device->set_resting(rest);
+      open.device->Recycle();
+    }
     // Its removal waits until every process has let go of it.
     std::erase_if(devices_, [](const OpenDevice& open) {
       return open.device->failed() && !open.device->has_links();
@@ -319,6 +329,7 @@ class VerbsTransport final : public core::Transport {
   Descriptor restart_timer_;
   Alarm<&VerbsTransport::OnEvents> event_alarm_{*this};
   Alarm<&VerbsTransport::RestartListeners> restart_alarm_{*this};
+  uint32_t full_passes_ = 0;
   bool warned_ = false;
 };
 

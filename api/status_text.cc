@@ -46,9 +46,11 @@ const char* neap_status_text(neap_status status) {
     case NEAP_NO_SUCH_PEER:
       return "that connection has ended, or belongs to another node; connect again";
     case NEAP_INVALID_ARGUMENT:
-      return "an argument is null, out of range or of the wrong size; see the call in neap.h";
+      return "an argument is null or out of range, or a struct's `size` is not its sizeof; see the "
+             "call in neap.h";
     case NEAP_TOO_LARGE:
-      return "the message is too large for this node or the peer's port; send less at a time, or "
+      return "too large for this node or the peer's port; send fewer bytes or segments at a time, "
+             "or "
              "raise limits.message_size on both";
     case NEAP_BAD_PROFILE:
       return "the profile is wrong; `neap check` shows where";

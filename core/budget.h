@@ -26,7 +26,7 @@ class Budget {
  public:
   // `headroom` is for essential accounts only. `margin` is never mapped: it stands for what the
   // node holds on the heap.
-  Budget(size_t limit, size_t headroom, size_t margin = 0) { SetLimit(limit, headroom, margin); }
+  Budget(size_t limit, size_t headroom, size_t margin) { SetLimit(limit, headroom, margin); }
 
   // A lower limit holds for admission at once. For mappings and essential accounts it comes down as
   // the claims do: the acks that lower them need memory too.
@@ -51,6 +51,12 @@ class Budget {
     return std::min(own + shared, account.limit - std::min(account.limit, account.used));
   }
 
+  // The most that it could be charged, were every account empty.
+  size_t Most(const Account& account) const {
+    const size_t whole = mappable_ - headroom_;
+    return account.reserve + whole - std::min(whole, reserved_ + slack_);
+  }
+
   [[nodiscard]] bool TryCharge(Account& account, size_t bytes) {
     if (bytes > Room(account)) return false;
     Charge(account, bytes);
@@ -71,7 +77,10 @@ class Budget {
     return true;
   }
   // For one that is known to fit beside the other reserves, if not yet beside what is in use.
-  void SetReserve(Account& account, size_t reserve) { Update(account, reserve, account.used); }
+  void SetReserve(Account& account, size_t reserve) {
+    reserved_ += reserve - account.reserve;
+    Update(account, reserve, account.used);
+  }
 
   // Memory that is held but can serve no account, such as the free slots of a slab.
   void set_waste(size_t bytes) { waste_ = bytes; }
@@ -110,6 +119,7 @@ class Budget {
   size_t ceiling_ = 0;  // Above `mappable_` only on the way down to it.
   size_t headroom_ = 0;
   size_t slack_ = 0;
+  size_t reserved_ = 0;
   size_t claimed_ = 0;
   size_t waste_ = 0;
   size_t mapped_ = 0;

@@ -52,6 +52,25 @@ TEST_F(OneSidedTest, ACookieForOneUseLastsThroughLinksThatAreShorterThanItsTrans
   EXPECT_GT(client_.node.stats().reconnects.get(), 10);
 }
 
+TEST_F(OneSidedTest, AListOfSegmentsThatCanNeverFitTheBudgetIsRefused) {
+  App& small = AddClient(kClient + 1, {.budget = 4 * kMiB, .max_message_size = kKiB});
+  neap_cookie cookie{};
+  ASSERT_EQ(server_.engine.Expose(server_.ups.back().peer, {remote_.data(), remote_.size()},
+                                  NEAP_EXPOSE_WRITE, cookie),
+            NEAP_OK);
+  const std::vector<Segment> many(NEAP_MAX_SEND_SEGMENTS, {local_.data(), 1});
+  for (const neap_transfer_options& options : {neap_transfer_options{}, kAttached}) {
+    EXPECT_EQ(small.engine.Transfer(kPort, small.peer, true, {cookie}, many, options),
+              NEAP_TOO_LARGE);
+  }
+  // This one is larger than the reserve for sending, and yet fits.
+  ASSERT_EQ(
+      small.engine.Transfer(kPort, small.peer, true, {cookie}, std::span(many).first(20'000), {}),
+      NEAP_OK);
+  ASSERT_TRUE(Await(small.outcomes, 1));
+  EXPECT_EQ(small.outcomes[0].outcome, NEAP_DELIVERED);
+}
+
 TEST_F(OneSidedTest, AWriteWhoseAnswerWasLostIsNotRepeated) {
   local_.resize(100);
   const neap_cookie cookie = Expose(remote_, NEAP_EXPOSE_WRITE);

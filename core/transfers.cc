@@ -25,6 +25,12 @@ neap_status Transfers::Start(const TransferRequest& request) {
   Sender& sender = connection_.sender();
   Sender::Gate gate;
   datagram.extra_cost = Memory::BorrowedCost(0, request.local.size());
+  // No reserve covers a long list of segments, so waiting might never make room for it.
+  const size_t attached =
+      request.attach ? Memory::BodyCost(datagram.header.size, datagram.payload_size) + kPageSize
+                     : 0;
+  if (datagram.extra_cost + attached > memory.budget().Most(memory.send_account()))
+    return NEAP_TOO_LARGE;
   if (const neap_status status =
           request.attach ? sender.SendGated(datagram, gate) : sender.CheckBudget(datagram)) {
     return status;

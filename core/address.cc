@@ -49,7 +49,9 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   } else {
     address.storage_.v4.sin_family = AF_INET;
     if (inet_pton(AF_INET, std::string(host).c_str(), &address.storage_.v4.sin_addr) != 1) {
-      return bad("its host is not numeric, and names are not resolved here");
+      return bad(
+          "its host is not numeric, and names are not resolved here (a program can call "
+          "neap_resolve)");
     }
   }
   return address.WithPort(port);

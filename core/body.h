@@ -55,7 +55,6 @@ struct Body {
   uint32_t cost = 0;
   uint16_t references = 1;
   Storage storage = Storage::kInline;
-  bool kept = false;  // The application has it.
   // A short table of segments, the header and an inline payload follow.
 };
 

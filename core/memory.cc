@@ -58,13 +58,22 @@ absl::Status Memory::SetLimits(const Config& config, size_t port_reserves, const
   const size_t claims = slack + kLinkReserve + send_reserve + port_reserves;
   size_t least = RoundUp(claims, 64 * kKiB);
   while (least - least / kHeadroomDivisor - least / kMarginDivisor < claims) least += 64 * kKiB;
+  const std::string budget = config.budget < kMiB ? absl::StrFormat("%d bytes", config.budget)
+                                                  : absl::StrFormat("%d KiB", config.budget / kKiB);
   if (config.budget < least) {
-    return Fail(
-        NEAP_BUDGET_TOO_SMALL,
-        absl::StrFormat("a budget of %d KiB does not cover the reserves for links, sending "
-                        "and %s, with messages of up to %d KiB; raise memory.budget "
-                        "to at least %dKiB, or lower limits.message_size",
-                        config.budget / kKiB, ports, config.max_message_size / kKiB, least / kKiB));
+    return Fail(NEAP_BUDGET_TOO_SMALL,
+                absl::StrFormat("a budget of %s does not cover the reserves for links, sending "
+                                "and %s, with messages of up to %d KiB; raise memory.budget "
+                                "to at least %dKiB, or lower limits.message_size",
+                                budget, ports, config.max_message_size / kKiB, least / kKiB));
+  }
+  // Each large message would ask for one in vain, and then make do with pages.
+  if (chunks_->max_size() >
+      config.budget - config.budget / kHeadroomDivisor - config.budget / kMarginDivisor) {
+    return Fail(NEAP_BUDGET_TOO_SMALL,
+                absl::StrFormat("a budget of %s has no room for a region of %d KiB; raise "
+                                "memory.budget, or lower that size in allocators.chunks",
+                                budget, chunks_->max_size() / kKiB));
   }
   budget_.set_slack(slack);
   budget_.SetReserve(link_account_, kLinkReserve);
@@ -165,11 +174,6 @@ void Memory::StatePages::GivePage(std::byte* page) { memory_.state_pages_->Free(
 void Memory::Retire(std::unique_ptr<PortAccount> account) {
   budget_.SetReserve(*account, 0);
   if (account->used != 0) account.release()->orphaned = true;
-}
-
-void Memory::Keep(Body* body) {
-  body->kept = true;
-  ++kept_count_;
 }
 
 void Memory::Release(Body* body) {

@@ -108,8 +108,8 @@ class Memory final : private PageSource {
   // Ends the port's claim on its account, which goes with its last message.
   void Retire(std::unique_ptr<PortAccount> account);
 
-  // Hands the caller's reference to the application.
-  void Keep(Body* body);
+  // For each reference that is handed to the application, and so comes back through Release().
+  void CountKept() { ++kept_count_; }
   // Any thread, also after the node is gone. In a child of fork() it does nothing.
   static void Release(Body* body);
   // Frees what was released. False if there was nothing.

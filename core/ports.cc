@@ -196,7 +196,7 @@ neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
     memory.budget().Refund(*port.account, body->cost);
   }
   event.internal = nullptr;
-  memory.Keep(body);
+  memory.CountKept();
   kept = &body->event;
   return NEAP_OK;
 }

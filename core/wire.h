@@ -140,7 +140,6 @@ inline constexpr uint32_t kWireVersion = 1;
 inline constexpr size_t kMaxHelloSize = 2 * kKiB;
 inline constexpr size_t kMinFrameSize = kPageSize;  // Every link takes a payload this large.
 inline constexpr size_t kMaxFrameSize = 128 * kKiB;
-inline constexpr size_t kMaxFragmentSize = kMiB;
 inline constexpr uint32_t kMaxPackedCount = 256;
 inline constexpr uint32_t kMaxTransfers = 32;  // Asked for and not finished, in each direction.
 inline constexpr size_t kMaxTransferPayload = 256;  // Of an ask or an answer, which may grow.

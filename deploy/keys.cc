@@ -97,8 +97,10 @@ std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
   for (const std::string& name : reading.profile.security().info_keys()) {
     // By the files, so that one which is refused is not also called missing.
     if (std::ranges::count(paths, name, KeyNameOf) != 0) continue;
-    problems.Add(PlaceOf(reading, "security.info_keys"), "security.info_keys",
-                 "there is no key " + Quote(name) + "; add its file to security.key_file");
+    problems.Add(
+        PlaceOf(reading, "security.info_keys"), "security.info_keys",
+        "there is no key " + Quote(name) +
+            "; add its file to security.key_file, and give that file's name up to the first dot");
   }
   return keys;
 }

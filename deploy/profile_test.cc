@@ -412,7 +412,24 @@ TEST(Profile, TheBudgetHasToCoverTheReserves) {
                 {"p.yaml:1: nmae: ...", "p.yaml:3: memory.budget: ..."});
   ExpectRefused("limits:\n  message_size: 1GiB", {"p.yaml:2: memory.budget: ..."});
   ExpectRefused("{}", {"--set memory.budget: ..."}, {"memory.budget=0"});
+  ExpectRefused("memory: {budget: 512}", {"p.yaml:1: memory.budget: a budget of 512 bytes ..."});
   EXPECT_EQ(Accept("memory: {budget: 64MiB}").core.budget, 64 * kMiB);
+}
+
+TEST(Profile, TheBudgetHasToHaveRoomForARegionOfChunks) {
+  ExpectRefused("allocators: {chunks: {region_size: 256MiB}}",
+                {"p.yaml:1: memory.budget: a budget of 262144 KiB has no room for a region..."});
+  Accept("allocators: {chunks: {region_size: 128MiB}}");
+}
+
+TEST(Profile, SaysWhatRdmaIsCalled) {
+  ExpectRefused("transports: [RDMA, tcp]", {"p.yaml:1: transports: \"RDMA\" is called verbs..."});
+}
+
+TEST(Profile, AnEmptyValueTakesAnAddressAway) {
+  const std::string text = "metrics: {listen: 127.0.0.1:1}";
+  EXPECT_TRUE(Accept(text).metrics_listen);
+  EXPECT_FALSE(Accept(text, {"metrics.listen=\"\""}).metrics_listen);
 }
 
 TEST(Profile, SettingsReplaceValuesInOrder) {

@@ -227,6 +227,7 @@ class Reader {
         choices.push_back(absl::AsciiStrToLower(field.enum_type()->value(i)->name()));
         if (absl::EqualsIgnoreCase(word, choices.back())) return choices.back();
       }
+      if (absl::EqualsIgnoreCase(word, "rdma")) return refuse(" is called verbs; write that");
       return refuse(absl::StrCat(" is not one of [", absl::StrJoin(choices, ", "), "]; choose ",
                                  field.is_repeated() ? "any, in brackets" : "one"));
     }

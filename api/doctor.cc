@@ -27,6 +27,10 @@ class Doctor {
       transports::SurveyRdma(settings_.listen, settings_.core.budget, say_);
     }
     for (const core::Address& address : settings_.listen) CheckAddress(address);
+    if (settings_.metrics_listen) {
+      Judge("metrics on " + settings_.metrics_listen->ToString(),
+            Metrics::Open(settings_.metrics_listen).status());
+    }
     return verdict_;
   }
 
@@ -79,26 +83,32 @@ class Doctor {
     return node.ok() ? (*node)->Listen() : node.status();
   }
 
+  void Judge(const std::string& subject, const absl::Status& listening) {
+    if (listening.ok()) {
+      Say(NEAP_LOG_INFO, subject, ": can listen");
+    } else if (core::CodeOf(listening) == NEAP_ADDRESS_IN_USE) {
+      Say(NEAP_LOG_WARNING, subject,
+          ": unless this server is running already: ", listening.message());
+    } else {
+      Condemn(subject, listening);
+    }
+  }
+
   void CheckAddress(const core::Address& address) {
     bool served = false;
     for (const core::TransportKind kind : settings_.transports) {
       const std::string subject = absl::StrCat(NameOf(kind), " on ", address.ToString());
       const absl::Status status = TryToListen(kind, address);
-      const neap_status code = core::CodeOf(status);
-      served |= code != NEAP_NO_DEVICE;
-      if (status.ok()) {
-        Say(NEAP_LOG_INFO, subject, ": taken");
-      } else if (code == NEAP_NO_DEVICE) {
+      if (core::CodeOf(status) == NEAP_NO_DEVICE) {
         Say(NEAP_LOG_WARNING, subject, ": passed over: ", status.message());
-      } else if (code == NEAP_ADDRESS_IN_USE) {
-        Say(NEAP_LOG_WARNING, subject,
-            ": unless this server is running already: ", status.message());
       } else {
-        Condemn(subject, status);
+        served = true;
+        Judge(subject, status);
       }
     }
-    if (!served)
+    if (!served) {
       Condemn(address.ToString(), core::Fail(NEAP_NO_DEVICE, neap_status_text(NEAP_NO_DEVICE)));
+    }
   }
 
   const deploy::Settings& settings_;

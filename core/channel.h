@@ -51,6 +51,7 @@ class Channel final : public SlabObject, private LinkHandler {
   }
   DirectAccess* direct() const { return open() ? link_->direct() : nullptr; }
   bool IsSameUser() const { return link_->IsSameUser(); }
+  int PeerProcess() const { return link_->PeerProcess(); }
   Room room() const { return link_->room(); }
   size_t Write(std::span<const OutFrame> frames);  // Returns how many were taken.
 

@@ -51,6 +51,7 @@ class Connection final : public SlabObject {
   DirectAccess* direct() const { return channel_ ? channel_->direct() : nullptr; }
   Pathfinder* pathfinder() { return pathfinder_.get(); }
   bool IsSameUser() const { return channel_ && channel_->IsSameUser(); }
+  int PeerProcess() const { return channel_ ? channel_->PeerProcess() : 0; }
   bool linked() const { return channel_ && channel_->synced(); }
   bool closing() const { return phase_ != Phase::kLive; }
   bool ended() const { return phase_ == Phase::kEnded; }

@@ -130,6 +130,8 @@ class Link : public SlabObject {
 
   // Whether the other end is known to be on this machine, and to run as this user or as root.
   virtual bool IsSameUser() const { return false; }
+  // The id of the process at the other end, or 0 if that is not known.
+  virtual int PeerProcess() const { return 0; }
 
   // Null unless both ends have it. It is good until Close().
   virtual DirectAccess* direct() { return nullptr; }

@@ -69,7 +69,7 @@ void ForEachBusyFlow(Connection& connection, Visit&& visit) {
   });
 }
 
-std::string SpellPeer(Connection* connection) {
+std::string SpellPeer(Connection* connection, bool asker) {
   Ranking<FlowState> flows;
   size_t bytes = 0;
   ForEachBusyFlow(*connection, [&](const FlowState& flow, bool blocked) {
@@ -80,10 +80,12 @@ std::string SpellPeer(Connection* connection) {
   connection->GetInfo(info);
   return absl::StrFormat(
       R"({"address": %s, "name": %s, "key": %s, "transport": %s, "linked": %s, "reconnects": %d, )"
-      R"("held_bytes": %d, "blocked_sends": %d, "flows": %s})",
+      R"("held_bytes": %d, "blocked_sends": %d, "peer": %d, "pid": %d, "asker": %s, )"
+      R"("flows": %s})",
       Json(info.address), Json(info.name), Json(info.key), Json(info.transport),
       info.linked != 0 ? "true" : "false", info.reconnects, bytes,
-      connection->sender().waiter_count(), flows.ToJson(kMaxListedFlows, [](const FlowState& flow) {
+      connection->sender().waiter_count(), connection->peer(), connection->PeerProcess(),
+      asker ? "true" : "false", flows.ToJson(kMaxListedFlows, [](const FlowState& flow) {
         return absl::StrFormat(
             R"({"direction": "%s", "port": %d, "urgent": %s, "state": "%s", "bytes": %d})",
             flow.direction, flow.id.port(), flow.id.lane() == Lane::kUrgent ? "true" : "false",
@@ -91,7 +93,7 @@ std::string SpellPeer(Connection* connection) {
       }));
 }
 
-std::string SpellPort(const Port* port) {
+std::string SpellPort(const Port* port, size_t budget) {
   const bool full = !port->paused_flows.empty() || !port->refused_flows.empty();
   const char* state = port->paused     ? "paused"
                       : port->draining ? "draining"
@@ -99,7 +101,8 @@ std::string SpellPort(const Port* port) {
                                        : "open";
   return absl::StrFormat(
       R"({"port": %d, "state": "%s", "held_bytes": %d, "reserve_bytes": %d, "limit_bytes": %d})",
-      port->number, state, port->held(), port->account->reserve, port->account->limit);
+      port->number, state, port->held(), port->account->reserve,
+      std::min(port->account->limit, budget));
 }
 
 std::string SpellPools(const Stats& stats) {
@@ -118,7 +121,7 @@ std::string SpellPools(const Stats& stats) {
 
 }  // namespace
 
-std::string WriteReport(Context& context) {
+std::string WriteReport(Context& context, const Connection& asker) {
   Ranking<const Port*> ports;
   context.ports.ForEach([&](const Port& port) {
     if (port.number != NEAP_PING_PORT) ports.Add(&port, port.holding_hook.linked(), port.held());
@@ -137,6 +140,10 @@ std::string WriteReport(Context& context) {
 
   Memory& memory = context.memory;
   memory.PublishGauges();
+  const auto spell_port = [&](const Port* port) {
+    return SpellPort(port, memory.budget().limit());
+  };
+  const auto spell_peer = [&](Connection* peer) { return SpellPeer(peer, peer == &asker); };
   return absl::StrFormat(
       R"({"name": %s, "cluster": %s, "budget_bytes": %d, "memory_bytes": %d, "sending_bytes": %d, )"
       R"("links_bytes": %d, "buffers_bytes": %d, "pools": %s, "port_count": %d, "ports": %s, )"
@@ -144,7 +151,7 @@ std::string WriteReport(Context& context) {
       Json(context.config.name), Json(context.config.cluster), memory.budget().limit(),
       memory.budget().mapped(), memory.send_account().used, memory.link_account().used,
       memory.buffers().charged_bytes(), SpellPools(context.stats), ports.size(),
-      ports.ToJson(kMaxListed, SpellPort), peers.size(), peers.ToJson(kMaxListed, SpellPeer));
+      ports.ToJson(kMaxListed, spell_port), peers.size(), peers.ToJson(kMaxListed, spell_peer));
 }
 
 bool IsDueAReport(const Context& context, Connection& asker, const neap_event& message) {

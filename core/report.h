@@ -10,7 +10,7 @@
 namespace neap::core {
 
 // Of bounded length: it lists the ports, peers and flows that hold the most.
-std::string WriteReport(Context& context);
+std::string WriteReport(Context& context, const Connection& asker);
 
 // Whether this message to the ping port asks for a report, and its sender may have one.
 bool IsDueAReport(const Context& context, Connection& asker, const neap_event& message);

@@ -31,6 +31,21 @@ TEST_F(ReportTest, OnlyAListedKeyMayAsk) {
   EXPECT_THAT(Ask(AddClient(kClient + 1, With("admin"))), HasSubstr(R"("peer_count": 2)"));
 }
 
+TEST_F(ReportTest, APortsLimitIsNeverAboveTheBudget) {
+  server_.Bind(kPort + 1, {.max_message_size = kKiB, .queue_limit_bytes = UINT64_MAX});
+  EXPECT_THAT(Ask(AddClient(kClient, With("admin"))), HasSubstr(R"("limit_bytes": 8388608})"));
+}
+
+TEST_F(ReportTest, ItNumbersThePeersAndMarksTheAsker) {
+  App& first = AddClient(kClient, With("admin"));
+  AddClient(kClient + 1, With("admin"));
+  const std::string report = Ask(first);
+  for (const size_t index : {0, 1}) {
+    EXPECT_THAT(report, HasSubstr(R"("peer": )" + std::to_string(server_.ups.at(index).peer) +
+                                  R"(, "pid": 0, "asker": )" + (index == 0 ? "true" : "false")));
+  }
+}
+
 TEST_F(ReportTest, ItSaysWhoBlocksWhomEvenWithTheBudgetUsedUp) {
   App& admin = AddClient(kClient + 1, With("admin"));
   App& client = AddClient(kClient, With("client"));

@@ -211,7 +211,8 @@ void Sender::RetryWaiters() {
 // A ping that cannot be answered now goes unanswered, as in RDS.
 void Sender::AnswerPing(const neap_event& ping, Lane lane) {
   if (ping.remote_port == NEAP_PING_PORT) return;  // Two nodes would answer each other for ever.
-  const std::string report = IsDueAReport(context_, connection_, ping) ? WriteReport(context_) : "";
+  const std::string report =
+      IsDueAReport(context_, connection_, ping) ? WriteReport(context_, connection_) : "";
   const Segment payload{report.data(), report.size()};
   Send({.port = NEAP_PING_PORT,
         .flow = {ping.remote_port, lane},

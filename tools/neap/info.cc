@@ -67,7 +67,7 @@ void PrintFlows(const YAML::Node& peers) {
     for (const YAML::Node& flow : peer["flows"]) {
       const bool out = TextOf(flow["direction"]) == "out";
       const std::string here = "this node";
-      const std::string there = TextOf(peer["address"]);
+      const std::string there = "peer " + TextOf(peer["peer"]);
       std::string state = TextOf(flow["state"]);
       if (state != "moving") {
         state += " by that port, until " + (out ? there : here) + " releases messages";
@@ -88,8 +88,8 @@ void PrintTables(const std::string& title, const YAML::Node& report) {
               SizeText(report["buffers_bytes"]).c_str());
   PrintList(report["pools"], {"pool", "in_use_bytes", "cached_bytes", "posted_bytes", "hot_bytes"});
   PrintList(report["ports"], {"port", "state", "held_bytes", "reserve_bytes", "limit_bytes"});
-  PrintList(report["peers"], {"address", "name", "key", "transport", "linked", "reconnects",
-                              "held_bytes", "blocked_sends"});
+  PrintList(report["peers"], {"peer", "address", "pid", "name", "key", "transport", "linked",
+                              "reconnects", "held_bytes", "blocked_sends", "asker"});
   PrintFlows(report["peers"]);
   for (const std::string kind : {"port", "peer"}) {
     const size_t others = report[kind + "_count"].as<size_t>() - report[kind + "s"].size();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -23,25 +24,34 @@ void AddAddress(CLI::App& command, std::string& address) {
 
 CLI::Option* AddSeconds(CLI::App& command, const std::string& name, double& seconds,
                         const std::string& help) {
+  const std::map<std::string, double> units = {{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3},
+                                               {"s", 1},     {"m", 60},    {"h", 3600}};
   return command.add_option(name, seconds, help)
       ->type_name("SECONDS")
+      ->transform(CLI::AsNumberWithUnit(units).description(""))
       ->check([](const std::string& text) {
         const double value = std::strtod(text.c_str(), nullptr);
         return value >= 0 && value <= kMaxSeconds ? "" : "give 0 seconds to a week";
       });
 }
 
-void AddCheck(CommandLine& line, std::string& file) {
-  line.Add("check", "Print the effective profile, or what is wrong with it",
-           [&file](ProfileOptions profile) {
+// A command about a profile, which it also takes as FILE.
+void AddProfileCommand(CommandLine& line, const std::string& name, const std::string& description,
+                       std::string& file, int (*run)(const Profile&)) {
+  line.Add(name, description,
+           [&file, run](ProfileOptions profile) {
              if (!file.empty()) profile.path = file;
-             std::cout << profile.Load().yaml();
-             return kExitSuccess;
+             return run(profile.Load());
            })
       .add_option("FILE", file, "The profile; without one, the default")
       ->type_name("")
       ->check(CommandLine::NotEmpty())
       ->excludes("--profile");
+}
+
+int Check(const Profile& profile) {
+  std::cout << profile.yaml();
+  return kExitSuccess;
 }
 
 void AddInfo(CommandLine& line, InfoOptions& options) {
@@ -109,9 +119,9 @@ int Main(int argc, char** argv) {
   PingOptions ping;
   PerfOptions perf;
   CommandLine line("neap", "Reliable datagrams over RDMA, shared memory and TCP");
-  AddCheck(line, file);
-  line.Add("doctor", "Check a profile against this machine",
-           [](const ProfileOptions& profile) { return Doctor(profile.Load()); });
+  AddProfileCommand(line, "check", "Print the effective profile, or what is wrong with it", file,
+                    Check);
+  AddProfileCommand(line, "doctor", "Check a profile against this machine", file, Doctor);
   AddServe(line, serve);
   AddInfo(line, info);
   AddPing(line, ping);

@@ -10,7 +10,7 @@ test_doctor_explains_each_finding() {
     ulimit -n 512
     expect 0 doctor --set listen=127.0.0.1:0 --set "security.key_file=$scratch/cluster.key"
   )
-  has "$out" '^ok +plugin .*hns-dca.so, version [0-9.]+, .*ABI 1' '^ok +tcp on 127.0.0.1:0: taken' \
+  has "$out" '^ok +plugin .*hns-dca.so, version [0-9.]+, .*ABI 1' '^ok +tcp on 127.0.0.1:0: can listen' \
     '^warning +verbs on 127.0.0.1:0: passed over: .*RDMA' '^warning +descriptors: .* 512.*ulimit -n' \
     '^warning +key .*chmod'
 
@@ -19,8 +19,13 @@ test_doctor_explains_each_finding() {
   refused 2 'unknown key' doctor --set nonsense=1
 
   serve
-  expect 0 doctor --set "listen=$address"
-  has "$out" '^warning +tcp on .*running already'
+  echo "{listen: $address, metrics: {listen: $metrics}}" >"$scratch/running.yaml"
+  expect 0 doctor "$scratch/running.yaml"
+  has "$out" '^warning +tcp on .*running already' '^warning +metrics on .*running already'
+  expect 0 doctor --set listen=127.0.0.1:0 --set metrics.listen=127.0.0.1:0
+  has "$out" '^ok +metrics on 127.0.0.1:0: can listen'
+  expect 1 doctor --set listen=127.0.0.1:0 --set metrics.listen=203.0.113.1:0
+  has "$out" '^error +metrics on 203.0.113.1:0'
 }
 
 test_info_answers_its_own_user() {
@@ -29,9 +34,10 @@ test_info_answers_its_own_user() {
     serve --set "transports=[$transport]" --set name=north
     expect 0 info "$address"
     has "$out" "\(north\) over $transport holds .* of 256 MiB" '^pool +in_use' '^pages ' \
-      '^port +state' "^127.0.0.1:[0-9]+ .* $transport +true"
+      '^port +state' "^[0-9]+ +127.0.0.1:[0-9]+ .* $transport +true .* true$"
     "$neap" info "$address" --watch --json >"$scratch/watch" &
     await awk 'END { exit NR < 2 }' "$scratch/watch"
+    [[ $transport == tcp ]] || has "$scratch/watch" "\"pid\": $!, \"asker\": true"
     stop $!
     expect 0 info "$address" --json
     has "$out" '^\{"name": "north", .*"peer_count": 1, .*\}$'
@@ -61,7 +67,7 @@ test_info_fails_if_it_is_stopped_before_any_report() {
 
 test_info_watches_a_burst() {
   serve --set memory.budget=64MiB
-  "$neap" info "$address" --watch 0.02 >"$scratch/watch" 2>&1 &
+  "$neap" info "$address" --watch 20ms >"$scratch/watch" 2>&1 &
   local watcher=$!
   await grep -q holds "$scratch/watch"
   expect 0 perf "$address" --mode burst --size 64KiB --count 2000
@@ -88,7 +94,7 @@ test_info_keeps_the_fields_of_its_json() {
   has_fields '"pools": \[\{' pool="$text" {in_use,cached,posted,hot}_bytes="$number"
   has_fields '"ports": \[\{' port=18700 state='"full"' {held,reserve,limit}_bytes="$number"
   has_fields '"peers": \[\{' {address,name,key,transport}="$text" linked="$flag" \
-    {reconnects,held_bytes,blocked_sends}="$number"
+    {reconnects,held_bytes,blocked_sends,peer,pid}="$number" asker="$flag"
   has_fields '"flows": \[\{' direction='"in"' port=18700 urgent="$flag" \
     state='"(paused|refused)"' bytes="$number"
 }

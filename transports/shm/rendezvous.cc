@@ -145,6 +145,12 @@ absl::Status CheckUser(const Descriptor& socket, std::span<const uid_t> allowed)
                    "; to share memory with it, add ", peer.uid, " to shm.allowed_users"));
 }
 
+pid_t ProcessOf(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
+}
+
 absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd) {
   Setup copy = setup;
   Packet packet(copy);

@@ -30,6 +30,8 @@ core::Address Concrete(const core::Address& address);
 
 // The other end must run as this process's effective user, as root, or as one of `allowed`.
 absl::Status CheckUser(const Descriptor& socket, std::span<const uid_t> allowed);
+// The process at the other end, or 0 if this one cannot see it.
+pid_t ProcessOf(const Descriptor& socket);
 
 // `memfd` is passed along if it is valid.
 absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd);

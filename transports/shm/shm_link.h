@@ -48,6 +48,7 @@ class ShmLink final : public core::Link, private Watcher {
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
   bool IsSameUser() const override { return CheckUser(socket_, {}).ok(); }
+  int PeerProcess() const override { return ProcessOf(socket_); }
   void Close() override;
 
   // Receives, and goes on with a blocked write. False if the pass can take no more.

@@ -25,7 +25,7 @@ rdma link add rxe1 type rxe netdev eth1
 doctor 8192
 has '^ok +device rxe0: usable' 'rxe0 port 1 GID [0-9]+, 192.0.2.1: taken' \
   'rxe0 port 1 GID [0-9]+, \[2001:db8::1\]: passed over' '^warning +device rxe1 port 1: .*not active' \
-  '^warning +locked memory: .*8192 KiB' '^ok +verbs on 192.0.2.1:18700: taken'
+  '^warning +locked memory: .*8192 KiB' '^ok +verbs on 192.0.2.1:18700: can listen'
 doctor 64 && exit 1
 has '^error +verbs on .*64 KiB.*ulimit -l'
 

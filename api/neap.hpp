@@ -4,6 +4,10 @@
 #ifndef NEAP_HPP_
 #define NEAP_HPP_
 
+#if __cplusplus < 202002L
+#error "neap.hpp needs C++20: compile with -std=c++20, or use neap.h"
+#endif
+
 #include <chrono>
 #include <cstddef>
 #include <cstdint>

@@ -1,7 +1,7 @@
 /* A small but complete pages plugin: it maps a unit when it has no free page, and unmaps one that
  * has stayed empty for a while. It searches linearly, which suits a pool of a few MiB.
  *
- *   cc -std=c11 -O2 -shared -fPIC -I PREFIX/include simple_pages.c -o simple-pages.so
+ *   cc -std=c11 -O2 -shared -fPIC $(pkg-config --cflags neap) simple_pages.c -o simple-pages.so
  *   neap-plugin-check simple-pages.so
  *   neap serve --set "plugin_path=[$PWD]" --set allocators.pages.plugin=simple-pages */
 #include <stdlib.h>
@@ -13,9 +13,17 @@ enum { PAGE = NEAP_PLUGIN_PAGE_SIZE };
 /* The profile's keys. Their values come to create() in this order, and within these ranges. */
 enum { UNIT_SIZE, LINGER };
 static const neap_plugin_option options[] = {
-    {"unit_size", NEAP_OPTION_BYTES, 64 * PAGE, PAGE, 1024 * PAGE, "The step of growth."},
-    {"linger", NEAP_OPTION_NANOSECONDS, 1000000000, 0, 60000000000,
-     "How long an empty unit stays."},
+    {.name = "unit_size",
+     .type = NEAP_OPTION_BYTES,
+     .default_value = 64 * PAGE,
+     .min = PAGE,
+     .max = 1024 * PAGE,
+     .help = "The step of growth."},
+    {.name = "linger",
+     .type = NEAP_OPTION_NANOSECONDS,
+     .default_value = 1000000000,
+     .max = 60000000000,
+     .help = "How long an empty unit stays."},
 };
 
 struct unit {
@@ -149,6 +157,7 @@ const neap_plugin* neap_plugin_entry(void) {
       .usage = usage,
       .allocate_pages = allocate_pages,
       .free_pages = free_pages,
+      .version = "1.0",
   };
   return &table;
 }

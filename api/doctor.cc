@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "api/node.h"
 #include "transports/verbs/survey.h"
+#include "transports/verbs/verbs_transport.h"
 
 namespace neap::api {
 namespace {
@@ -95,12 +97,14 @@ class Doctor {
   }
 
   void CheckAddress(const core::Address& address) {
+    const bool has_tcp = std::ranges::count(settings_.transports, core::TransportKind::kTcp) != 0;
     bool served = false;
     for (const core::TransportKind kind : settings_.transports) {
       const std::string subject = absl::StrCat(NameOf(kind), " on ", address.ToString());
       const absl::Status status = TryToListen(kind, address);
       if (core::CodeOf(status) == NEAP_NO_DEVICE) {
-        Say(NEAP_LOG_WARNING, subject, ": passed over: ", status.message());
+        Say(NEAP_LOG_WARNING, subject, ": passed over: ",
+            absl::StripSuffix(status.message(), has_tcp ? transports::kOrAddTcp : ""));
       } else {
         served = true;
         Judge(subject, status);

@@ -35,8 +35,9 @@ absl::Status ForEachDevice(Use&& use) {
   const DeviceList list(ibv_get_device_list(&count));
   absl::Status result = core::Fail(
       NEAP_NO_DEVICE,
-      "this machine has no RDMA device (`rdma link` lists them); load the adapter's driver and "
-      "install ibverbs-providers, or add tcp to `transports`");
+      std::string("this machine has no RDMA device (`rdma link` lists them); load the adapter's "
+                  "driver and install ibverbs-providers") +
+          kOrAddTcp);
   if (!list || count == 0) return UnlessShortage(result);
   for (int index = 0; index < count; ++index) {
     absl::Status status = use(list.get()[index]);
@@ -48,7 +49,8 @@ absl::Status ForEachDevice(Use&& use) {
 absl::Status NoDeviceFor(const core::Address& address) {
   return core::Fail(NEAP_NO_DEVICE, "no RDMA device serves " + address.ToString() +
                                         "; use an address on an interface that `rdma link` "
-                                        "shows as active, or add tcp to `transports`");
+                                        "shows as active" +
+                                        kOrAddTcp);
 }
 
 // The address that the kernel would send from. Connecting a UDP socket sends nothing.

@@ -13,6 +13,9 @@
 
 namespace neap::transports {
 
+// How the texts of NEAP_NO_DEVICE end.
+inline constexpr const char* kOrAddTcp = ", or add tcp to `transports`";
+
 // Fails with NEAP_NO_DEVICE, and logs nothing, if the machine has no usable device. A device is
 // opened, and memory pinned, only when a listener or a link needs it; Listen() and Dial() may then
 // fail with NEAP_LOCKED_MEMORY. They fail with NEAP_NO_DEVICE for an address that no usable device

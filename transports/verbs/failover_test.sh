@@ -31,9 +31,9 @@ server() {
 look() {
   local fields
   read -r bytes </sys/class/net/eth0/statistics/tx_bytes
-  while read -ra fields; do
-    [[ ${fields[0]} != Tcp: ]] || tcp_links=${fields[9]} tcp_segments=${fields[11]}
-  done </proc/net/snmp
+  # In one go: `read` seeks between lines, and the file's text shifts as its counters grow.
+  read -ra fields <<<"$(grep '^Tcp: [0-9]' /proc/net/snmp)"
+  tcp_links=${fields[9]} tcp_segments=${fields[11]}
 }
 
 # await CONDITION: until it has held while a megabyte was sent.

@@ -491,6 +491,11 @@ class Port {
     raw.size = sizeof raw;
     raw.tag = options.tag;
     raw.deadline_ns = Duration(options.deadline.time_since_epoch()).count();
+// Under AddressSanitizer, GCC 12 fails to see that an empty optional is not read.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
     if (options.attached) {
       raw.flags = NEAP_TRANSFER_ATTACH;
       raw.remote_port = options.attached->remote_port;
@@ -499,6 +504,7 @@ class Port {
       raw.payload = options.attached->payload.data();
       raw.segment_count = options.attached->payload.size();
     }
+#pragma GCC diagnostic pop
     return Status(call(node_, number_, static_cast<neap_peer>(peer), &cookie, offset, local.data(),
                        local.size(), &raw));
   }

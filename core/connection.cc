@@ -51,6 +51,7 @@ Connection* Connection::Dial(Context& context, const Address& address) {
   Connection* connection = Create(context, address, /*dialler=*/true);
   if (connection == nullptr) return nullptr;
   connection->identity_.dialler_id = context.RandomId();
+  connection->jitter_.seed(connection->identity_.dialler_id);
   connection->TryTransports();
   return connection;
 }

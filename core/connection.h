@@ -49,6 +49,7 @@ class Connection final : public SlabObject {
   OneSided* one_sided() { return one_sided_.get(); }
   OneSided* MakeOneSided();  // Null if there is no memory.
   DirectAccess* direct() const { return channel_ ? channel_->direct() : nullptr; }
+  std::minstd_rand& jitter() { return jitter_; }
   Pathfinder* pathfinder() { return pathfinder_.get(); }
   bool IsSameUser() const { return channel_ && channel_->IsSameUser(); }
   int PeerProcess() const { return channel_ ? channel_->PeerProcess() : 0; }
@@ -186,6 +187,7 @@ class Connection final : public SlabObject {
   Nanos close_time_ = kNever;
 
   Identity identity_;
+  std::minstd_rand jitter_;
   Address address_;             // Of the latest link that was up, and before that of the first.
   size_t queued_messages_ = 0;  // On ports. PEER_DOWN waits for them.
   uint64_t reconnects_ = 0;

@@ -56,7 +56,7 @@ void Connection::Redial() {
 void Connection::BackOff() {
   next_transport_ = 0;
   redial_time_ = context_.now;
-  if (failures_ != 0) redial_time_ += Jittered(context_, kFirstBackoff << (failures_ - 1));
+  if (failures_ != 0) redial_time_ += Jittered(jitter_, kFirstBackoff << (failures_ - 1));
   if (failures_ <= kMaxBackoffDoublings) ++failures_;
   Schedule(std::min(redial_time_, give_up_time_));
 }

@@ -116,7 +116,7 @@ Nanos Pathfinder::RetryTime(const Path& path) const {
   const Nanos unit = context_.config.failback_time;
   const Nanos most = path.worked ? unit / 4 << std::min<int>(path.failures, kMaxRetryDoublings)
                                  : unit << path.failures;
-  return context_.now + Jittered(context_, most);
+  return context_.now + Jittered(owner_.jitter(), most);
 }
 
 void Pathfinder::EndTrial(Path& path) {
@@ -130,7 +130,7 @@ void Pathfinder::Fail(Path& path, const std::string& cause) {
   EndTrial(path);
   if (searching_) {
     if (&path == current_) owner_.NoteTrouble(path.route.id.kind, cause);
-    path.due = context_.now + Jittered(context_, kFirstBackoff << path.tries);
+    path.due = context_.now + Jittered(owner_.jitter(), kFirstBackoff << path.tries);
     Raise(path.tries, kMaxBackoffDoublings);
   } else {
     Raise(path.failures, kMaxHopefulDoublings);

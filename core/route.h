@@ -3,6 +3,7 @@
 #define NEAP_CORE_ROUTE_H_
 
 #include <cstdint>
+#include <random>
 #include <vector>
 
 #include "core/context.h"
@@ -33,8 +34,8 @@ inline constexpr Nanos kFirstBackoff = 2 * kMillisecond;
 inline constexpr int kMaxBackoffDoublings = 8;
 
 // From half of `most` on, so that a server's clients do not all come back together.
-inline Nanos Jittered(const Context& context, Nanos most) {
-  return most / 2 + static_cast<Nanos>(context.random() % (most / 2));
+inline Nanos Jittered(std::minstd_rand& jitter, Nanos most) {
+  return most / 2 + std::uniform_int_distribution<Nanos>(0, most / 2 - 1)(jitter);
 }
 
 }  // namespace neap::core

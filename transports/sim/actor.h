@@ -18,7 +18,7 @@ namespace neap::sim {
 struct Stage {
   explicit Stage(uint64_t seed) : world(seed) {}
 
-  uint64_t Below(uint64_t limit) { return world.network.Below(limit); }
+  uint64_t Below(uint64_t limit) { return world.network.dice().Below(limit); }
   bool OneIn(uint64_t odds) { return Below(odds) == 0; }
   template <typename T>
   T Pick(std::initializer_list<T> choices) {

@@ -13,14 +13,14 @@ constexpr uint64_t kUnableOdds = 16;
 std::optional<core::RemoteKey> Device::Grant(uint64_t exposure, core::Segment range,
                                              uint32_t flags) {
   if (!grants_.contains(exposure)) {
-    if (network_.Below(kUnableOdds) == 0) return std::nullopt;
+    if (dice().OneIn(kUnableOdds)) return std::nullopt;
     grants_[exposure] = {range, flags, ++last_key_};
   }
   return core::RemoteKey{0, grants_[exposure].key};
 }
 
 bool Device::Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote) {
-  if (network_.Below(kUnableOdds) == 0) return false;
+  if (dice().OneIn(kUnableOdds)) return false;
   ++local.references;
   jobs_.push_back({transfer, write, &local, remote, 0});
   if (jobs_.size() == 1) Request();
@@ -76,7 +76,7 @@ void Device::TakePacket(core::LinkHandler& handler) {
   job.done += packet.size;
   core::Moved result = packet.kind == Kind::kDenied ? core::Moved::kDenied : core::Moved::kAll;
   if (result == core::Moved::kAll && job.done != job.local->size()) {
-    if (network_.Below(4 * kUnableOdds) != 0) return Request();
+    if (!dice().OneIn(4 * kUnableOdds)) return Request();
     result = core::Moved::kUnable;
   }
   const uint64_t transfer = job.transfer;

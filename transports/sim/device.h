@@ -49,6 +49,7 @@ class Device final : public core::DirectAccess {
     size_t size;
   };
 
+  Dice& dice() const { return wire_.ends[direction_]; }
   Pipe& in() const { return wire_.device_pipes[1 - direction_]; }
   void Send(const Packet& packet, const std::string& bytes = {});
   void Request();

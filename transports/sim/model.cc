@@ -48,7 +48,11 @@ void Model::OnSend(const Letter& letter, neap_status status) {
 }
 
 void Model::OnEvent(int life, const neap_event& event) {
-  for (const uint64_t word : {uint64_t{event.type}, event.peer, event.tag, uint64_t{event.port}}) {
+  const std::string_view header(static_cast<const char*>(event.header), event.header_size);
+  for (const uint64_t word : std::initializer_list<uint64_t>{
+           static_cast<uint64_t>(life), event.type, event.outcome,
+           static_cast<uint64_t>(event.cause), event.peer, event.tag, event.port, event.remote_port,
+           event.payload_size, std::hash<std::string_view>()(header)}) {
     result_.trace = (result_.trace ^ word) * 0x100000001b3;
   }
   const End end{life, event.peer};

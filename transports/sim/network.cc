@@ -5,6 +5,15 @@
 #include "transports/sim/transport.h"
 
 namespace neap::sim {
+namespace {
+
+bool Strikes(Dice& dice, size_t every, size_t size, size_t& at) {
+  if (every == 0) return false;
+  at = dice.Below(every);
+  return at < size;
+}
+
+}  // namespace
 
 core::Address Network::AddressOf(uint16_t host, uint8_t rail) {
   return core::Address::Parse("192.0.2." + std::to_string(1 + rail) + ":1")->WithPort(host);
@@ -22,6 +31,11 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
   wire->pipes = {Pipe{.from = from, .to = to, .path = path},
                  Pipe{.from = to, .to = from, .path = path}};
   wire->device_pipes = wire->pipes;
+  for (const int direction : {0, 1}) {
+    wire->pipes[direction].dice = wire_dice_.Fork();
+    wire->device_pipes[direction].dice = wire_dice_.Fork();
+    wire->ends[direction] = wire_dice_.Fork();
+  }
   std::erase_if(wires_, [](const std::weak_ptr<Wire>& old) { return old.expired(); });
   wires_.push_back(wire);
   const auto listener = listeners_.find({to, path.kind});
@@ -36,26 +50,21 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
 }
 
 void Network::Push(Pipe& pipe, std::string bytes) {
-  Nanos arrival = now() + conditions.delay + static_cast<Nanos>(Below(conditions.delay + 1));
+  Nanos arrival =
+      now() + conditions.delay + static_cast<Nanos>(pipe.dice.Below(conditions.delay + 1));
   if (!pipe.packets.empty()) arrival = std::max(arrival, pipe.packets.back().arrival);
   pipe.size += bytes.size();
   pipe.packets.push_back({arrival, std::move(bytes)});
-}
-
-bool Network::Strikes(size_t every, size_t size, size_t& at) {
-  if (every == 0) return false;
-  at = Below(every);
-  return at < size;
 }
 
 void Network::Send(Wire& wire, int direction, std::string bytes) {
   Pipe& pipe = wire.pipes[direction];
   if (pipe.closed) return;
   size_t at = 0;
-  if (Strikes(conditions.corrupt_every, bytes.size(), at)) {
-    bytes[at] = static_cast<char>(bytes[at] ^ (1 << Below(8)));
+  if (Strikes(pipe.dice, conditions.corrupt_every, bytes.size(), at)) {
+    bytes[at] = static_cast<char>(bytes[at] ^ (1 << pipe.dice.Below(8)));
   }
-  const bool cut = Strikes(conditions.cut_every, bytes.size(), at);
+  const bool cut = Strikes(pipe.dice, conditions.cut_every, bytes.size(), at);
   if (cut) bytes.resize(at);
   if (!bytes.empty()) Push(pipe, std::move(bytes));
   if (cut) {

@@ -10,7 +10,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <random>
 #include <set>
 #include <string>
 #include <utility>
@@ -19,6 +18,7 @@
 #include "core/address.h"
 #include "core/base.h"
 #include "core/stats.h"
+#include "transports/sim/dice.h"
 
 namespace neap::sim {
 
@@ -65,18 +65,20 @@ struct Pipe {
   uint16_t from = 0;  // Hosts.
   uint16_t to = 0;
   Path path;  // That was dialled.
+  Dice dice;  // For its delays and faults.
 };
 
 struct Wire {
   std::array<Pipe, 2> pipes;  // The first carries what the dialler writes.
   std::array<Pipe, 2> device_pipes;
+  std::array<Dice, 2> ends;  // For the link at each end.
 };
 
 class Transport;
 
 class Network {
  public:
-  explicit Network(uint64_t seed) : random_(seed) {}
+  explicit Network(uint64_t seed) : dice_(seed), wire_dice_(dice_.Fork()) {}
 
   Conditions conditions;
   uint64_t fixed_random = 0;  // Unless 0, the value of every id, nonce and secret.
@@ -85,8 +87,9 @@ class Network {
 
   const std::shared_ptr<FakeClock>& clock() const { return clock_; }
   Nanos now() const { return clock_->Now(); }
-  uint64_t Random() { return fixed_random != 0 ? fixed_random : random_(); }
-  uint64_t Below(uint64_t limit) { return random_() % limit; }
+  // For the test itself, and to fork from.
+  Dice& dice() { return dice_; }
+  uint64_t Random() { return fixed_random != 0 ? fixed_random : dice_.Next(); }
 
   // A host is named by the port of its addresses, and has one on each rail.
   static core::Address AddressOf(uint16_t host, uint8_t rail = 0);
@@ -119,9 +122,8 @@ class Network {
  private:
   friend class Transport;
 
-  bool Strikes(size_t every, size_t size, size_t& at);
-
-  std::mt19937_64 random_;
+  Dice dice_;
+  Dice wire_dice_;
   std::shared_ptr<FakeClock> clock_ = std::make_shared<FakeClock>();
   std::map<std::pair<uint16_t, core::TransportKind>, Transport*> listeners_;
   std::vector<std::weak_ptr<Wire>> wires_;

@@ -30,7 +30,7 @@ class Transport::Link final : public core::Link {
   }
   // Like a ring that comes and goes, it sometimes wants small frames.
   core::Room room() const override {
-    return {capacity(), network_.Below(8) == 0 ? core::kMinFrameSize : core::kMaxFrameSize};
+    return {capacity(), dice().OneIn(8) ? core::kMinFrameSize : core::kMaxFrameSize};
   }
 
   size_t Write(std::span<const core::OutFrame> frames) override {
@@ -84,6 +84,7 @@ class Transport::Link final : public core::Link {
  private:
   size_t capacity() const { return network_.conditions.capacity; }
   bool open() const { return hook_.linked(); }
+  Dice& dice() const { return wire_->ends[direction_]; }
   Pipe& out() const { return wire_->pipes[direction_]; }
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
 
@@ -100,7 +101,7 @@ class Transport::Link final : public core::Link {
       return;
     }
     const size_t size =
-        network_.conditions.split_reads ? 1 + network_.Below(bytes.size()) : bytes.size();
+        network_.conditions.split_reads ? 1 + dice().Below(bytes.size()) : bytes.size();
     const std::string& buffer = transport_.buffers_.emplace_back(bytes, 0, size);
 
     std::array<core::Segment, 4> places{};
@@ -174,7 +175,7 @@ void Transport::Progress() {
   // One link's frames can close another. None is destroyed before the next pass.
   std::vector<Link*> links;
   for (Link& link : links_) links.push_back(&link);
-  const size_t first = links.empty() ? 0 : network_.Below(links.size());
+  const size_t first = links.empty() ? 0 : Dice(network_.now()).Below(links.size());
   for (size_t index = 0; index < links.size(); ++index) {
     links[(first + index) % links.size()]->Progress();
   }

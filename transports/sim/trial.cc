@@ -92,7 +92,9 @@ class Trial : private Stage {
     std::unique_ptr<Actor>& actor = actors_[host - 1];
     actor.reset();
     actor = std::make_unique<Actor>(static_cast<Stage&>(*this), host, options);
-    actor->node().mapper->refuses = [this] { return refuse_odds_ != 0 && OneIn(refuse_odds_); };
+    actor->node().mapper->refuses = [this, dice = world.network.dice().Fork()]() mutable {
+      return refuse_odds_ != 0 && dice.OneIn(refuse_odds_);
+    };
   }
 
   void Disturb(uint16_t host) {

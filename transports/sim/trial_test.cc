@@ -1,4 +1,5 @@
-// NEAP_SEEDS=FIRST:COUNT runs other seeds than the fixed ones, or replays one.
+// NEAP_SEEDS=FIRST:COUNT runs other seeds than the fixed ones, or replays one. With
+// NEAP_TRACES set, it prints a hash of each seed's events, by which two builds can be compared.
 #include "transports/sim/trial.h"
 
 #include <gtest/gtest.h>
@@ -25,9 +26,11 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
     ASSERT_TRUE(std::istringstream(chosen) >> first >> colon >> count) << "write FIRST:COUNT";
   }
   std::map<std::string, uint64_t> sums;
+  const bool traces = std::getenv("NEAP_TRACES") != nullptr;
   int failures = 0;
   for (uint64_t seed = first; seed < first + count; ++seed) {
     const TrialResult result = RunTrial(seed);
+    if (traces) std::cout << "trace " << seed << " " << result.trace << "\n";
     if (!result.violation.empty()) {
       ADD_FAILURE() << "seed " << seed << ": " << result.violation
                     << "\nReplay it with NEAP_SEEDS=" << seed << ":1";

@@ -57,7 +57,9 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
     transports.push_back(
         &transports_.emplace_back(network, host, *memory_, options.frame_size, kind));
   }
-  const auto random = [&network] { return network.Random(); };
+  const auto random = [&network, dice = network.dice().Fork()]() mutable {
+    return network.fixed_random != 0 ? network.fixed_random : dice.Next();
+  };
   engine_ = core::Engine::Create(options.config, *memory_, logger_, random, transports).value();
   memory_->set_waker([this] { woken_ = true; });
   const core::Address address = Network::AddressOf(host);

@@ -29,6 +29,6 @@ def neap_plugin(name, deps = [], **kwargs):
             "//conditions:default": ["-Wl,-z,defs"],
         }),
         linkshared = True,
-        deps = deps + ["//plugins:abi"],
+        deps = deps + ["//include:plugin"],
         **kwargs
     )

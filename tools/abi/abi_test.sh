@@ -8,8 +8,8 @@ nm -D --defined-only "$sources/api/libneap.so.1" |
 
 # Runs the tool on the real headers and a library with the real exports, after one edit to them all.
 abi() { # MODE SED_SCRIPT
-  sed -E "$2" "$sources/api/neap.h" >neap.h
-  sed -E "$2" "$sources/plugins/neap_plugin.h" >neap_plugin.h
+  sed -E "$2" "$sources/include/neap.h" >neap.h
+  sed -E "$2" "$sources/include/neap_plugin.h" >neap_plugin.h
   sed -E "$2" "$sources/api/libneap.map" >map
   sed -E "$2" stubs >library.c
   gcc -shared -nostdlib library.c -o library.so -Wl,--version-script=map \

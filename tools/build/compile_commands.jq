@@ -6,7 +6,7 @@ def lines: split("\n") | map(select(. != ""));
 # Keeps what bears on parsing. The public headers are found in place, not through Bazel's links.
 def flags:
   . as $all
-  | [$all[0], "-Iapi", "-Iplugins"] + [
+  | [$all[0], "-Iinclude"] + [
       range(1; length) as $i
       | $all[$i]
       | select(test("^-(std=|[DUIOm]|W[^l]|iquote$|isystem$|pthread)")

@@ -25,7 +25,8 @@ cp "$checkout/.bazelversion" .
 env -u TEST_TMPDIR "$checkout/tools/build/tool" bazel --batch --nohome_rc \
   --output_base="$TEST_TMPDIR/output" build --noshow_progress \
   --experimental_repository_disable_download \
-  --incompatible_strict_action_env --disk_cache=~/.cache/neap/bazel-disk //:hello_c //:hello_cc
+  --incompatible_strict_action_env --disk_cache=~/.cache/neap/bazel-disk //:hello_c //:hello_cc \
+  @neap//api:neap.h @neap//api:neap.hpp @neap//plugins:neap_plugin.h
 
 # No node opens without its plugins.
 says_hello bazel-bin/hello_{c,cc} bazel-bin/hello_c.runfiles/*/hello_c

@@ -3,9 +3,8 @@
 # shellcheck disable=SC2016 # The backticks are Markdown.
 set -euo pipefail
 check=$PWD/tools/manual/check
-mkdir -p "$TEST_TMPDIR"/tree/{api,docs,examples,plugins}
-cp api/neap.h api/neap.hpp "$TEST_TMPDIR/tree/api"
-cp plugins/neap_plugin.h "$TEST_TMPDIR/tree/plugins"
+mkdir -p "$TEST_TMPDIR"/tree/{docs,examples,include}
+cp include/neap.h include/neap.hpp include/neap_plugin.h "$TEST_TMPDIR/tree/include"
 cd "$TEST_TMPDIR/tree"
 git init --quiet
 printf 'void Run() {\n  First(a < b);\n  Second();\n}\n' >examples/example.cc

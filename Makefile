@@ -60,7 +60,7 @@ bench-isolation: ## Measure a port's rate while another is flooded
 
 soak: ## Run COUNT seeds of the simulation (100000) from FIRST on (1), on every core
 	@$(SETUP) build
-	transports/sim/soak $(or $(FIRST),1) $(or $(COUNT),100000)
+	tests/sim/soak $(or $(FIRST),1) $(or $(COUNT),100000)
 
 lint: ## Run clang-format, buildifier, shellcheck and clang-tidy
 	@$(SETUP) build lint bench

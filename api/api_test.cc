@@ -10,7 +10,7 @@
 #include <set>
 #include <thread>
 
-#include "transports/conformance/harness.h"
+#include "tests/conformance/harness.h"
 
 namespace neap::testing {
 namespace {

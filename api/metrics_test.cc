@@ -10,7 +10,7 @@
 #include <sstream>
 #include <thread>
 
-#include "transports/conformance/harness.h"
+#include "tests/conformance/harness.h"
 
 namespace {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <thread>
 
-#include "transports/conformance/harness.h"
+#include "tests/conformance/harness.h"
 
 namespace neap::testing {
 namespace {

@@ -1,5 +1,5 @@
 // What a node makes of frames that no Neap would send.
-#include "core/engine_fixture.h"
+#include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
 namespace {

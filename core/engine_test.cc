@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "core/engine_fixture.h"
+#include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "core/handshake.h"
-#include "core/played_link.h"
-#include "transports/sim/world.h"
+#include "tests/sim/played_link.h"
+#include "tests/sim/world.h"
 
 namespace neap::core {
 namespace {

@@ -1,7 +1,7 @@
 // Who gets in.
 #include "absl/strings/escaping.h"
-#include "core/engine_fixture.h"
 #include "core/proof.h"
+#include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
 namespace {

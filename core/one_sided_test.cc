@@ -1,7 +1,7 @@
 // One-sided transfers where it takes a fake clock or a broken network. What every transport must do
 // is in the conformance suite.
-#include "core/engine_fixture.h"
-#include "core/played_link.h"
+#include "tests/sim/engine_fixture.h"
+#include "tests/sim/played_link.h"
 
 namespace neap::core {
 namespace {

@@ -1,5 +1,5 @@
 // A new profile for a running node.
-#include "core/engine_fixture.h"
+#include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
 namespace {

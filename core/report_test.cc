@@ -1,7 +1,7 @@
 // A node's report, asked for through port 0.
 #include <gmock/gmock.h>
 
-#include "core/engine_fixture.h"
+#include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
 namespace {

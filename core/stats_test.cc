@@ -1,7 +1,7 @@
 // What the core counts, and under which cause.
 #include <map>
 
-#include "core/engine_fixture.h"
+#include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-#include "transports/conformance/harness.h"
+#include "tests/conformance/harness.h"
 
 namespace neap::testing {
 namespace {

@@ -1,9 +1,9 @@
 // A verified read or write whose bytes are wrong must be counted.
 #include <gtest/gtest.h>
 
+#include "tests/conformance/harness.h"
 #include "tools/neap/borrower.h"
 #include "tools/neap/lender.h"
-#include "transports/conformance/harness.h"
 
 namespace neap::perf {
 namespace {

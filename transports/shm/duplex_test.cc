@@ -83,7 +83,7 @@ class VersionOne : public ::testing::Test {
     return word;
   }
 
-  std::ifstream recording_{"transports/shm/testdata/layout_v1.txt"};
+  std::ifstream recording_{"tests/compatibility/testdata/layout_v1.txt"};
   Descriptor memfd_{memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
   DuplexRig acceptor_;
 };

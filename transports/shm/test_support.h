@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "core/base.h"
-#include "transports/conformance/harness.h"
+#include "tests/conformance/harness.h"
 
 namespace neap::testing {
 

@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "transports/conformance/harness.h"
+#include "tests/conformance/harness.h"
 
 namespace neap::testing {
 namespace {

@@ -1,0 +1,139 @@
+// A network of byte streams with a clock of its own, for tests. Given its seed it repeats exactly.
+//
+// Ownership: it must outlive its transports. Threading: one thread runs it and all its nodes.
+#ifndef NEAP_TESTS_SIM_NETWORK_H_
+#define NEAP_TESTS_SIM_NETWORK_H_
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/address.h"
+#include "core/base.h"
+#include "core/stats.h"
+#include "tests/sim/dice.h"
+
+namespace neap::sim {
+
+using core::Nanos;
+
+class FakeClock final : public core::Clock {
+ public:
+  Nanos Now() const override { return now_; }
+  void AdvanceTo(Nanos time) { now_ = std::max(now_, time); }
+
+ private:
+  Nanos now_ = 1000 * core::kSecond;
+};
+
+struct Conditions {
+  Nanos delay = 50 * core::kMicrosecond;  // One way, and at random up to twice that.
+  size_t capacity = 256 * core::kKiB;     // Bytes under way in one direction.
+  size_t fragment_size = 64 * core::kKiB;
+  bool split_reads = false;  // Bytes arrive in pieces of any size.
+  Nanos holds_bodies = 0;    // How long a link keeps those that it has written, as a device may.
+  // The mean number of bytes between two such faults; 0 for none.
+  size_t cut_every = 0;
+  size_t corrupt_every = 0;
+};
+
+// One way to a host: one of its addresses, over one transport.
+struct Path {
+  auto operator<=>(const Path&) const = default;
+
+  uint16_t host = 0;
+  uint8_t rail = 0;
+  core::TransportKind kind = core::TransportKind::kSim;
+};
+
+// One direction of a link.
+struct Pipe {
+  struct Packet {
+    Nanos arrival;
+    std::string bytes;  // Empty for the end of the stream.
+  };
+  std::deque<Packet> packets;
+  size_t size = 0;
+  bool closed = false;
+  uint16_t from = 0;  // Hosts.
+  uint16_t to = 0;
+  Path path;  // That was dialled.
+  Dice dice;  // For its delays and faults.
+};
+
+struct Wire {
+  std::array<Pipe, 2> pipes;  // The first carries what the dialler writes.
+  std::array<Pipe, 2> device_pipes;
+  std::array<Dice, 2> ends;  // For the link at each end.
+};
+
+class Transport;
+
+class Network {
+ public:
+  explicit Network(uint64_t seed) : dice_(seed), wire_dice_(dice_.Fork()) {}
+
+  Conditions conditions;
+  uint64_t fixed_random = 0;  // Unless 0, the value of every id, nonce and secret.
+  // Gets the links to hosts where no node listens, for a test that plays the listener by hand.
+  std::function<void(std::shared_ptr<Wire>)> on_stray;
+
+  const std::shared_ptr<FakeClock>& clock() const { return clock_; }
+  Nanos now() const { return clock_->Now(); }
+  // For the test itself, and to fork from.
+  Dice& dice() { return dice_; }
+  uint64_t Random() { return fixed_random != 0 ? fixed_random : dice_.Next(); }
+
+  // A host is named by the port of its addresses, and has one on each rail.
+  static core::Address AddressOf(uint16_t host, uint8_t rail = 0);
+  static Path PathTo(const core::Address& address, core::TransportKind kind);
+
+  // Both ends of every link see it end, after the bytes that are under way.
+  void CutAll();
+  // While it lasts, bytes from one host to the other wait, and nothing tells either of them.
+  void SetPartition(uint16_t from, uint16_t to, bool partitioned);
+  // The same for both directions of all links on one path.
+  void SetSilent(Path path, bool silent);
+  // Its links end, and while it lasts so does each new one.
+  void SetBroken(Path path, bool broken);
+  // New links on the path reach another host.
+  void Divert(Path path, uint16_t host) { diversions_[path] = host; }
+  void Heal();
+
+  // How many links have been dialled on a path, and how many of them neither end has closed.
+  size_t dials(Path path) { return dials_[path]; }
+  size_t open_links(Path path) const;
+
+  // For transports, and for tests that play a peer by hand.
+  std::shared_ptr<Wire> Connect(uint16_t from, uint16_t to) { return Connect(from, Path{to}); }
+  std::shared_ptr<Wire> Connect(uint16_t from, Path path);
+  void Send(Wire& wire, int direction, std::string bytes);
+  void Push(Pipe& pipe, std::string bytes);  // Free of faults.
+  void Shut(Pipe& pipe);
+  Nanos NextArrival(const Pipe& pipe) const;
+
+ private:
+  friend class Transport;
+
+  Dice dice_;
+  Dice wire_dice_;
+  std::shared_ptr<FakeClock> clock_ = std::make_shared<FakeClock>();
+  std::map<std::pair<uint16_t, core::TransportKind>, Transport*> listeners_;
+  std::vector<std::weak_ptr<Wire>> wires_;
+  std::set<std::pair<uint16_t, uint16_t>> partitions_;
+  std::set<Path> silent_;
+  std::set<Path> broken_;
+  std::map<Path, uint16_t> diversions_;
+  std::map<Path, size_t> dials_;
+};
+
+}  // namespace neap::sim
+
+#endif  // NEAP_TESTS_SIM_NETWORK_H_

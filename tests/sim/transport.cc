@@ -1,0 +1,190 @@
+#include "tests/sim/transport.h"
+
+#include <array>
+#include <deque>
+#include <vector>
+
+#include "tests/sim/device.h"
+#include "transports/stream_decoder.h"
+
+namespace neap::sim {
+
+class Transport::Link final : public core::Link {
+ public:
+  Link(Transport& transport, std::shared_ptr<Wire> wire, int direction)
+      : transport_(transport),
+        network_(transport.network_),
+        wire_(std::move(wire)),
+        direction_(direction),
+        opening_(direction == 0),
+        decoder_(transport.memory_, transport.spent_),
+        device_(network_, transport.memory_, *wire_, direction) {
+    transport.links_.PushBack(hook_);
+  }
+  ~Link() override { Close(); }
+
+  core::TransportKind kind() const override { return transport_.kind_; }
+  core::LinkLimits limits() const override {
+    return {transport_.frame_size_,
+            std::max(transport_.frame_size_, network_.conditions.fragment_size)};
+  }
+  // Like a ring that comes and goes, it sometimes wants small frames.
+  core::Room room() const override {
+    return {capacity(), dice().OneIn(8) ? core::kMinFrameSize : core::kMaxFrameSize};
+  }
+
+  size_t Write(std::span<const core::OutFrame> frames) override {
+    std::string bytes;
+    size_t taken = 0;
+    for (; taken < frames.size() && out().size + bytes.size() < capacity(); ++taken) {
+      for (const core::Segment& segment : frames[taken].segments) {
+        bytes.append(static_cast<const char*>(segment.data), segment.size);
+      }
+      if (core::Body* body = frames[taken].body; body && network_.conditions.holds_bodies != 0) {
+        ++body->references;
+        held_.emplace_back(network_.now() + network_.conditions.holds_bodies, body);
+      }
+    }
+    network_.Send(*wire_, direction_, std::move(bytes));
+    blocked_ = taken < frames.size();
+    return taken;
+  }
+
+  core::DirectAccess* direct() override {
+    return kind() == core::TransportKind::kVerbs ? &device_ : nullptr;
+  }
+
+  void Close() final {
+    device_.Close();
+    network_.Shut(out());
+    decoder_.Stop();
+    LetGo(core::kNever);
+    hook_.Unlink();
+  }
+
+  Nanos NextArrival() const {
+    const bool due = opening_ || decoder_.wants_feed() || (blocked_ && out().size < capacity());
+    return due ? 0 : std::min(network_.NextArrival(in()), device_.NextArrival());
+  }
+
+  void Progress() {
+    LetGo(network_.now());
+    if (open() && std::exchange(opening_, false)) handler()->OnOpen();
+    while (open() && device_.NextArrival() <= network_.now()) device_.TakePacket(*handler());
+    transports::Input none;
+    if (open()) decoder_.Feed(none, *handler());
+    while (open() && handler()->CanReceive() && network_.NextArrival(in()) <= network_.now())
+      Read();
+    if (open() && blocked_ && out().size < capacity()) {
+      blocked_ = false;
+      handler()->OnWritable();
+    }
+  }
+
+ private:
+  size_t capacity() const { return network_.conditions.capacity; }
+  bool open() const { return hook_.linked(); }
+  Dice& dice() const { return wire_->ends[direction_]; }
+  Pipe& out() const { return wire_->pipes[direction_]; }
+  Pipe& in() const { return wire_->pipes[1 - direction_]; }
+
+  void LetGo(Nanos now) {
+    for (; !held_.empty() && held_.front().first <= now; held_.pop_front()) {
+      transport_.memory_.Unref(held_.front().second);
+    }
+  }
+
+  void Read() {
+    std::string& bytes = in().packets.front().bytes;
+    if (bytes.empty()) {
+      handler()->OnClosed("the wire was cut");
+      return;
+    }
+    const size_t size =
+        network_.conditions.split_reads ? 1 + dice().Below(bytes.size()) : bytes.size();
+    const std::string& buffer = transport_.buffers_.emplace_back(bytes, 0, size);
+
+    std::array<core::Segment, 4> places{};
+    const core::Segments direct(places.data(), decoder_.Destination(*handler(), places));
+    const size_t placed = std::min(size, core::SizeOf(direct));
+    const core::Segment whole{buffer.data(), size};
+    core::CopySegments(direct, 0, {&whole, 1}, 0, placed);
+    decoder_.OnPlaced(placed);
+
+    // In pages, as a ring would hold them.
+    std::vector<core::Segment> pages;
+    for (size_t at = placed; at < size; at += core::kPageSize) {
+      pages.push_back({buffer.data() + at, std::min(core::kPageSize, size - at)});
+    }
+    transports::Input input(pages.data(), 0, size - placed);
+    decoder_.Feed(input, *handler());
+
+    in().size -= size - input.size();
+    if (bytes.erase(0, size - input.size()).empty()) in().packets.pop_front();
+  }
+
+  Transport& transport_;
+  Network& network_;
+  const std::shared_ptr<Wire> wire_;
+  const int direction_;
+  bool opening_;
+  bool blocked_ = false;
+  std::deque<std::pair<Nanos, core::Body*>> held_;  // And until when.
+  transports::StreamDecoder decoder_;
+  Device device_;
+  core::Hook<Link> hook_{this};
+};
+
+absl::StatusOr<core::Address> Transport::Listen(const core::Address& address,
+                                                core::Acceptor& acceptor) {
+  if (!network_.listeners_.emplace(std::pair(host_, kind_), this).second) {
+    return core::Fail(NEAP_ADDRESS_IN_USE, address.ToString() + " is in use");
+  }
+  acceptor_ = &acceptor;
+  return Network::AddressOf(host_);
+}
+
+void Transport::StopListening() {
+  if (std::exchange(acceptor_, nullptr) != nullptr) network_.listeners_.erase({host_, kind_});
+  for (const std::shared_ptr<Wire>& wire : backlog_) network_.Shut(wire->pipes[1]);
+  backlog_.clear();
+}
+
+absl::StatusOr<std::unique_ptr<core::Link>> Transport::Dial(const core::Address& address) {
+  const std::shared_ptr<Wire> wire = network_.Connect(host_, Network::PathTo(address, kind_));
+  if (auto link = memory_.New<Link>(*this, wire, 0)) return link;
+  network_.Shut(wire->pipes[0]);
+  return core::Fail(NEAP_NO_MEMORY, "no memory for a link");
+}
+
+void Transport::Recycle() {
+  buffers_.clear();
+  while (core::Body* body = spent_.Pop()) memory_.Unref(body);
+}
+
+void Transport::Progress() {
+  for (; !backlog_.empty(); backlog_.pop_front()) {
+    const std::shared_ptr<Wire>& wire = backlog_.front();
+    if (auto link = memory_.New<Link>(*this, wire, 1)) {
+      acceptor_->Accept(std::move(link),
+                        Network::AddressOf(wire->pipes[0].from, wire->pipes[0].path.rail));
+    } else {
+      network_.Shut(wire->pipes[1]);
+    }
+  }
+  // One link's frames can close another. None is destroyed before the next pass.
+  std::vector<Link*> links;
+  for (Link& link : links_) links.push_back(&link);
+  const size_t first = links.empty() ? 0 : Dice(network_.now()).Below(links.size());
+  for (size_t index = 0; index < links.size(); ++index) {
+    links[(first + index) % links.size()]->Progress();
+  }
+}
+
+Nanos Transport::NextArrival() const {
+  Nanos next = backlog_.empty() ? core::kNever : 0;
+  for (const Link& link : links_) next = std::min(next, link.NextArrival());
+  return next;
+}
+
+}  // namespace neap::sim

@@ -1,0 +1,56 @@
+// A node's end of the simulated network. It decodes streams with the same code as TCP.
+#ifndef NEAP_TESTS_SIM_TRANSPORT_H_
+#define NEAP_TESTS_SIM_TRANSPORT_H_
+
+#include <deque>
+#include <memory>
+#include <string>
+
+#include "core/link.h"
+#include "core/list.h"
+#include "core/memory.h"
+#include "tests/sim/network.h"
+
+namespace neap::sim {
+
+class Transport final : public core::Transport {
+ public:
+  // `frame_size` stands for the fragment size of a ring. Whatever `kind` says, all behave alike,
+  // but that verbs has direct access.
+  Transport(Network& network, uint16_t host, core::Memory& memory, size_t frame_size,
+            core::TransportKind kind)
+      : network_(network), host_(host), kind_(kind), memory_(memory), frame_size_(frame_size) {}
+  ~Transport() override { Recycle(); }
+
+  core::TransportKind kind() const override { return kind_; }
+  absl::StatusOr<core::Address> Listen(const core::Address& address,
+                                       core::Acceptor& acceptor) override;
+  void StopListening() override;
+  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address) override;
+  void Recycle() final;
+  void Progress() override;
+  bool Arm() override { return NextArrival() > network_.now(); }
+  Nanos Maintain(Nanos /*now*/) override { return core::kNever; }
+
+  // When Progress() has something to do.
+  Nanos NextArrival() const;
+  void Knock(std::shared_ptr<Wire> wire) { backlog_.push_back(std::move(wire)); }
+
+ private:
+  class Link;
+
+  Network& network_;
+  const uint16_t host_;
+  const core::TransportKind kind_;
+  core::Memory& memory_;
+  const size_t frame_size_;
+  core::Acceptor* acceptor_ = nullptr;
+  std::deque<std::shared_ptr<Wire>> backlog_;
+  core::List<Link> links_;
+  std::deque<std::string> buffers_;  // What the batch points into.
+  core::BodyQueue spent_;
+};
+
+}  // namespace neap::sim
+
+#endif  // NEAP_TESTS_SIM_TRANSPORT_H_

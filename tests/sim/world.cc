@@ -1,0 +1,110 @@
+#include "tests/sim/world.h"
+
+#include <sanitizer/asan_interface.h>
+
+#include <bit>
+#include <cstring>
+
+#include "plugins/test_pools.h"
+
+namespace neap::sim {
+namespace {
+
+// What a pass costs, so that time moves on even while a node always has work.
+constexpr Nanos kPassTime = 2 * core::kMicrosecond;
+
+// Regions that nodes have given back, by size. Page faults would take a third of a run.
+std::vector<std::byte*>& Spares(size_t size) {
+  static thread_local std::map<size_t, std::vector<std::byte*>> spares;
+  return spares[size];
+}
+
+}  // namespace
+
+std::byte* FlakyMapper::Map(size_t size, size_t alignment) {
+  if (refuses && refuses()) return nullptr;
+  std::vector<std::byte*>& spares = Spares(size);
+  std::byte* data = nullptr;
+  if (!spares.empty() && reinterpret_cast<uintptr_t>(spares.back()) % alignment == 0) {
+    data = spares.back();
+    spares.pop_back();
+    ASAN_UNPOISON_MEMORY_REGION(data, size);
+    std::memset(data, 0, size);
+  } else {
+    data = Mapper::Map(size, std::max(alignment, std::bit_floor(size)));
+  }
+  if (data != nullptr) peak = std::max(peak, mapped += size);
+  return data;
+}
+
+void FlakyMapper::Unmap(std::byte* data, size_t size) {
+  mapped -= size;
+  if (!std::has_single_bit(size)) return Mapper::Unmap(data, size);
+  ASAN_POISON_MEMORY_REGION(data, size);
+  Spares(size).push_back(data);
+}
+
+Node::Node(Network& network, uint16_t host, const NodeOptions& options)
+    : memory_(core::Memory::Create(options.config,
+                                   {.factory = options.pools ? options.pools : plugins::TestPools(),
+                                    .clock = network.clock(),
+                                    .mapper = mapper})
+                  .value()),
+      logger_(memory_->clock(), [this](int, const char* line) { log.emplace_back(line); }) {
+  std::vector<core::Transport*> transports;
+  transports.reserve(options.transports.size());
+  for (const core::TransportKind kind : options.transports) {
+    transports.push_back(
+        &transports_.emplace_back(network, host, *memory_, options.frame_size, kind));
+  }
+  const auto random = [&network, dice = network.dice().Fork()]() mutable {
+    return network.fixed_random != 0 ? network.fixed_random : dice.Next();
+  };
+  engine_ = core::Engine::Create(options.config, *memory_, logger_, random, transports).value();
+  memory_->set_waker([this] { woken_ = true; });
+  const core::Address address = Network::AddressOf(host);
+  NEAP_ASSERT(engine_->Listen({&address, 1}).ok());
+}
+
+Node::~Node() { memory_->set_waker(nullptr); }
+
+Nanos Node::NextPass() {
+  if (engine_->closed()) return core::kNever;
+  Nanos next = woken_ || !engine_->Arm() ? 0 : engine_->NextTimer();
+  for (const Transport& transport : transports_) next = std::min(next, transport.NextArrival());
+  return std::max(next, frozen_until);
+}
+
+void Node::Pass() {
+  woken_ = false;
+  engine_->BeginPass();
+  engine_->EndPass(/*hurry=*/hurries);
+  for (const neap_event& event : engine_->events()) {
+    if (on_event) on_event(event);
+  }
+}
+
+Node& World::Start(uint16_t host, const NodeOptions& options) {
+  Crash(host);
+  return *(nodes_[host] = std::make_unique<Node>(network, host, options));
+}
+
+bool World::RunUntil(const std::function<bool()>& done, Nanos limit) {
+  FakeClock& clock = *network.clock();
+  const Nanos end = core::After(clock.Now(), limit);
+  while (!done()) {
+    if (clock.Now() >= end) return false;
+    Nanos next = end;
+    for (const auto& [host, node] : nodes_) next = std::min(next, node->NextPass());
+    clock.AdvanceTo(next);
+    for (const auto& [host, node] : nodes_) {
+      if (node->NextPass() > clock.Now()) continue;
+      node->Pass();
+      ++passes_;
+      clock.AdvanceTo(clock.Now() + kPassTime);
+    }
+  }
+  return true;
+}
+
+}  // namespace neap::sim

@@ -1,0 +1,87 @@
+// Whole nodes on the simulated network: the production core, with the real plugins.
+#ifndef NEAP_TESTS_SIM_WORLD_H_
+#define NEAP_TESTS_SIM_WORLD_H_
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/engine.h"
+#include "tests/sim/network.h"
+#include "tests/sim/transport.h"
+
+namespace neap::sim {
+
+// Real memory, counted independently of the budget, and refused on request.
+class FlakyMapper final : public core::Mapper {
+ public:
+  std::byte* Map(size_t size, size_t alignment) override;
+  void Unmap(std::byte* data, size_t size) override;
+
+  std::function<bool()> refuses;
+  size_t mapped = 0;
+  size_t peak = 0;
+};
+
+struct NodeOptions {
+  core::Config config;
+  size_t frame_size = 16 * core::kKiB;
+  std::shared_ptr<const core::PoolFactory> pools;  // The default ones, if null.
+  std::vector<core::TransportKind> transports = {core::TransportKind::kSim};  // Best first.
+};
+
+class Node {
+ public:
+  Node(Network& network, uint16_t host, const NodeOptions& options);
+  ~Node();
+
+  core::Engine& engine() { return *engine_; }
+  core::Memory& memory() { return *memory_; }
+  const core::Stats& stats() const { return memory_->stats(); }
+
+  // When it next needs a pass. A node gets none before, so one that it forgets to ask for shows.
+  Nanos NextPass();
+  void Pass();
+
+  const std::shared_ptr<FlakyMapper> mapper = std::make_shared<FlakyMapper>();
+  std::function<void(const neap_event&)> on_event;
+  std::vector<std::string> log;
+  bool hurries = false;    // As a spinning owner does.
+  Nanos frozen_until = 0;  // As if stopped by a signal.
+
+ private:
+  bool woken_ = false;
+  core::Memory::Owner memory_;
+  core::Logger logger_;
+  std::list<Transport> transports_;
+  std::unique_ptr<core::Engine> engine_;
+};
+
+class World {
+ public:
+  explicit World(uint64_t seed = 1) : network(seed) {}
+
+  // The node listens at once.
+  Node& Start(uint16_t host, const NodeOptions& options = {});
+  void Crash(uint16_t host) { nodes_.erase(host); }
+
+  // False if `limit` has passed first.
+  bool RunUntil(const std::function<bool()>& done, Nanos limit = 600 * core::kSecond);
+  void RunFor(Nanos duration) {
+    RunUntil([] { return false; }, duration);
+  }
+  uint64_t passes() const { return passes_; }
+
+  Network network;
+
+ private:
+  std::map<uint16_t, std::unique_ptr<Node>> nodes_;
+  uint64_t passes_ = 0;
+};
+
+}  // namespace neap::sim
+
+#endif  // NEAP_TESTS_SIM_WORLD_H_

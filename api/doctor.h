@@ -2,7 +2,7 @@
 #ifndef NEAP_API_DOCTOR_H_
 #define NEAP_API_DOCTOR_H_
 
-#include "core/logger.h"
+#include "core/base/logger.h"
 #include "deploy/profile.h"
 
 namespace neap::api {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "core/fork_mark.h"
+#include "core/memory/fork_mark.h"
 #include "metrics/endpoint.h"
 #include "metrics/registry.h"
 

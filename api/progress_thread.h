@@ -16,7 +16,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 namespace neap::api {
 

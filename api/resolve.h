@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/address.h"
+#include "core/base/address.h"
 
 namespace neap::api {
 

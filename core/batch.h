@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <span>
 
-#include "core/base.h"
-#include "core/memory.h"
-#include "core/wire.h"
+#include "core/base/base.h"
+#include "core/memory/memory.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

@@ -11,9 +11,9 @@
 #include <string>
 
 #include "core/context.h"
-#include "core/handshake.h"
-#include "core/link.h"
+#include "core/link/link.h"
 #include "core/route.h"
+#include "core/wire/hello.h"
 
 namespace neap::core {
 

@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/channel.h"
 #include "core/connection.h"
-#include "core/proof.h"
+#include "core/wire/proof.h"
 
 namespace neap::core {
 namespace {

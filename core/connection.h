@@ -14,11 +14,11 @@
 
 #include "core/channel.h"
 #include "core/context.h"
-#include "core/handshake.h"
 #include "core/one_sided.h"
 #include "core/pathfinder.h"
 #include "core/receiver.h"
 #include "core/sender.h"
+#include "core/wire/hello.h"
 
 namespace neap::core {
 

@@ -10,16 +10,16 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/config.h"
+#include "core/base/list.h"
+#include "core/base/logger.h"
 #include "core/batch.h"
-#include "core/config.h"
 #include "core/frame_builder.h"
-#include "core/keyring.h"
-#include "core/link.h"
-#include "core/list.h"
-#include "core/logger.h"
-#include "core/memory.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 #include "core/peer_table.h"
 #include "core/ports.h"
+#include "core/wire/keyring.h"
 
 namespace neap::core {
 

@@ -12,11 +12,11 @@
 #include <span>
 #include <vector>
 
-#include "core/address.h"
-#include "core/config.h"
+#include "core/base/address.h"
+#include "core/base/config.h"
+#include "core/base/status.h"
 #include "core/context.h"
-#include "core/link.h"
-#include "core/status.h"
+#include "core/link/link.h"
 
 namespace neap::core {
 

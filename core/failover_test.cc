@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/handshake.h"
+#include "core/wire/hello.h"
 #include "tests/sim/played_link.h"
 #include "tests/sim/world.h"
 

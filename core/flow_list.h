@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "core/wire.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

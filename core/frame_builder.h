@@ -10,9 +10,9 @@
 #include <cstring>
 #include <span>
 
-#include "core/link.h"
+#include "core/link/link.h"
 #include "core/send_queue.h"
-#include "core/wire.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

@@ -1,6 +1,6 @@
 // Who gets in.
 #include "absl/strings/escaping.h"
-#include "core/proof.h"
+#include "core/wire/proof.h"
 #include "tests/sim/engine_fixture.h"
 
 namespace neap::core {

@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 namespace neap::core {
 

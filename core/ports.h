@@ -11,11 +11,11 @@
 #include <memory>
 #include <vector>
 
-#include "core/body.h"
-#include "core/list.h"
-#include "core/memory.h"
+#include "core/base/list.h"
+#include "core/base/status.h"
+#include "core/memory/body.h"
+#include "core/memory/memory.h"
 #include "core/receive_flow.h"
-#include "core/status.h"
 
 namespace neap::core {
 

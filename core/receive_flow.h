@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/body.h"
-#include "core/list.h"
-#include "core/slab.h"
-#include "core/wire.h"
+#include "core/base/list.h"
+#include "core/memory/body.h"
+#include "core/memory/slab.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

@@ -9,7 +9,7 @@
 #include "core/flow_list.h"
 #include "core/receive_flow.h"
 #include "core/record_reader.h"
-#include "core/wire.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

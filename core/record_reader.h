@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "core/batch.h"
-#include "core/wire.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

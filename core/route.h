@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/context.h"
-#include "core/handshake.h"
+#include "core/wire/hello.h"
 
 namespace neap::core {
 

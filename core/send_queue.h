@@ -10,10 +10,10 @@
 #include <cstring>
 #include <new>
 
-#include "core/base.h"
-#include "core/body.h"
-#include "core/slab.h"
-#include "core/wire.h"
+#include "core/base/base.h"
+#include "core/memory/body.h"
+#include "core/memory/slab.h"
+#include "core/wire/wire.h"
 
 namespace neap::core {
 

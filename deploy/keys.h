@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "core/config.h"
+#include "core/base/config.h"
 #include "deploy/problems.h"
 #include "deploy/reader.h"
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "core/memory.h"
+#include "core/memory/memory.h"
 #include "deploy/inheritance.h"
 #include "deploy/keys.h"
 #include "deploy/problems.h"

@@ -9,11 +9,11 @@
 #include <string>
 #include <vector>
 
-#include "core/address.h"
-#include "core/config.h"
-#include "core/pools.h"
-#include "core/stats.h"
-#include "core/status.h"
+#include "core/base/address.h"
+#include "core/base/config.h"
+#include "core/base/stats.h"
+#include "core/base/status.h"
+#include "core/memory/pools.h"
 #include "transports/shm/options.h"
 #include "transports/verbs/options.h"
 

@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/address.h"
+#include "core/base/address.h"
 #include "deploy/units.h"
 #include "yaml-cpp/emitter.h"
 

@@ -6,7 +6,7 @@
 #include <utility>
 #include <variant>
 
-#include "core/base.h"
+#include "core/base/base.h"
 #include "prometheus/text_serializer.h"
 
 namespace neap::metrics {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/stats.h"
+#include "core/base/stats.h"
 #include "prometheus/metric_family.h"
 
 namespace neap::metrics {

@@ -4,8 +4,8 @@
 
 #include <memory>
 
-#include "core/address.h"
-#include "core/status.h"
+#include "core/base/address.h"
+#include "core/base/status.h"
 #include "prometheus/collectable.h"
 
 namespace neap::metrics {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "core/stats.h"
-#include "core/status.h"
+#include "core/base/stats.h"
+#include "core/base/status.h"
 #include "metrics/definitions.h"
 #include "prometheus/collectable.h"
 

@@ -11,7 +11,7 @@
 #include <memory>
 #include <span>
 
-#include "core/pools.h"
+#include "core/memory/pools.h"
 #include "plugins/instance.h"
 
 namespace neap::plugins {

@@ -7,7 +7,7 @@
 #include <map>
 #include <memory>
 
-#include "core/pools.h"
+#include "core/memory/pools.h"
 #include "neap_plugin.h"
 #include "plugins/loader.h"
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "core/pools.h"
-#include "core/status.h"
+#include "core/base/status.h"
+#include "core/memory/pools.h"
 
 namespace neap::plugins {
 

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/pools.h"
+#include "core/memory/pools.h"
 
 namespace neap::plugins {
 

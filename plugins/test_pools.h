@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "core/pools.h"
+#include "core/memory/pools.h"
 #include "plugins/plugin_set.h"
 
 namespace neap::plugins {

@@ -8,8 +8,8 @@
 #include <string>
 #include <utility>
 
-#include "core/stats.h"
-#include "core/status.h"
+#include "core/base/stats.h"
+#include "core/base/status.h"
 
 namespace neap::transports {
 

@@ -10,8 +10,8 @@
 #include <memory>
 #include <utility>
 
-#include "core/base.h"
-#include "core/status.h"
+#include "core/base/base.h"
+#include "core/base/status.h"
 #include "transports/descriptor.h"
 
 namespace neap::transports {

@@ -7,8 +7,8 @@
 #include <functional>
 #include <memory>
 
-#include "core/logger.h"
-#include "core/stats.h"
+#include "core/base/logger.h"
+#include "core/base/stats.h"
 #include "transports/event_loop.h"
 
 namespace neap::transports {

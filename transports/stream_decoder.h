@@ -11,8 +11,8 @@
 #include <cstdint>
 #include <span>
 
-#include "core/link.h"
-#include "core/memory.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 
 namespace neap::transports {
 

@@ -5,7 +5,7 @@
 #include <fstream>
 
 #include "absl/strings/escaping.h"
-#include "core/proof.h"
+#include "core/wire/proof.h"
 #include "tests/sim/engine_fixture.h"
 #include "tests/sim/played_link.h"
 

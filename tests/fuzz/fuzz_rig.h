@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "core/handshake.h"
+#include "core/wire/hello.h"
 #include "plugins/test_pools.h"
 #include "tests/sim/played_link.h"
 #include "tests/sim/world.h"

@@ -1,6 +1,6 @@
 // Handshakes with a listener or a dialler, with or without keys, on several links at once. A node
 // that has keys must give nothing but a handshake to a link on which none of them was used.
-#include "core/proof.h"
+#include "core/wire/proof.h"
 #include "tests/fuzz/fuzz_rig.h"
 
 namespace neap::core {

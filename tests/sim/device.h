@@ -7,8 +7,8 @@
 #include <deque>
 #include <map>
 
-#include "core/link.h"
-#include "core/memory.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 #include "tests/sim/network.h"
 
 namespace neap::sim {

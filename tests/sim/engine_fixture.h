@@ -6,7 +6,7 @@
 
 #include <deque>
 
-#include "core/handshake.h"
+#include "core/wire/hello.h"
 #include "plugins/test_pools.h"
 #include "tests/sim/world.h"
 

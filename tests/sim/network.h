@@ -15,9 +15,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/address.h"
-#include "core/base.h"
-#include "core/stats.h"
+#include "core/base/address.h"
+#include "core/base/base.h"
+#include "core/base/stats.h"
 #include "tests/sim/dice.h"
 
 namespace neap::sim {

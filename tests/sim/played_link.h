@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/wire.h"
+#include "core/wire/wire.h"
 #include "tests/sim/network.h"
 
 namespace neap::core {

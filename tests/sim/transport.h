@@ -6,9 +6,9 @@
 #include <memory>
 #include <string>
 
-#include "core/link.h"
-#include "core/list.h"
-#include "core/memory.h"
+#include "core/base/list.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 #include "tests/sim/network.h"
 
 namespace neap::sim {

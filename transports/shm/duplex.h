@@ -15,8 +15,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/list.h"
-#include "core/slab.h"
+#include "core/base/list.h"
+#include "core/memory/slab.h"
 #include "transports/shm/layout.h"
 #include "transports/shm/ring.h"
 #include "transports/shm/ring_pool.h"

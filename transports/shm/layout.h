@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/base.h"
+#include "core/base/base.h"
 #include "transports/shm/ring.h"
 
 namespace neap::transports::shm {

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 namespace neap::transports {
 

@@ -9,7 +9,7 @@
 
 #include <span>
 
-#include "core/address.h"
+#include "core/base/address.h"
 #include "transports/event_loop.h"
 #include "transports/shm/layout.h"
 

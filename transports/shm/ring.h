@@ -19,9 +19,9 @@
 #include <cstring>
 #include <span>
 
-#include "core/base.h"
-#include "core/body.h"
-#include "core/wire.h"
+#include "core/base/base.h"
+#include "core/memory/body.h"
+#include "core/wire/wire.h"
 
 namespace neap::transports::shm {
 

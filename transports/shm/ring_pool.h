@@ -5,9 +5,9 @@
 
 #include <cstddef>
 
-#include "core/list.h"
-#include "core/memory.h"
-#include "core/pools.h"
+#include "core/base/list.h"
+#include "core/memory/memory.h"
+#include "core/memory/pools.h"
 
 namespace neap::transports::shm {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "core/pools.h"
+#include "core/memory/pools.h"
 #include "transports/event_loop.h"
 #include "transports/shm/layout.h"
 

@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/link.h"
-#include "core/list.h"
-#include "core/logger.h"
+#include "core/base/list.h"
+#include "core/base/logger.h"
+#include "core/link/link.h"
 #include "transports/event_loop.h"
 #include "transports/shm/duplex.h"
 #include "transports/shm/rendezvous.h"

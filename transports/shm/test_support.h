@@ -16,7 +16,7 @@
 #include <string>
 #include <vector>
 
-#include "core/base.h"
+#include "core/base/base.h"
 #include "tests/conformance/harness.h"
 
 namespace neap::testing {

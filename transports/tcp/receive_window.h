@@ -10,8 +10,8 @@
 #include <span>
 #include <vector>
 
-#include "core/memory.h"
-#include "core/pools.h"
+#include "core/memory/memory.h"
+#include "core/memory/pools.h"
 #include "transports/stream_decoder.h"
 
 namespace neap::transports {

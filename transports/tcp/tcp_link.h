@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/link.h"
-#include "core/list.h"
+#include "core/base/list.h"
+#include "core/link/link.h"
 #include "transports/event_loop.h"
 #include "transports/stream_decoder.h"
 #include "transports/tcp/receive_window.h"

@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "core/link.h"
-#include "core/logger.h"
-#include "core/memory.h"
+#include "core/base/logger.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 #include "transports/event_loop.h"
 
 namespace neap::transports {

@@ -10,10 +10,10 @@
 #include <memory>
 #include <string>
 
-#include "core/base.h"
-#include "core/logger.h"
-#include "core/memory.h"
-#include "core/status.h"
+#include "core/base/base.h"
+#include "core/base/logger.h"
+#include "core/base/status.h"
+#include "core/memory/memory.h"
 #include "transports/event_loop.h"
 #include "transports/verbs/options.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "core/list.h"
+#include "core/base/list.h"
 #include "transports/event_loop.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/domain.h"

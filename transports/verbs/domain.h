@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "core/pools.h"
+#include "core/memory/pools.h"
 #include "transports/verbs/common.h"
 
 namespace neap::transports::verbs {

@@ -8,10 +8,10 @@
 #include <string>
 #include <string_view>
 
-#include "core/address.h"
-#include "core/link.h"
-#include "core/list.h"
-#include "core/slab.h"
+#include "core/base/address.h"
+#include "core/base/list.h"
+#include "core/link/link.h"
+#include "core/memory/slab.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/grants.h"
 #include "transports/verbs/move_queue.h"

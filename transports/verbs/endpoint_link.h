@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "core/link.h"
+#include "core/link/link.h"
 #include "transports/verbs/endpoint.h"
 
 namespace neap::transports::verbs {

@@ -5,7 +5,7 @@
 #include <map>
 #include <optional>
 
-#include "core/link.h"
+#include "core/link/link.h"
 #include "transports/verbs/common.h"
 
 namespace neap::transports::verbs {

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/link.h"
-#include "core/list.h"
+#include "core/base/list.h"
+#include "core/link/link.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/send_pool.h"
 #include "transports/verbs/send_queue.h"

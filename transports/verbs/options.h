@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 namespace neap::transports {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/host_arena.h"
-#include "core/pools.h"
+#include "core/memory/host_arena.h"
+#include "core/memory/pools.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/domain.h"
 

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "core/pools.h"
-#include "core/wire.h"
+#include "core/memory/pools.h"
+#include "core/wire/wire.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/domain.h"
 #include "transports/verbs/pinned_memory.h"

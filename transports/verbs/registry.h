@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/buffers.h"
-#include "core/host_arena.h"
-#include "core/memory.h"
+#include "core/memory/buffers.h"
+#include "core/memory/host_arena.h"
+#include "core/memory/memory.h"
 #include "transports/verbs/common.h"
 
 namespace neap::transports::verbs {

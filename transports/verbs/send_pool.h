@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "core/body.h"
+#include "core/memory/body.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device_memory.h"
 #include "transports/verbs/domain.h"

@@ -5,8 +5,8 @@
 #include <memory>
 #include <span>
 
-#include "core/link.h"
-#include "core/pools.h"
+#include "core/link/link.h"
+#include "core/memory/pools.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/send_pool.h"
 #include "transports/verbs/window.h"

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <span>
 
-#include "core/address.h"
-#include "core/logger.h"
+#include "core/base/address.h"
+#include "core/base/logger.h"
 
 namespace neap::transports {
 

@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
-#include "core/link.h"
-#include "core/logger.h"
-#include "core/memory.h"
+#include "core/base/logger.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 #include "transports/event_loop.h"
 #include "transports/verbs/options.h"
 

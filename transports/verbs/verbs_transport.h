@@ -4,10 +4,10 @@
 
 #include <memory>
 
-#include "core/link.h"
-#include "core/logger.h"
-#include "core/memory.h"
-#include "core/status.h"
+#include "core/base/logger.h"
+#include "core/base/status.h"
+#include "core/link/link.h"
+#include "core/memory/memory.h"
 #include "transports/event_loop.h"
 #include "transports/verbs/options.h"
 

@@ -1,0 +1,60 @@
+#ifndef NEAP_CORE_BASE_CONFIG_H_
+#define NEAP_CORE_BASE_CONFIG_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/base/address.h"
+#include "core/base/base.h"
+
+namespace neap::core {
+
+inline constexpr size_t kMaxAdvertised = 8;
+inline constexpr size_t kMaxKeys = 8;
+
+struct Key {
+  bool operator==(const Key&) const = default;
+
+  std::string name;  // Only this node's: it never crosses the wire. Several keys may share one.
+  std::string secret;
+};
+
+// What the core takes from a profile. Each comment starts with the profile's key.
+struct Config {
+  std::string name;              // name: shown to peers; at most 63 printable characters
+  std::string cluster = "neap";  // cluster: must equal the peer's; likewise
+
+  std::vector<Address> advertise;  // advertise: more paths to this node; port 0 is the first bound
+  std::vector<Key> keys;           // security.key_file: best first; with none, anyone gets in
+  std::vector<std::string>
+      info_keys;  // security.info_keys: names of those that may ask for a report
+
+  size_t budget = 256 * kMiB;  // memory.budget
+
+  size_t max_message_size = 16 * kMiB;  // limits.message_size: 1 KiB to 1 GiB
+  size_t flow_window = 4 * kMiB;        // limits.flow_window: unacknowledged; 64 KiB to 1 GiB
+  size_t peer_window = 16 * kMiB;       // limits.peer_window: likewise; at least flow_window
+  uint32_t max_flows = 256;             // limits.flows_per_peer: each way; 1 to 65536
+
+  Nanos connect_timeout = 10 * kSecond;  // timeouts.connect: until the first link is up
+  Nanos link_timeout = 5 * kSecond;      // timeouts.link: silence or a handshake, until a redial
+  Nanos peer_timeout = 15 * kSecond;     // timeouts.peer: silence until the end; at least `link`
+  Nanos idle_probe = 30 * kSecond;       // timeouts.idle_probe: between probes of an idle peer
+  Nanos path_timeout = kSecond;          // timeouts.path: silence until other paths are tried
+  Nanos failback_time = 5 * kSecond;     // timeouts.failback: for which a better path must answer
+
+  bool checksums = true;  // checksums: of payloads; on unless both ends turn them off
+
+  // Accepted links that await their handshake. Beyond this the oldest makes way, so that silent
+  // sockets cannot keep a real client out. A node lowers it where descriptors are few.
+  size_t max_strangers = 2048;
+
+  // No profile sets this: it lets a simulation start its flows where their numbers soon wrap.
+  uint64_t first_sequence = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_BASE_CONFIG_H_

@@ -1,0 +1,155 @@
+// What a node counts. The owner thread writes; any thread may read.
+#ifndef NEAP_CORE_BASE_STATS_H_
+#define NEAP_CORE_BASE_STATS_H_
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace neap::core {
+
+// With a single writer, an update needs no locked instruction.
+class Counter {
+ public:
+  void Add(uint64_t amount = 1) { Set(get() + amount); }
+  void Set(uint64_t value) { value_.store(value, std::memory_order_relaxed); }
+  uint64_t get() const { return value_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<uint64_t> value_ = 0;
+};
+
+// An array indexed by an enum that ends with kCount.
+template <typename Enum, typename T>
+struct ByEnum : std::array<T, static_cast<size_t>(Enum::kCount)> {
+  constexpr T& operator[](Enum index) { return this->data()[static_cast<size_t>(index)]; }
+  constexpr const T& operator[](Enum index) const {
+    return this->data()[static_cast<size_t>(index)];
+  }
+};
+
+enum class TransportKind : uint8_t { kShm, kVerbs, kTcp, kSim, kCount };
+
+constexpr const char* NameOf(TransportKind kind) {
+  return ByEnum<TransportKind, const char*>{{"shm", "verbs", "tcp", "sim"}}[kind];
+}
+
+enum class PoolKind : uint8_t {
+  kPages,    // Send queues, small and medium messages, and TCP's receive ring.
+  kChunks,   // Large messages.
+  kRecords,  // Doorbell and status records.
+  kState,    // Connections, flows and links.
+  kVerbs,    // Registered pages: the shared receive queue, and sends in flight.
+  kShm,      // Rings shared with peers on this host.
+  kCount,
+};
+
+constexpr const char* NameOf(PoolKind kind) {
+  return ByEnum<PoolKind, const char*>{
+      {"pages", "chunks", "records", "state", "verbs", "shm"}}[kind];
+}
+
+struct PoolStats {
+  // These four add up to what the pool really holds.
+  Counter in_use_bytes;
+  Counter cached_bytes;  // Free, and returned to the system once that lasts.
+  Counter posted_bytes;  // Waiting for data in a receive ring.
+  Counter hot_bytes;     // Freed, but a device may still touch them.
+
+  Counter stranded_bytes;  // Of the cached: in regions that something else keeps alive.
+  Counter padding_bytes;   // Of those in use: lost to alignment.
+  Counter grown_bytes;
+  Counter regrown_bytes;  // Of the grown: soon after a shrink, which was then a mistake.
+  Counter grow_failures;
+  Counter shrink_runs;  // Only those that released something.
+  Counter shrink_released_bytes;
+  Counter shrink_nanos;
+  Counter fast_attaches;
+  Counter slow_attaches;
+  Counter forced_attaches;
+  Counter alignment_fallbacks;
+};
+
+struct TransportStats {
+  Counter sent_bytes;  // Whole frames, headers included.
+  Counter received_bytes;
+  Counter writes;  // System calls, doorbells or posted work requests.
+  Counter reads;   // System calls or completions.
+};
+
+struct LatencyStats {
+  // In nanoseconds: from a round trip in shared memory to one that waits for a new link.
+  static constexpr auto kBounds = std::to_array<int64_t>(
+      {2'500,         5'000,         10'000,        25'000,      50'000,      100'000,
+       250'000,       500'000,       1'000'000,     2'500'000,   5'000'000,   10'000'000,
+       25'000'000,    50'000'000,    100'000'000,   250'000'000, 500'000'000, 1'000'000'000,
+       2'500'000'000, 5'000'000'000, 10'000'000'000});
+
+  void Observe(int64_t nanos) {
+    size_t index = 0;
+    while (index < kBounds.size() && nanos > kBounds[index]) ++index;
+    buckets[index].Add();
+    sum_nanos.Add(nanos);
+  }
+
+  std::array<Counter, kBounds.size() + 1> buckets;  // Not cumulative. The last has no bound.
+  Counter sum_nanos;
+};
+
+struct Stats {
+  Counter budget_bytes;
+  Counter memory_bytes;
+  Counter peak_bytes;
+  Counter registered_bytes;
+  ByEnum<PoolKind, PoolStats> pools;
+
+  Counter peers;
+  Counter reconnects;
+  Counter failovers;
+  Counter failbacks;
+  Counter protocol_errors;
+  Counter descriptor_shortages;
+  Counter links_dropped_for_memory;
+  ByEnum<TransportKind, TransportStats> transports;
+
+  // Handshakes that failed. The first is counted at both ends, the others where they were accepted.
+  Counter key_failures;
+  Counter handshakes_incompatible;
+  Counter handshakes_unknown;  // For a connection that this node does not have.
+  Counter handshakes_superseded;
+  Counter handshakes_while_closing;
+  Counter handshakes_without_memory;
+  Counter handshakes_timed_out;
+  Counter handshakes_displaced;  // By newer ones, when there were too many.
+
+  Counter messages_sent;
+  Counter messages_acknowledged;
+  Counter messages_failed;
+  Counter messages_unknown;
+  Counter messages_resent;
+  Counter messages_received;
+  LatencyStats ack_latency;
+
+  Counter rejected_no_such_port;
+  Counter rejected_too_large;
+  Counter rejected_draining;
+  Counter rejected_not_allowed;
+
+  Counter blocked_by_flow;
+  Counter blocked_by_peer;
+  Counter blocked_by_budget;
+  Counter blocked_by_transfers;  // Too many are open.
+  Counter pauses;
+  Counter refusals;
+
+  Counter exposures;
+  Counter cookies_refused;
+  // Of this node's reads and writes that have moved all their bytes.
+  Counter transferred_direct_bytes;
+  Counter transferred_framed_bytes;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_BASE_STATS_H_

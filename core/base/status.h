@@ -1,0 +1,28 @@
+// Errors off the data path: an absl::Status that also carries its number in the public API.
+#ifndef NEAP_CORE_BASE_STATUS_H_
+#define NEAP_CORE_BASE_STATUS_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "neap.h"
+
+namespace neap::core {
+
+// `text` names the cause and the fix.
+absl::Status Fail(neap_status code, const std::string& text);
+
+// NEAP_INTERNAL for an error that did not come from Fail().
+neap_status CodeOf(const absl::Status& status);
+
+// strerror(), safe on any thread.
+std::string ErrnoText(int error);
+
+// At most `limit` bytes of a stranger's text, with all but printable ASCII replaced.
+std::string Printable(std::string_view text, size_t limit);
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_BASE_STATUS_H_

@@ -1,0 +1,188 @@
+// What the core needs from a transport: links that move frames, in order, until they break.
+//
+// Threading: owner thread only. A transport calls handlers only from Progress() or from the event
+//   loop, never from inside a call that the core makes on a link or from Dial().
+#ifndef NEAP_CORE_LINK_LINK_H_
+#define NEAP_CORE_LINK_LINK_H_
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/base/address.h"
+#include "core/base/base.h"
+#include "core/base/stats.h"
+#include "core/memory/body.h"
+#include "core/memory/pools.h"
+#include "core/memory/slab.h"
+#include "core/wire/wire.h"
+
+namespace neap::core {
+
+// The bytes are valid only during Write(), except those that lie in `body`.
+struct OutFrame {
+  Segments segments;  // The first starts with the whole FrameHeader.
+  size_t size = 0;    // Of all segments.
+  // Set for a fragment, whose payload is this body's from `offset` on. A link may go on using
+  // those bytes if it holds a reference, or, for chunks, once it has set the body's fence.
+  Body* body = nullptr;
+  size_t offset = 0;
+};
+
+// What lets a peer's device at a range.
+struct RemoteKey {
+  uint64_t address = 0;  // Of the first byte, as the device knows it.
+  uint32_t key = 0;
+};
+
+enum class Moved : uint8_t {
+  kAll,
+  kDenied,  // The peer's device refused the key, perhaps half way. OnClosed() may follow.
+  kUnable,  // The local bytes could not be registered. Some may have moved, and the link is fine.
+};
+
+// Any of these may call Close() on the link, which must then make no further call.
+class LinkHandler {
+ public:
+  virtual void OnOpen() = 0;  // Once, for a dialled link. An accepted one is open from the start.
+  virtual void OnWritable() = 0;
+  virtual void OnClosed(const std::string& cause) = 0;
+  virtual void OnViolation(const std::string& cause) = 0;  // The peer broke the link's rules.
+  virtual void OnTruncated(const std::string& cause) {
+    OnViolation(cause);
+  }  // Closed in mid-frame.
+
+  // False once the batch is full. Hold the next frame back until after Transport::Recycle().
+  virtual bool CanReceive() const = 0;
+
+  // Copies kFrameHeaderSize bytes and checks them. False, with the link closed, if they are bad.
+  // One of the last three calls follows for each good header.
+  [[nodiscard]] virtual bool OnHeader(const std::byte* bytes, FrameHeader& header) = 0;
+  // Where a fragment's payload may be written directly, at offset `header.size`; null if it is not
+  // wanted. Ask again after anything else has run.
+  virtual Body* Target(const FrameHeader& header) = 0;
+
+  // The whole payload, of `header.length` bytes. Events point into it, so the bytes (not the list)
+  // must stay as they are until Transport::Recycle(), even if the link is destroyed first.
+  virtual void OnPayload(const FrameHeader& header, Segments payload) = 0;
+  virtual void OnPlaced(const FrameHeader& header) = 0;   // It was all written to Target().
+  virtual void OnDropped(const FrameHeader& header) = 0;  // It was unwanted, or had no room.
+
+  // A DirectAccess::Move() has ended, and the link has let go of its body.
+  virtual void OnMoved(uint64_t /*transfer*/, Moved /*result*/) {}
+
+ protected:
+  ~LinkHandler() = default;
+};
+
+// What a link can receive. The handshake tells the sender.
+struct LinkLimits {
+  size_t frame_size = 0;     // The payload of any frame: kMinFrameSize to kMaxFrameSize.
+  size_t fragment_size = 0;  // That of a fragment: at least frame_size, and whole pages.
+  bool checksums = true;     // False where bytes cannot be damaged on the way.
+};
+
+// What is worth preparing for the next Write().
+struct Room {
+  size_t bytes = 0;                   // Roughly. At least one frame is offered.
+  size_t frame_size = kMaxFrameSize;  // For now, if less than agreed. At least kMinFrameSize.
+};
+
+// The part of a link that moves bytes between two nodes' memory without frames. Whatever it cannot
+// do, the core does with frames.
+class DirectAccess {
+ public:
+  // Lets the peer at exactly these bytes, with the rights in `flags` (NEAP_EXPOSE_READ and _WRITE),
+  // until Withdraw() or Close(). Asked again for the same `exposure`, it gives the same key.
+  virtual std::optional<RemoteKey> Grant(uint64_t exposure, Segment range, uint32_t flags) = 0;
+  // No device can touch the range through that key afterwards. Harmless if there is none.
+  virtual void Withdraw(uint64_t exposure) = 0;
+
+  // Starts to write all of `local`'s payload to `remote`, or to read it from there. The link holds
+  // a reference until OnMoved() or Close(). At most kMaxTransfers are under way. False if it
+  // cannot.
+  [[nodiscard]] virtual bool Move(uint64_t transfer, bool write, Body& local, RemoteKey remote) = 0;
+
+ protected:
+  ~DirectAccess() = default;
+};
+
+// Made by Memory::New(). The core owns it, and destroys it outside of any callback.
+class Link : public SlabObject {
+ public:
+  virtual ~Link() = default;
+
+  void set_handler(LinkHandler* handler) { handler_ = handler; }
+
+  virtual TransportKind kind() const = 0;
+  virtual LinkLimits limits() const = 0;
+
+  virtual Room room() const = 0;
+  // Takes a prefix of the frames, each whole, and starts to transmit them. If that is not all,
+  // OnWritable() or OnClosed() follows.
+  virtual size_t Write(std::span<const OutFrame> frames) = 0;
+
+  // Urgent frames use this link, one way or the other. A link that can queue more than a
+  // millisecond's worth of bytes should stop doing so.
+  virtual void KeepQueuesShort() {}
+
+  // Whether the other end is known to be on this machine, and to run as this user or as root.
+  virtual bool IsSameUser() const { return false; }
+  // The id of the process at the other end, or 0 if that is not known.
+  virtual int PeerProcess() const { return 0; }
+
+  // Null unless both ends have it. It is good until Close().
+  virtual DirectAccess* direct() { return nullptr; }
+
+  // Stops at once. Neither the link nor a device touches a body or a granted range afterwards.
+  virtual void Close() = 0;
+
+ protected:
+  LinkHandler* handler() const { return handler_; }
+
+ private:
+  LinkHandler* handler_ = nullptr;
+};
+
+class Acceptor {
+ public:
+  // Sets the link's handler, or closes and destroys the link and returns false.
+  virtual bool Accept(std::unique_ptr<Link> link, const Address& from) = 0;
+
+ protected:
+  ~Acceptor() = default;
+};
+
+// A transport outlives its links.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual TransportKind kind() const = 0;
+
+  // Returns the address with its real port. NEAP_NO_DEVICE says that this transport cannot serve
+  // that address on this machine, which is no failure if another one can.
+  virtual absl::StatusOr<Address> Listen(const Address& address, Acceptor& acceptor) = 0;
+  virtual void StopListening() = 0;  // On every address.
+  // Does not block. The handler gets OnOpen() or OnClosed().
+  virtual absl::StatusOr<std::unique_ptr<Link>> Dial(const Address& address) = 0;
+
+  // A pass is Recycle(), Progress(), the event loop's callbacks, and the core's writes.
+
+  // The previous batch is over: the buffers that its events pointed into are free again.
+  virtual void Recycle() = 0;
+  // Does the work that no descriptor announces, without blocking.
+  virtual void Progress() = 0;
+  // The owner may now sleep: make sure that new work makes the event loop readable. False if there
+  // is work already. Not called while the owner spins.
+  virtual bool Arm() = 0;
+  // Gives back what has been idle. It runs straight after a Recycle(), soon after any activity and
+  // at the time that it returns, which may be kNever.
+  virtual Nanos Maintain(Nanos now) = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_LINK_LINK_H_

@@ -1,0 +1,83 @@
+#ifndef NEAP_CORE_MEMORY_BODY_H_
+#define NEAP_CORE_MEMORY_BODY_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "core/base/base.h"
+#include "core/memory/budget.h"
+#include "core/memory/pools.h"
+
+namespace neap::core {
+
+class Memory;
+
+// Calls `visit(data, size)` for each piece of the `size` bytes that start at `offset`.
+template <typename Visit>
+void ForEachPiece(Segments segments, size_t offset, size_t size, Visit&& visit) {
+  for (const Segment* segment = segments.data(); size != 0; ++segment) {
+    if (offset >= segment->size) {
+      offset -= segment->size;
+      continue;
+    }
+    const size_t piece = std::min(size, segment->size - offset);
+    visit(static_cast<std::byte*>(const_cast<void*>(segment->data)) + offset, piece);
+    size -= piece;
+    offset = 0;
+  }
+}
+
+// Copies `size` bytes between two lists of segments.
+void CopySegments(Segments to, size_t to_offset, Segments from, size_t from_offset, size_t size);
+
+// A message with memory of its own: queued, kept, being reassembled, or waiting for its ack.
+//
+// Ownership: Memory makes it with one reference, and frees it with the last.
+// Threading: owner thread only, but an application may read `event` anywhere while it keeps it.
+struct Body {
+  enum class Storage : uint8_t {
+    kInline,    // Right behind the header.
+    kPooled,    // Pages and chunks; each segment starts on a page boundary.
+    kBorrowed,  // The application's buffers.
+  };
+
+  Segments segments() const { return {event.payload, event.segment_count}; }
+  size_t size() const { return event.payload_size; }
+  std::byte* header() { return static_cast<std::byte*>(const_cast<void*>(event.header)); }
+
+  neap_event event;  // `internal` points back here.
+  Body* next = nullptr;
+  Memory* memory = nullptr;
+  Account* account = nullptr;  // Which `cost` is charged to.
+  uint64_t fence = kNoFence;   // Its chunks stay hot until this has passed.
+  uint32_t cost = 0;
+  uint16_t references = 1;
+  Storage storage = Storage::kInline;
+  // A short table of segments, the header and an inline payload follow.
+};
+
+// A queue of bodies through `next`. Owns nothing.
+class BodyQueue {
+ public:
+  bool empty() const { return head_ == nullptr; }
+  void Push(Body* body) {
+    body->next = nullptr;
+    (empty() ? head_ : tail_->next) = body;
+    tail_ = body;
+  }
+  Body* Pop() {
+    Body* body = head_;
+    if (body != nullptr) head_ = body->next;
+    return body;
+  }
+
+ private:
+  Body* head_ = nullptr;
+  Body* tail_ = nullptr;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_BODY_H_

@@ -1,0 +1,130 @@
+// The node's one hard limit, and the accounts that share it. Owner thread only.
+//
+// Two sums are kept. `mapped` is what the kernel counts, and never passes the limit. The accounts
+// count what is handed out or promised; admission goes by them, so that a reserve is a guarantee
+// without being resident.
+#ifndef NEAP_CORE_MEMORY_BUDGET_H_
+#define NEAP_CORE_MEMORY_BUDGET_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+
+#include "core/base/base.h"
+
+namespace neap::core {
+
+struct Account {
+  size_t reserve = 0;
+  size_t limit = std::numeric_limits<size_t>::max();
+  size_t used = 0;
+  bool essential = false;  // May use the headroom: acks and handshakes depend on it.
+  bool orphaned = false;   // Its port is gone, and it goes with its last message.
+};
+
+class Budget {
+ public:
+  // `headroom` is for essential accounts only. `margin` is never mapped: it stands for what the
+  // node holds on the heap.
+  Budget(size_t limit, size_t headroom, size_t margin) { SetLimit(limit, headroom, margin); }
+
+  // A lower limit holds for admission at once. For mappings and essential accounts it comes down as
+  // the claims do: the acks that lower them need memory too.
+  void SetLimit(size_t limit, size_t headroom, size_t margin) {
+    limit_ = limit;
+    headroom_ = headroom;
+    mappable_ = limit - margin;
+    Descend();
+  }
+  void Descend() {
+    ceiling_ = std::max(mappable_, std::min(ceiling_, claimed_ + waste_ + slack_ + headroom_));
+  }
+  bool over_limit() const { return mapped_ > mappable_; }
+
+  // Keeps this much out of the accounts, because pools grow by whole units.
+  void set_slack(size_t slack) { slack_ = slack; }
+
+  // What `account` could be charged now.
+  size_t Room(const Account& account) const {
+    const size_t own = account.reserve - std::min(account.reserve, account.used);
+    const size_t shared = account.essential ? UnclaimedOf(ceiling_) : reservable();
+    return std::min(own + shared, account.limit - std::min(account.limit, account.used));
+  }
+
+  // The most that it could be charged, were every account empty.
+  size_t Most(const Account& account) const {
+    const size_t whole = mappable_ - headroom_;
+    return account.reserve + whole - std::min(whole, reserved_ + slack_);
+  }
+
+  [[nodiscard]] bool TryCharge(Account& account, size_t bytes) {
+    if (bytes > Room(account)) return false;
+    Charge(account, bytes);
+    return true;
+  }
+  // For bytes that Room() has just allowed.
+  void Charge(Account& account, size_t bytes) {
+    Update(account, account.reserve, account.used + bytes);
+  }
+  void Refund(Account& account, size_t bytes) {
+    NEAP_ASSERT(bytes <= account.used);
+    Update(account, account.reserve, account.used - bytes);
+  }
+
+  [[nodiscard]] bool TryReserve(Account& account, size_t reserve) {
+    if (reserve > Claim(account) + reservable()) return false;
+    SetReserve(account, reserve);
+    return true;
+  }
+  // For one that is known to fit beside the other reserves, if not yet beside what is in use.
+  void SetReserve(Account& account, size_t reserve) {
+    reserved_ += reserve - account.reserve;
+    Update(account, reserve, account.used);
+  }
+
+  // Memory that is held but can serve no account, such as the free slots of a slab.
+  void set_waste(size_t bytes) { waste_ = bytes; }
+
+  // Arenas call these around every mapping.
+  [[nodiscard]] bool TryMap(size_t bytes) {
+    if (bytes > ceiling_ - std::min(ceiling_, mapped_)) return false;
+    mapped_ += bytes;
+    return true;
+  }
+  void Unmap(size_t bytes) {
+    NEAP_ASSERT(bytes <= mapped_);
+    mapped_ -= bytes;
+  }
+
+  size_t limit() const { return limit_; }
+  size_t mapped() const { return mapped_; }
+  size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
+
+ private:
+  static size_t Claim(const Account& account) { return std::max(account.reserve, account.used); }
+
+  size_t UnclaimedOf(size_t whole) const {
+    return whole - std::min(whole, claimed_ + waste_ + slack_);
+  }
+
+  void Update(Account& account, size_t reserve, size_t used) {
+    claimed_ -= Claim(account);
+    account.reserve = reserve;
+    account.used = used;
+    claimed_ += Claim(account);
+  }
+
+  size_t limit_ = 0;
+  size_t mappable_ = 0;
+  size_t ceiling_ = 0;  // Above `mappable_` only on the way down to it.
+  size_t headroom_ = 0;
+  size_t slack_ = 0;
+  size_t reserved_ = 0;
+  size_t claimed_ = 0;
+  size_t waste_ = 0;
+  size_t mapped_ = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_BUDGET_H_

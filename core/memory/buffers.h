@@ -1,0 +1,64 @@
+// The application's buffers: those that it has from the node, and those that it has registered.
+// Owner thread only.
+#ifndef NEAP_CORE_MEMORY_BUFFERS_H_
+#define NEAP_CORE_MEMORY_BUFFERS_H_
+
+#include <cstddef>
+#include <map>
+
+#include "core/base/base.h"
+#include "core/memory/budget.h"
+
+namespace neap::core {
+
+class Memory;
+
+class Buffers {
+ public:
+  // A device that keeps buffers registered. An allocated one lies in a region of the chunk arena.
+  class Observer {
+   public:
+    virtual void OnBufferAdded(Segment buffer) = 0;
+    // No link uses it any more. The application may unmap a registered one straight afterwards.
+    virtual void OnBufferRemoved(Segment buffer) = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
+  explicit Buffers(Memory& memory) : memory_(memory) {}
+
+  void set_observer(Observer* observer) { observer_ = observer; }  // Not owned; may be null.
+
+  neap_status Allocate(size_t size, void*& data);
+  neap_status Register(Segment buffer);
+  void Release(const void* data);  // Where a buffer starts.
+  void ReleaseAll();
+
+  // The buffer that holds this byte, or an empty segment.
+  Segment Find(const void* data) const;
+  size_t charged_bytes() const { return account_.used; }
+  // Of the buffers that are too large for the chunk pool, and so have a region each.
+  size_t mapped_bytes() const { return mapped_bytes_; }
+
+ private:
+  enum class Source : uint8_t { kApplication, kChunk, kRegion };
+  struct Record {
+    size_t size = 0;
+    size_t held = 0;  // The node's memory behind it.
+    Source source = Source::kApplication;
+  };
+
+  std::byte* Take(const Record& record);
+  void Add(const std::byte* data, const Record& record);
+
+  Memory& memory_;
+  Observer* observer_ = nullptr;
+  Account account_;  // It has no reserve, so buffers cannot take what messages depend on.
+  std::map<const std::byte*, Record> records_;
+  size_t mapped_bytes_ = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_BUFFERS_H_

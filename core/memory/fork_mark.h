@@ -1,0 +1,26 @@
+// Tells the process that made it from that one's children, with a single load. Any thread.
+#ifndef NEAP_CORE_MEMORY_FORK_MARK_H_
+#define NEAP_CORE_MEMORY_FORK_MARK_H_
+
+#include "core/base/status.h"
+
+namespace neap::core {
+
+// The kernel clears its page in a child, so it needs no handler and also sees a bare clone().
+class ForkMark {
+ public:
+  ForkMark() = default;
+  ForkMark(const ForkMark&) = delete;
+  ForkMark& operator=(const ForkMark&) = delete;
+  ~ForkMark();
+
+  absl::Status Set();  // Once, and first.
+  bool in_child() const { return !*page_; }
+
+ private:
+  bool* page_ = nullptr;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_FORK_MARK_H_

@@ -1,0 +1,189 @@
+// The memory that the core and the transports need. plugins/ implements these over the plugin ABI.
+//
+// Ownership: a pool owns its regions and must outlive all that it handed out. Its arena and its
+//   PoolStats must outlive it. It keeps its plugin loaded.
+// Threading: one thread at a time, normally the node's owner.
+#ifndef NEAP_CORE_MEMORY_POOLS_H_
+#define NEAP_CORE_MEMORY_POOLS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "core/base/base.h"
+#include "core/base/stats.h"
+#include "core/base/status.h"
+
+namespace neap::core {
+
+struct Region {
+  std::byte* data = nullptr;  // Null for device memory, which the CPU cannot address.
+  uint64_t address = 0;       // What alignment is judged by. For host memory it equals `data`.
+  size_t size = 0;
+  void* handle = nullptr;  // The arena's own.
+};
+
+// Where a pool's memory comes from: private mappings, registered ones, a memfd or a device.
+// An arena maps, registers and charges, so the budget holds whatever a plugin does.
+class Arena {
+ public:
+  virtual ~Arena() = default;
+
+  // `alignment` is a wish: the region may come back with less, though host memory is always
+  // page-aligned. On failure nothing is held, and the code gives the real cause.
+  virtual neap_status Map(size_t size, size_t alignment, Region& region) = 0;
+  // On failure the region stays mapped and charged.
+  virtual neap_status Unmap(const Region& region) = 0;
+  // Whether everything up to `fence` is over, so that no device or peer can touch that memory.
+  virtual bool FencePassed(uint64_t fence) = 0;
+};
+
+inline constexpr uint64_t kNoFence = 0;  // For memory that no device or peer was given.
+
+enum class Urgency : uint8_t {
+  kRoutine,  // Release what has been idle for long enough, in one small step.
+  kNow,      // The budget is short: release all that can go, even below a pool's minimum.
+};
+
+struct Footprint {
+  size_t in_use = 0;
+  size_t cached = 0;
+  size_t hot = 0;
+  size_t stranded = 0;  // Part of `cached`.
+  size_t padding = 0;   // Part of `in_use`.
+};
+
+// A pool adds to the counters in its PoolStats as things happen. The gauges are left to Memory,
+// which sums footprint() over the pools that share them.
+class Pool {
+ public:
+  virtual ~Pool() = default;
+
+  // Returns when to call again, or kNever if nothing can be released until more is freed.
+  // With nothing due it is cheap, and makes no system call.
+  virtual Nanos Shrink(Nanos now, Urgency urgency) = 0;
+  virtual Footprint footprint() const = 0;  // Cheap.
+  virtual size_t unit_size() const = 0;     // The step by which it grows.
+};
+
+// A few pages that stay with one poster while it is active, and go back once it has been idle.
+class Attachment {
+ public:
+  virtual ~Attachment() = default;
+
+  // Makes the pages the caller's until Release(); their contents are undefined. Empty if none can
+  // be had now. While they are still attached this only tests the status bits.
+  virtual std::span<std::byte* const> Acquire() = 0;
+  // No work is outstanding in the pages: they may be reclaimed once the idle time has passed.
+  virtual void Release(Nanos now) = 0;
+};
+
+class PagePool : public Pool {
+ public:
+  // Fills a prefix of `pages` with pages of kPageSize, and returns its length.
+  virtual size_t Allocate(std::span<std::byte*> pages) = 0;
+  virtual void Free(std::span<std::byte* const> pages) = 0;
+
+  // Takes no pages yet. `status` is a zeroed word for the lock and attached bits, which must
+  // outlive the attachment. Attached pages count as cached between Release() and Acquire().
+  virtual std::unique_ptr<Attachment> NewAttachment(size_t page_count, uint64_t* status) = 0;
+};
+
+struct Chunk {
+  std::byte* data = nullptr;      // Null in device memory.
+  void* region_handle = nullptr;  // Region::handle
+  uint64_t offset = 0;            // Within that region.
+  uint64_t address = 0;           // Region::address + offset, which names the chunk.
+};
+
+class ChunkPool : public Pool {
+ public:
+  // `size` is a power of two from min_size() to max_size(), and the chunk is aligned to it.
+  [[nodiscard]] virtual bool Allocate(size_t size, Chunk& chunk) = 0;
+  // The chunk stays hot until the arena says that `fence` has passed.
+  virtual void Free(uint64_t address, size_t size, uint64_t fence) = 0;
+  virtual size_t min_size() const = 0;  // At most kPageSize.
+  virtual size_t max_size() const = 0;
+};
+
+// The application's own allocator; see neap_node_options. It is asked before the plugin.
+struct RecordCallbacks {
+  void* context = nullptr;
+  void* (*allocate)(void* context, size_t size, size_t alignment, uint64_t resource) = nullptr;
+  void (*free)(void* context, void* record, uint64_t resource) = nullptr;
+};
+
+inline constexpr size_t kRecordSize = 64;
+
+class RecordPool : public Pool {
+ public:
+  // A zeroed cache line of kRecordSize, or null.
+  virtual void* Allocate(uint64_t resource) = 0;
+  // Returns it to where it came from. False for a foreign pointer or a second free.
+  virtual bool Free(void* record, uint64_t resource) = 0;
+};
+
+// One buffer of a receive ring. It carries its own geometry.
+struct Receive {
+  Segment* segments = nullptr;  // Writable. The ring owns the array.
+  uint32_t segment_count = 0;
+  void* handle = nullptr;  // The ring's own.
+};
+
+struct RingGeometry {
+  size_t header_size = 0;     // If not 0, each receive starts with this many bytes...
+  size_t fragment_size = 0;   // ...followed by this many, starting on a page boundary.
+  uint32_t max_segments = 0;  // Per receive, the header's included.
+};
+
+// The strategy that builds receive buffers. Its memory is counted by the pools that it draws on.
+class Ring {
+ public:
+  virtual ~Ring() = default;
+
+  // Fills a prefix of `receives`, each of them whole, and returns its length.
+  virtual size_t Acquire(std::span<Receive> receives) = 0;
+  // Only the first `bytes` were written, header included: gives the untouched pages back at once.
+  virtual void Trim(Receive& receive, size_t bytes) = 0;
+  virtual void Release(std::span<const Receive> receives) = 0;
+  // How many receives to post now, by the ring's watermark, when `posted` of `depth` are.
+  virtual size_t RefillCount(size_t posted, size_t depth) const = 0;
+  // Returns its cache of fragments to the pools.
+  virtual void DropCache() = 0;
+  virtual const RingGeometry& geometry() const = 0;
+};
+
+struct ChunkLimits {
+  size_t region_size = 0;  // Instead of the profile's, if not 0: device memory is tiny.
+  size_t min_size = 0;     // Likewise.
+};
+
+// Makes instances of the plugins that a profile names. Immutable, so any thread may use it.
+class PoolFactory {
+ public:
+  virtual ~PoolFactory() = default;
+
+  // `unit_size` replaces the profile's if it is not 0; the pool then has no minimum or maximum.
+  virtual absl::StatusOr<std::unique_ptr<PagePool>> NewPagePool(Arena& arena, const Clock& clock,
+                                                                PoolStats& stats,
+                                                                size_t unit_size) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<ChunkPool>> NewChunkPool(Arena& arena, const Clock& clock,
+                                                                  PoolStats& stats,
+                                                                  ChunkLimits limits) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<RecordPool>> NewRecordPool(
+      Arena& arena, const Clock& clock, PoolStats& stats, RecordCallbacks callbacks) const = 0;
+
+  // The fragment size is the profile's, reduced if a receive would need more than `max_segments`.
+  // The pools must outlive the ring.
+  virtual absl::StatusOr<std::unique_ptr<Ring>> NewRing(PagePool& pages, ChunkPool& chunks,
+                                                        size_t header_size,
+                                                        uint32_t max_segments) const = 0;
+
+  // Gives a pool from a factory of the same plugins this one's options. Others are left alone.
+  virtual void Retune(Pool& pool) const = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_POOLS_H_

@@ -1,0 +1,169 @@
+// The frames that cross a link. docs/wire.md describes them for readers without the source.
+#ifndef NEAP_CORE_WIRE_WIRE_H_
+#define NEAP_CORE_WIRE_WIRE_H_
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/base/base.h"
+
+namespace neap::core {
+
+static_assert(std::endian::native == std::endian::little, "headers are copied as they lie");
+
+enum class FrameType : uint8_t {
+  kHello = 1,     // `size` bytes of proof, then a Hello message. `sequence` is kMagic.
+  kPacked = 2,    // `count` whole messages from `sequence` on, each a RecordHeader and its bytes.
+  kBegin = 3,     // Opens message `sequence` of `size` bytes. The payload is its header.
+  kFragment = 4,  // Bytes of message `sequence` from offset `size` on.
+  kSkip = 5,      // The sender has given up `count` messages from `sequence` on.
+  kStatus =
+      6,  // The receiver expects `sequence` at offset `size`; `count` from there are rejected.
+  kSynced = 7,  // Every flow has been restated on this new link.
+  kProbe = 8,
+  kProbeReply = 9,
+  kGoodbye = 10,  // The statuses before it are final.
+  // For one-sided transfers, which `sequence` numbers.
+  kAsk = 11,     // For `size` bytes of the range in its AskPayload. A reader has `count` already.
+  kAnswer = 12,  // `detail` is the Reply. A key is the payload.
+  kFinish = 13,  // All before `sequence` are over.
+  // Between the two hellos, if there are keys. `sequence` is kMagic.
+  kChallenge = 14,  // The listener's nonce.
+  kProof = 15,      // The dialler's, for each of its keys.
+  // Makes a trial link the connection's, as number `sequence`. `detail` is 1 for a failback.
+  kPromote = 16,
+};
+
+enum FrameFlags : uint8_t {
+  // On data and skips.
+  kHasAck = 1,     // `ack_port` and `ack` acknowledge a flow in the other direction.
+  kAckWanted = 2,  // The sender is waiting for the ack, so it should not be put off.
+  // On a fragment that belongs to transfer `sequence` and to no flow, and the first on an ask.
+  kOfWrite = 4,
+  kOfRead = 8,
+  // On an ask.
+  kKeyWanted = 1,
+  kReplyWanted = 2,  // A writer waits to hear where to go on.
+  // On a status.
+  kPaused = 1,   // Finish the current message, but start no other.
+  kRefused = 2,  // Data is being dropped for lack of memory.
+  kResend = 4,   // Data was dropped: go back to the stated position.
+  kBegun = 8,    // The expected message has been admitted, and needs no second kBegin.
+};
+
+// Flows to one port in different lanes are independent, so one can overtake the other.
+enum class Lane : uint8_t { kBulk = 0, kUrgent = 1 };
+inline constexpr Lane kLastLane = Lane::kUrgent;
+
+// Names a flow within one direction of a connection.
+class FlowId {
+ public:
+  constexpr FlowId() = default;
+  constexpr FlowId(uint16_t port, Lane lane) : bits_(port | static_cast<uint32_t>(lane) << 16) {}
+
+  constexpr uint16_t port() const { return static_cast<uint16_t>(bits_); }
+  constexpr Lane lane() const { return static_cast<Lane>(bits_ >> 16); }
+  bool operator==(const FlowId&) const = default;
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+enum class Verdict : uint16_t {
+  kNone = 0,
+  kNoSuchPort = 1,
+  kTooLarge = 2,
+  kDraining = 3,
+  kNotAllowed = 4,
+};
+
+enum class Reply : uint16_t {
+  kFrames = 0,   // Use fragments. Of a write, `count` bytes are in place, which may be all.
+  kKey = 1,      // Use the device.
+  kDenied = 2,   // Nothing was touched.
+  kRevoked = 3,  // After it had begun.
+  kClosing = 4,  // Nothing was touched.
+};
+
+struct AskPayload {
+  neap_cookie cookie{};
+  uint64_t offset = 0;
+};
+static_assert(sizeof(AskPayload) == 40);
+
+struct KeyPayload {
+  uint64_t address = 0;  // Of the transfer's first byte.
+  uint64_t key = 0;
+};
+
+struct FrameHeader {
+  // The high bits of `flags` hold the lanes: two for each of the two flows.
+  FlowId flow() const { return {port, static_cast<Lane>(flags >> 4 & 3)}; }
+  FlowId acked_flow() const { return {ack_port, static_cast<Lane>(flags >> 6)}; }
+  void set_flow(FlowId id) {
+    port = id.port();
+    flags |= static_cast<uint8_t>(id.lane()) << 4;
+  }
+  void set_ack(FlowId id, uint64_t expected) {
+    ack_port = id.port();
+    ack = static_cast<uint32_t>(expected);
+    flags |= kHasAck | static_cast<uint8_t>(id.lane()) << 6;
+  }
+
+  FrameType type{};
+  uint8_t flags = 0;
+  uint16_t port = 0;    // The flow's destination port.
+  uint32_t length = 0;  // Of the payload that follows.
+  uint64_t sequence = 0;
+  uint32_t count = 0;
+  uint32_t size = 0;
+  uint16_t detail = 0;  // kBegin: the source port. kStatus: the Verdict.
+  uint16_t ack_port = 0;
+  uint32_t ack = 0;  // The low bits of the next number expected. kStatus: the flow's allowance.
+  // Two checksums, so that a length is trusted before its bytes are awaited, placed or dropped.
+  uint32_t payload_crc = 0;
+  uint32_t header_crc = 0;
+};
+inline constexpr size_t kFrameHeaderSize = 40;
+static_assert(sizeof(FrameHeader) == kFrameHeaderSize);
+
+struct RecordHeader {
+  uint16_t source_port = 0;
+  uint16_t header_size = 0;
+  uint32_t payload_size = 0;
+};
+static_assert(sizeof(RecordHeader) == 8);
+
+inline constexpr uint64_t kMagic = 0x0a1a0a0d'5041454e;  // "NEAP\r\n\x1a\n"
+inline constexpr uint32_t kWireVersion = 1;
+inline constexpr size_t kMaxHelloSize = 2 * kKiB;
+inline constexpr size_t kMinFrameSize = kPageSize;  // Every link takes a payload this large.
+inline constexpr size_t kMaxFrameSize = 128 * kKiB;
+inline constexpr uint32_t kMaxPackedCount = 256;
+inline constexpr uint32_t kMaxTransfers = 32;  // Asked for and not finished, in each direction.
+inline constexpr size_t kMaxTransferPayload = 256;  // Of an ask or an answer, which may grow.
+
+// What a message counts against a flow's allowance. The constant stands for the receiver's
+// bookkeeping, so that empty messages are not free.
+constexpr size_t Weight(size_t bytes) { return bytes + 128; }
+inline constexpr size_t kMinAllowance = 16 * kKiB;
+
+// CRC32C, in steps.
+class Crc {
+ public:
+  void Add(const void* data, size_t size);
+  void Add(Segments segments) {
+    for (const Segment& segment : segments) Add(segment.data, segment.size);
+  }
+  uint32_t value() const { return ~state_; }
+
+ private:
+  uint32_t state_ = ~uint32_t{0};
+};
+
+uint32_t HeaderCrc(const FrameHeader& header);
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_WIRE_WIRE_H_

@@ -227,7 +227,7 @@ TEST_F(Icm, KeepsRegionsThroughSwingsAndReturnsThemAfterwards) {
 TEST_F(Icm, ALongerHysteresisAppliesToARegionThatIsEmptyAlready) {
   pool_->Free(Take(kMiB).address, kMiB, kNoFence);
   clock_.Idle(*pool_, 100 * kMillisecond);
-  TestPools("nsge", {{Role::kChunks, {{"hysteresis", 10 * kSecond}}}})->Retune(*pool_);
+  TestPools("nsge", {{Role::kChunks, {{"hysteresis", 10 * kSecond.count()}}}})->Retune(*pool_);
   clock_.Idle(*pool_, 9 * kSecond);
   EXPECT_EQ(arena_.mapped, kMiB);
   clock_.Idle(*pool_, 2 * kSecond);

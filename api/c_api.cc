@@ -14,12 +14,13 @@ namespace {
 
 using namespace neap::api;  // NOLINT(google-build-using-namespace): the functions must be global.
 using neap::core::Engine;
+using neap::core::TimeoutOf;
 
 [[gnu::noinline]] neap_status SendWaiting(neap_node* handle, uint16_t port, neap_peer peer,
                                           uint16_t remote_port, neap::core::Segments payload,
                                           neap_send_options options) {
   options.flags &= ~NEAP_SEND_WAIT;
-  const int64_t deadline = options.deadline_ns != 0 ? options.deadline_ns : neap::core::kNever;
+  const neap::core::Time deadline = neap::core::DeadlineOf(options.deadline_ns);
   return Sleep(handle, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
     for (Node& node = *Unwrap(handle);;) {
       const neap_status status = node.engine().Send(port, peer, remote_port, payload, options);
@@ -124,7 +125,7 @@ neap_status neap_node_trim(neap_node* node) {
 
 void neap_node_close(neap_node* node, int64_t timeout_ns) {
   Shut(node, [&](Engine& engine) {
-    engine.Close(timeout_ns);
+    engine.Close(TimeoutOf(timeout_ns));
     return NEAP_OK;
   });
 }
@@ -235,7 +236,7 @@ neap_status neap_connect(neap_node* node, const char* address, neap_peer* peer, 
 }
 
 neap_status neap_peer_close(neap_node* node, neap_peer peer, int64_t timeout_ns) {
-  return Shut(node, [&](Engine& engine) { return engine.Disconnect(peer, timeout_ns); });
+  return Shut(node, [&](Engine& engine) { return engine.Disconnect(peer, TimeoutOf(timeout_ns)); });
 }
 
 neap_status neap_peer_reset_link(neap_node* node, neap_peer peer) {
@@ -328,7 +329,7 @@ neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
   if (const neap_status fault = CheckPolled(node)) return fault;
   if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
   return Guard(nullptr, [&] {
-    const std::span<const neap_event> events = Unwrap(node)->Poll(timeout_ns);
+    const std::span<const neap_event> events = Unwrap(node)->Poll(TimeoutOf(timeout_ns));
     batch->events = events.data();
     batch->count = events.size();
     return NEAP_OK;
@@ -368,6 +369,6 @@ neap_status neap_receive(neap_node* node, uint16_t port, int64_t timeout_ns,
                          const neap_event** event) {
   if (event == nullptr) return NEAP_INVALID_ARGUMENT;
   return Sleep(node, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
-    return thread.Receive(lock, port, timeout_ns, *event);
+    return thread.Receive(lock, port, TimeoutOf(timeout_ns), *event);
   });
 }

@@ -12,8 +12,9 @@
 namespace neap::api {
 namespace {
 
+using core::Duration;
 using core::kNever;
-using core::Nanos;
+using core::Time;
 using core::TransportKind;
 
 // Fails with NEAP_NO_DEVICE where this machine lacks what the transport needs.
@@ -158,22 +159,22 @@ neap_status Node::StartThread(uint16_t peer_port) {
   return NEAP_OK;
 }
 
-std::span<const neap_event> Node::Poll(Nanos timeout) {
+std::span<const neap_event> Node::Poll(Duration timeout) {
   core::Engine& engine = *engine_;
-  loop_->StartPass(/*spinning=*/timeout == 0 && fd_state_ == FdState::kUnused);
+  loop_->StartPass(/*spinning=*/timeout == Duration::zero() && fd_state_ == FdState::kUnused);
   engine.BeginPass();
-  const Nanos deadline = timeout < 0 ? kNever : core::After(engine.now(), timeout);
+  const Time deadline = core::After(engine.now(), timeout);
   for (;;) {
     bool interrupted = false;
     if (!loop_->MaySkipWait(engine.now())) {
-      Nanos wait = 0;
+      Duration wait{};
       if (engine.now() < deadline && engine.events().empty() &&
           !woken_.load(std::memory_order_relaxed) && engine.Arm()) {
-        const Nanos until = std::min(deadline, engine.NextTimer());
-        wait = until == kNever ? kNever : std::max<Nanos>(until - engine.now(), 0);
+        const Time until = std::min(deadline, engine.NextTimer());
+        wait = until == kNever ? core::kForever : std::max(until, engine.now()) - engine.now();
       }
       interrupted = loop_->Wait(wait);
-      if (wait != 0) engine.UpdateTime();
+      if (wait != Duration::zero()) engine.UpdateTime();
       loop_->Dispatch();
     }
     engine.EndPass(/*hurry=*/loop_->spinning());

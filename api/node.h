@@ -49,7 +49,7 @@ class Node {
   const char* metrics_address() const { return metrics_ ? metrics_->address() : nullptr; }
   metrics::Source metrics_source() const { return {settings_.core.name, &stats()}; }
 
-  std::span<const neap_event> Poll(core::Nanos timeout);
+  std::span<const neap_event> Poll(core::Duration timeout);
   void Flush();
   void Wake();
 

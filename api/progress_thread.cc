@@ -25,13 +25,12 @@ struct Notice : neap_event {
 size_t CostOf(const neap_event& notice) { return sizeof(Notice) + 32 + notice.header_size; }
 
 // False if `deadline`, on the node's clock, came first.
-bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, core::Nanos deadline) {
+bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, core::Time deadline) {
   if (deadline == core::kNever) {
     condition.wait(lock);
     return true;
   }
-  const std::chrono::steady_clock::time_point end{std::chrono::nanoseconds(deadline)};
-  return condition.wait_until(lock, end) == std::cv_status::no_timeout;
+  return condition.wait_until(lock, deadline) == std::cv_status::no_timeout;
 }
 
 }  // namespace
@@ -71,7 +70,7 @@ void ProgressThread::Run(int fd) {
   Lock lock = TakeLock();
   while (stopped_ == NEAP_OK) {
     try {
-      for (const neap_event& event : node_.Poll(0)) Sort(event);
+      for (const neap_event& event : node_.Poll({})) Sort(event);
     } catch (const std::exception&) {
       Stop(NEAP_NO_MEMORY);  // Going on would hide that events were lost.
     }
@@ -122,11 +121,10 @@ const neap_event* ProgressThread::Pop(Inbox& inbox) {
   return event;
 }
 
-neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Nanos timeout,
+neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Duration timeout,
                                     const neap_event*& event) {
-  const core::Nanos deadline =
-      timeout < 0 ? core::kNever : core::After(node_.memory().clock().Now(), timeout);
-  for (bool expired = timeout == 0;;) {
+  const core::Time deadline = core::After(node_.memory().clock().Now(), timeout);
+  for (bool expired = timeout == core::Duration::zero();;) {
     if (port != NEAP_PING_PORT && !node_.engine().IsBound(port)) return NEAP_NOT_BOUND;
     std::shared_ptr<Inbox>& slot = inboxes_[port];
     if (!slot) slot = std::make_shared<Inbox>();
@@ -141,7 +139,7 @@ neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Nanos timeo
   }
 }
 
-bool ProgressThread::AwaitRoom(Lock& lock, core::Nanos deadline) {
+bool ProgressThread::AwaitRoom(Lock& lock, core::Time deadline) {
   return stopped_ == NEAP_OK && SleepOn(room_, lock, deadline);
 }
 

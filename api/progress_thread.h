@@ -32,9 +32,9 @@ class ProgressThread {
   [[nodiscard]] bool Start();  // False if the process is out of descriptors or threads.
   Lock TakeLock() { return Lock(mutex_); }
 
-  neap_status Receive(Lock& lock, uint16_t port, core::Nanos timeout, const neap_event*& event);
+  neap_status Receive(Lock& lock, uint16_t port, core::Duration timeout, const neap_event*& event);
   // Sleeps until a send that would have blocked is worth another try. False at the deadline.
-  bool AwaitRoom(Lock& lock, core::Nanos deadline);
+  bool AwaitRoom(Lock& lock, core::Time deadline);
   void OnUnbind(uint16_t port);
   // Sends that wait get another try, which may now fail for good.
   void WakeSenders() { room_.notify_all(); }

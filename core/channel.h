@@ -37,8 +37,8 @@ class Channel final : public SlabObject, private LinkHandler {
   const Address& address() const { return address_; }
   PathId path() const { return {kind_, address_number_}; }
   const Terms& terms() const { return terms_; }
-  Nanos handshake_deadline() const { return handshake_deadline_; }
-  void AnswerBy(Nanos deadline) { handshake_deadline_ = std::min(handshake_deadline_, deadline); }
+  Time handshake_deadline() const { return handshake_deadline_; }
+  void AnswerBy(Time deadline) { handshake_deadline_ = std::min(handshake_deadline_, deadline); }
   bool open() const { return state_ == State::kOpen || state_ == State::kSynced; }
   bool refused() const { return state_ == State::kRefused; }
   // The peer has restated its flows, so data may go.
@@ -134,7 +134,7 @@ class Channel final : public SlabObject, private LinkHandler {
   FrameType unsent_{};  // On a trial link that was blocked.
   const LinkLimits limits_;
   Terms terms_;
-  Nanos handshake_deadline_;  // For a trial link at the listener, that of the next probe.
+  Time handshake_deadline_;  // For a trial link at the listener, that of the next probe.
 };
 
 }  // namespace neap::core

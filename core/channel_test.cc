@@ -139,7 +139,7 @@ TEST_F(RawPeerTest, SilentLinksMakeWayForARealClient) {
   std::vector<std::shared_ptr<sim::Wire>> silent(3000);
   for (auto& wire : silent) wire = world_.network.Connect(kClient + 1, kServer);
   world_.RunFor(kMillisecond);
-  const Nanos start = now();
+  const Time start = now();
   AddClient();
   EXPECT_LT(now() - start, 10 * kMillisecond);
   EXPECT_TRUE(silent.front()->pipes[1].closed);

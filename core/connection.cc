@@ -9,7 +9,7 @@ namespace {
 // What a connection holds outside of the pools: entries in tables, its timer and its texts.
 constexpr size_t kHeapCost = 512;
 // How long an ack that nobody waits for looks out for a ride.
-constexpr Nanos kLazyAckDelay = kMillisecond;
+constexpr Duration kLazyAckDelay = kMillisecond;
 
 void CopyText(const std::string& text, std::span<char> out) {
   out[text.copy(out.data(), out.size() - 1)] = '\0';
@@ -187,7 +187,7 @@ bool Connection::Report() {
   return true;
 }
 
-void Connection::Close(Nanos deadline) {
+void Connection::Close(Time deadline) {
   if (ended()) return;
   close_time_ = std::min(close_time_, deadline);
   Schedule(close_time_);

@@ -59,7 +59,7 @@ class Connection final : public SlabObject {
   void GetInfo(neap_peer_info& info) const;
 
   // Admits nothing more, flushes until `deadline`, and says goodbye.
-  void Close(Nanos deadline);
+  void Close(Time deadline);
   // At once. `final_acks` says that all the peer has not acknowledged is certainly undelivered.
   void End(neap_status cause, const std::string& details, bool final_acks = false);
   // Loses nothing. Harmless if there is no link.
@@ -96,7 +96,7 @@ class Connection final : public SlabObject {
   void RequestReport() { context_.to_report.PushBack(report_hook_); }
   void RequestLazyAck();
   // OnTimer() runs no later than this. It may run earlier, and then finds nothing to do.
-  void Schedule(Nanos when) {
+  void Schedule(Time when) {
     if (when < timer_) SetTimer(when);
   }
 
@@ -135,22 +135,22 @@ class Connection final : public SlabObject {
   void Leave();
 
   // Links and time: connection_links.cc.
-  void SetTimer(Nanos when);
+  void SetTimer(Time when);
   void TryTransports();
   bool DialOn(const Route& route);
   void Redial();
   void BackOff();
   void StartLink();
-  Nanos ProbeDelay() const;
-  Nanos WatchLink();
-  Nanos AwaitLink();
+  Duration ProbeDelay() const;
+  Time WatchLink();
+  Time AwaitLink();
 
   // Paths: connection_paths.cc.
   bool LearnPaths(const Hello& theirs);
   // Shared memory is silent only while the peer is, and no other path helps with that.
   bool watches_path() const { return pathfinder_ && path_.kind != TransportKind::kShm; }
   void TakeOver(std::unique_ptr<Channel> trial, uint64_t generation, bool failback);
-  Nanos WatchPaths();
+  Time WatchPaths();
   void DropAllLinks();
   void ReportMove();
 
@@ -179,12 +179,12 @@ class Connection final : public SlabObject {
   Receiver receiver_{context_, *this};
   std::unique_ptr<OneSided> one_sided_;
 
-  Nanos timer_ = kNever;
-  Nanos heard_time_ = 0;
-  Nanos probe_time_ = kNever;  // Of a probe that has had no answer.
-  Nanos give_up_time_;         // Unless a link is up by then.
-  Nanos redial_time_ = 0;
-  Nanos close_time_ = kNever;
+  Time timer_ = kNever;
+  Time heard_time_{};
+  Time probe_time_ = kNever;  // Of a probe that has had no answer.
+  Time give_up_time_;         // Unless a link is up by then.
+  Time redial_time_{};
+  Time close_time_ = kNever;
 
   Identity identity_;
   std::minstd_rand jitter_;

@@ -7,7 +7,7 @@
 
 namespace neap::core {
 
-void Connection::SetTimer(Nanos when) {
+void Connection::SetTimer(Time when) {
   if (timer_ != kNever) context_.timers.erase({timer_, peer_});
   timer_ = ended() ? kNever : when;
   if (timer_ != kNever) context_.timers.emplace(timer_, peer_);
@@ -37,7 +37,7 @@ void Connection::TryTransports() {
     if (!DialOn({transport, address_, {transport->kind()}})) continue;
     if (identity_.acceptor_id == 0 && next_transport_ < context_.transports.size() &&
         transport->kind() != TransportKind::kShm) {
-      channel_->AnswerBy(context_.now + (context_.config.path_timeout << failures_));
+      channel_->AnswerBy(context_.now + Doubled(context_.config.path_timeout, failures_));
     }
     Schedule(std::min(channel_->handshake_deadline(), give_up_time_));
     return;
@@ -56,7 +56,7 @@ void Connection::Redial() {
 void Connection::BackOff() {
   next_transport_ = 0;
   redial_time_ = context_.now;
-  if (failures_ != 0) redial_time_ += Jittered(jitter_, kFirstBackoff << (failures_ - 1));
+  if (failures_ != 0) redial_time_ += Jittered(jitter_, Doubled(kFirstBackoff, failures_ - 1));
   if (failures_ <= kMaxBackoffDoublings) ++failures_;
   Schedule(std::min(redial_time_, give_up_time_));
 }
@@ -128,7 +128,7 @@ void Connection::DropLink(const std::string& cause) {
   if (was_up) {
     context_.log.Info(absl::StrCat("link with ", address_.ToString(), " lost (", trouble_, ")"));
     give_up_time_ = After(context_.now, context_.config.peer_timeout);
-    if (context_.now - channel_->handshake_deadline() > 0) NoteProgress();  // It has lasted.
+    if (context_.now > channel_->handshake_deadline()) NoteProgress();  // It has lasted.
   }
   Channel::Discard(std::move(channel_));
   Schedule(give_up_time_);
@@ -136,8 +136,8 @@ void Connection::DropLink(const std::string& cause) {
   if (!dialler_) return;
   if (pathfinder_) {
     BackOff();
-    const Nanos search_time = was_up ? redial_time_ + context_.config.path_timeout / 2
-                                     : std::exchange(redial_time_, kNever);
+    const Time search_time = was_up ? redial_time_ + context_.config.path_timeout / 2
+                                    : std::exchange(redial_time_, kNever);
     pathfinder_->SearchFrom(std::min(pathfinder_->search_time(), search_time));
   } else if (was_up || next_transport_ == context_.transports.size()) {
     BackOff();
@@ -147,26 +147,26 @@ void Connection::DropLink(const std::string& cause) {
 }
 
 // Short if an answer is owed, and else long.
-Nanos Connection::ProbeDelay() const {
+Duration Connection::ProbeDelay() const {
   const Config& config = context_.config;
-  const Nanos delay = busy() ? config.link_timeout / 4 : config.idle_probe;
+  const Duration delay = busy() ? config.link_timeout / 4 : config.idle_probe;
   if (!watches_path()) return delay;
   return std::min(delay, busy() ? config.path_timeout / 2 : pathfinder_->idle_probe());
 }
 
 // Silence counts only from a probe on.
-Nanos Connection::WatchLink() {
+Time Connection::WatchLink() {
   const Config& config = context_.config;
-  const Nanos patience = config.link_timeout / 4;
+  const Duration patience = config.link_timeout / 4;
   if (probe_time_ == kNever) {
     if (pathfinder_) pathfinder_->SearchFrom(kNever);
-    const Nanos due = After(heard_time_, ProbeDelay());
+    const Time due = After(heard_time_, ProbeDelay());
     if (context_.now < due) return due;
     probe_time_ = context_.now;
     Signal(kProbe);
     if (watches_path()) pathfinder_->SearchFrom(probe_time_ + config.path_timeout / 2);
   }
-  const Nanos limit = After(probe_time_, config.link_timeout - patience);
+  const Time limit = After(probe_time_, config.link_timeout - patience);
   // Looking again before the limit notices an answer, after which the next probe is due.
   if (context_.now < limit) return std::min(limit, context_.now + patience);
   DropLink("it has gone silent");
@@ -174,7 +174,7 @@ Nanos Connection::WatchLink() {
   return give_up_time_;
 }
 
-Nanos Connection::AwaitLink() {
+Time Connection::AwaitLink() {
   if (context_.now >= give_up_time_) {
     End(NEAP_TIMED_OUT,
         absl::StrCat(

@@ -55,9 +55,9 @@ void Connection::OnTrialLost(Channel& trial, const std::string& cause) {
   Channel::Discard(std::unique_ptr<Channel>(&trial));
 }
 
-Nanos Connection::WatchPaths() {
+Time Connection::WatchPaths() {
   if (pathfinder_) return pathfinder_->Run();
-  Nanos next = kNever;
+  Time next = kNever;
   for (Channel& trial : held_trials_) {
     if (context_.now >= trial.handshake_deadline()) {
       trial.Drop({});

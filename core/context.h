@@ -70,8 +70,8 @@ struct Context {
   uint32_t listening = 0;              // The BitOf() each transport that listens.
   std::vector<Address> advertised;     // With their real ports.
 
-  Nanos now;  // Read once per pass.
-  Nanos shortage_until = 0;
+  Time now;  // Read once per pass.
+  Time shortage_until{};
   bool active = false;   // Memory may have moved since the pools were last looked at.
   bool closing = false;  // The node is.
 
@@ -79,11 +79,11 @@ struct Context {
   List<Connection> to_flush;
   List<Connection> to_report;
   List<Connection> lazy_acks;
-  Nanos lazy_acks_due = kNever;
-  Nanos next_latency_sample = 0;
+  Time lazy_acks_due = kNever;
+  Time next_latency_sample{};
   std::vector<neap_peer> finished;  // Reported down in this batch, and removed in the next pass.
   List<Sender> budget_waiters;      // Oldest first.
-  std::set<std::pair<Nanos, neap_peer>> timers;
+  std::set<std::pair<Time, neap_peer>> timers;
 
   // These two lists own their channels.
   List<Channel> strangers;  // Accepted, and not yet part of a connection. Oldest first.

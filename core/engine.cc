@@ -96,8 +96,8 @@ bool Engine::Accept(std::unique_ptr<Link> link, const Address& from) {
 }
 
 // Listening goes on to the end: a connection may need a new link to flush.
-void Engine::Close(Nanos timeout) {
-  const Nanos deadline = timeout < 0 ? kNever : After(UpdateTime(), timeout);
+void Engine::Close(Duration timeout) {
+  const Time deadline = After(UpdateTime(), timeout);
   context_.closing = true;
   context_.ports.UnpauseAll();
   context_.peers.ForEach([&](Connection& connection) { connection.Close(deadline); });
@@ -161,10 +161,10 @@ Connection* Engine::FindLive(neap_peer peer) const {
   return connection != nullptr && !connection->ended() ? connection : nullptr;
 }
 
-neap_status Engine::Disconnect(neap_peer peer, Nanos timeout) {
+neap_status Engine::Disconnect(neap_peer peer, Duration timeout) {
   Connection* connection = FindLive(peer);
   if (connection == nullptr) return NEAP_NO_SUCH_PEER;
-  connection->Close(timeout < 0 ? kNever : After(UpdateTime(), timeout));
+  connection->Close(After(UpdateTime(), timeout));
   return NEAP_OK;
 }
 
@@ -229,7 +229,7 @@ neap_status Engine::CheckSend(uint16_t port, neap_peer peer, uint16_t remote_por
              .flags = static_cast<uint8_t>(flags),
              .borrow = (options.flags & NEAP_SEND_BORROW) != 0,
              .tag = options.tag,
-             .deadline = options.deadline_ns,
+             .deadline = DeadlineOf(options.deadline_ns),
              .header = {options.header, options.header_size},
              .payload = payload};
   return CheckSegments(payload, context_.config.max_message_size, request.payload_size);

@@ -33,7 +33,7 @@ class Engine final : private Acceptor {
   // With every transport that can, or with none. Returns the addresses with their real ports.
   absl::StatusOr<std::vector<Address>> Listen(std::span<const Address> addresses);
   void StopListening();
-  void Close(Nanos timeout);
+  void Close(Duration timeout);
   // Of `config`, only what a profile calls live may differ from before.
   absl::Status Reload(const Config& config, std::shared_ptr<const PoolFactory> factory);
   void Trim();
@@ -47,7 +47,7 @@ class Engine final : private Acceptor {
   neap_status GetPortStats(uint16_t port, neap_port_stats& stats);
 
   absl::StatusOr<neap_peer> Connect(const Address& address);
-  neap_status Disconnect(neap_peer peer, Nanos timeout);
+  neap_status Disconnect(neap_peer peer, Duration timeout);
   neap_status ResetLink(neap_peer peer);
   neap_status GetPeerInfo(neap_peer peer, neap_peer_info& info) const;
 
@@ -78,12 +78,12 @@ class Engine final : private Acceptor {
   void Flush(size_t limit = SIZE_MAX);  // Stops once bulk has written about `limit` bytes.
 
   // Reads the clock. Needed after a sleep in mid-pass.
-  Nanos UpdateTime() { return context_.now = context_.memory.clock().Now(); }
-  Nanos now() const { return context_.now; }
+  Time UpdateTime() { return context_.now = context_.memory.clock().Now(); }
+  Time now() const { return context_.now; }
   // Prepares for a sleep, until a descriptor is ready, the memory's waker runs, or NextTimer().
   // False if another pass has work to do already.
   bool Arm();
-  Nanos NextTimer() const;
+  Time NextTimer() const;
 
  private:
   Engine(const Config& config, Memory& memory, Logger& logger, Random random);
@@ -103,8 +103,8 @@ class Engine final : private Acceptor {
   void Maintain();
 
   Context context_;
-  Nanos maintain_time_ = kNever;
-  Nanos hurry_until_ = 0;
+  Time maintain_time_ = kNever;
+  Time hurry_until_{};
   bool closed_ = false;
 };
 

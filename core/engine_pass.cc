@@ -6,9 +6,9 @@ namespace neap::core {
 namespace {
 
 // How soon after any activity the pools are looked at and the gauges refreshed.
-constexpr Nanos kMaintenanceDelay = 50 * kMillisecond;
+constexpr Duration kMaintenanceDelay = 50 * kMillisecond;
 // How long timers may be put off for the sake of latency.
-constexpr Nanos kMaxHurry = 50 * kMicrosecond;
+constexpr Duration kMaxHurry = 50 * kMicrosecond;
 // A link that keeps up would take a whole large message, while nothing is read or reported.
 constexpr size_t kFlushLimit = 256 * kKiB;
 
@@ -64,7 +64,7 @@ void Engine::Maintain() {
 }
 
 void Engine::RunTimers() {
-  const Nanos now = context_.now;
+  const Time now = context_.now;
   if (now >= context_.lazy_acks_due) {
     context_.lazy_acks_due = kNever;
     for (Connection& connection : context_.lazy_acks) connection.OnLazyAckDue();
@@ -112,8 +112,8 @@ bool Engine::Arm() {
   return armed;
 }
 
-Nanos Engine::NextTimer() const {
-  Nanos next = maintain_time_;
+Time Engine::NextTimer() const {
+  Time next = maintain_time_;
   if (context_.active) next = std::min(next, context_.now + kMaintenanceDelay);
   if (!context_.lazy_acks.empty()) next = std::min(next, context_.lazy_acks_due);
   if (!context_.timers.empty()) next = std::min(next, context_.timers.begin()->first);

@@ -14,7 +14,7 @@ namespace {
 TEST_F(EngineTest, ALoneMessageAndItsAckWaitForNoTimer) {
   App& server = Add(kServer);
   App& client = AddClient();
-  const Nanos start = now();
+  const Time start = now();
   ASSERT_EQ(client.Send("hello", {.flags = NEAP_SEND_REPORT, .tag = 9}), NEAP_OK);
   ASSERT_TRUE(Await(client.outcomes, 1));
   EXPECT_LT(now() - start, 5 * world_.network.conditions.delay);
@@ -26,14 +26,14 @@ TEST_F(EngineTest, AnAckThatOvertakesTheDeviceWaitsForItButNotForEver) {
   Add(kServer);
   App& client = AddClient();
   const std::string payload(100 * kKiB, 'b');
-  for (const Nanos hold : {20 * kMillisecond, 3600 * kSecond}) {
+  for (const Duration hold : {20 * kMillisecond, 3600 * kSecond}) {
     world_.network.conditions.holds_bodies = hold;
-    const Nanos start = now();
+    const Time start = now();
     ASSERT_EQ(client.Send(payload, {.flags = NEAP_SEND_BORROW}), NEAP_OK);
     ASSERT_TRUE(Await(client.outcomes, client.outcomes.size() + 1));
     EXPECT_EQ(client.outcomes.back().outcome, NEAP_DELIVERED);
-    const Nanos expected = std::min(hold, Config().link_timeout);
-    EXPECT_NEAR(now() - start, expected + 2 * kMillisecond, 2 * kMillisecond);
+    const Duration expected = std::min(hold, Config().link_timeout);
+    EXPECT_LE(abs(now() - start - (expected + 2 * kMillisecond)), 2 * kMillisecond);
     world_.RunFor(kSecond);
     EXPECT_EQ(client.node.stats().reconnects.get(), hold == expected ? 0 : 1);
   }
@@ -128,7 +128,7 @@ TEST_F(EngineTest, DeadlineAndCancelDoNotWaitForThePeer) {
   App& server = Add(kServer);
   App& client = AddClient();
   Partition(true);
-  client.Send("transmitted", {.tag = 1, .deadline_ns = now() + 10 * kMillisecond});
+  client.Send("transmitted", {.tag = 1, .deadline_ns = NanosOf(now() + 10 * kMillisecond)});
   client.Send("stays");
   ASSERT_TRUE(Await(client.outcomes, 1, 11 * kMillisecond));
   EXPECT_EQ(client.outcomes[0].outcome, NEAP_UNKNOWN);
@@ -192,10 +192,10 @@ TEST_F(EngineTest, ADeadPeerEndsOnTimeWithItsOutcomesFirst) {
   App& server = Add(kServer);
   App& client = AddClient();
   Partition(true);
-  const Nanos start = now();
+  const Time start = now();
   client.Send("lost");
   ASSERT_TRUE(Await(client.downs, 1));
-  EXPECT_NEAR(now() - start, Config().peer_timeout, 10 * kMillisecond);
+  EXPECT_LE(abs(now() - start - Config().peer_timeout), 10 * kMillisecond);
   EXPECT_EQ(client.order,
             (std::vector<uint16_t>{NEAP_EVENT_PEER_UP, NEAP_EVENT_OUTCOME, NEAP_EVENT_PEER_DOWN}));
   EXPECT_EQ(client.outcomes[0].outcome, NEAP_UNKNOWN);

@@ -31,10 +31,10 @@ constexpr Path kThird{kServer, 2, kTcp};
 constexpr Path kRdma{kServer, 0, kVerbs};
 
 // Those of deploy/profiles/storage-server.yaml.
-constexpr Nanos kPathTimeout = 400 * kMillisecond;
-constexpr Nanos kFailback = 5 * kSecond;
+constexpr Duration kPathTimeout = 400 * kMillisecond;
+constexpr Duration kFailback = 5 * kSecond;
 // What docs/failover.md promises, with an allowance for round trips.
-constexpr Nanos kResumeTime = kPathTimeout * 9 / 8 + 5 * kMillisecond;
+constexpr Duration kResumeTime = kPathTimeout * 9 / 8 + 5 * kMillisecond;
 
 sim::NodeOptions Options(std::vector<TransportKind> transports = {kTcp},
                          const std::vector<uint8_t>& rails = {}) {
@@ -103,7 +103,7 @@ std::string NameOf(Path path) {
 
 class FailoverTest : public ::testing::Test {
  protected:
-  static constexpr Nanos kTick = 5 * kMillisecond;
+  static constexpr Duration kTick = 5 * kMillisecond;
 
   void Start(const sim::NodeOptions& server = Options({kTcp}, {1}),
              const sim::NodeOptions& client = Options()) {
@@ -115,11 +115,11 @@ class FailoverTest : public ::testing::Test {
   }
 
   // Returns the longest time for which a message was under way and none arrived.
-  Nanos Stream(Nanos duration, const std::function<bool()>& done = nullptr) {
-    Nanos gap = 0;
-    std::array<Nanos, 2> last = {now(), now()};
+  Duration Stream(Duration duration, const std::function<bool()>& done = nullptr) {
+    Duration gap{};
+    std::array<Time, 2> last = {now(), now()};
     std::array<uint64_t, 2> seen = {server_->received, client_->received};
-    for (const Nanos end = now() + duration; now() < end && !(done && done());) {
+    for (const Time end = now() + duration; now() < end && !(done && done());) {
       for (End* talker : talkers_) talker->Send();
       world_.RunFor(kTick);
       for (const int side : {0, 1}) {
@@ -135,8 +135,8 @@ class FailoverTest : public ::testing::Test {
   }
 
   // Returns how long it took.
-  Nanos StreamUntilOn(Path path) {
-    const Nanos start = now();
+  Duration StreamUntilOn(Path path) {
+    const Time start = now();
     Stream(1000 * kSecond, [&] { return client_->Where() == NameOf(path); });
     EXPECT_EQ(client_->Where(), NameOf(path));
     return now() - start;
@@ -160,7 +160,7 @@ class FailoverTest : public ::testing::Test {
     }
   }
 
-  Nanos now() const { return world_.network.now(); }
+  Time now() const { return world_.network.now(); }
 
   sim::World world_;
   Network& network_ = world_.network;
@@ -176,7 +176,7 @@ TEST_F(FailoverTest, ASilentPathIsLeftInTimeAndBothEndsSaySo) {
   EXPECT_LE(Stream(kSecond), kTick);
   EXPECT_EQ(network_.dials(kSpare), 0);
   network_.SetSilent(kFirst, true);
-  const Nanos gap = Stream(2 * kSecond);
+  const Duration gap = Stream(2 * kSecond);
   EXPECT_GE(gap, kPathTimeout);
   EXPECT_LE(gap, kResumeTime);
   ExpectNothingLost();
@@ -258,7 +258,7 @@ TEST_F(FailoverTest, APathThatRefusesIsLeftSooner) {
 
 TEST_F(FailoverTest, ABlackHoleDoesNotHoldUpTheFirstLink) {
   network_.SetSilent(kRdma, true);
-  const Nanos start = now();
+  const Time start = now();
   Start(Options({kVerbs, kTcp}), Options({kVerbs, kTcp}));
   EXPECT_LE(now() - start, kResumeTime);
   ExpectMoves(0, 0);
@@ -283,11 +283,11 @@ TEST_F(FailoverTest, WithoutAnyPathTheConnectionEndsOnTime) {
   Start();
   network_.SetSilent(kFirst, true);
   network_.SetSilent(kSpare, true);
-  const Nanos start = now();
+  const Time start = now();
   client_->Send();
   ASSERT_TRUE(world_.RunUntil([&] { return client_->down != NEAP_OK; }));
   EXPECT_EQ(client_->down, NEAP_TIMED_OUT);
-  EXPECT_LE(std::abs(now() - start - Config().peer_timeout), Config().link_timeout / 4);
+  EXPECT_LE(abs(now() - start - Config().peer_timeout), Config().link_timeout / 4);
   EXPECT_EQ(network_.open_links(kFirst) + network_.open_links(kSpare), 0);
 }
 
@@ -354,7 +354,7 @@ TEST_F(FailoverTest, ALinkThatComesStraightBackIsNoMove) {
 TEST_F(FailoverTest, APauseOfEitherEndIsNoMove) {
   Start();
   for (End* end : {server_.get(), client_.get()}) {
-    for (Nanos pause = 300 * kMillisecond; pause < 9 * kSecond; pause += pause / 4) {
+    for (Duration pause = 300 * kMillisecond; pause < 9 * kSecond; pause += pause / 4) {
       end->node.frozen_until = now() + pause;
       Stream(pause + kSecond);
       ASSERT_THAT(client_->moves, IsEmpty()) << pause;
@@ -417,7 +417,7 @@ TEST_F(FailoverTest, APathThatKeepsFailingWaitsEverLongerAndIsForgivenInTime) {
     return StreamUntilOn(kFirst);
   };
   for (const int factor : {1, 2, 4, 8, 16, 32, 64, 64}) {
-    const Nanos away = flap();
+    const Duration away = flap();
     EXPECT_GE(away, factor * kFailback);
     EXPECT_LE(away, (factor + 1) * kFailback);
   }

@@ -126,7 +126,7 @@ TEST_F(OneSidedTest, ReleasingABufferRevokesEveryRangeThatOverlapsItAndNoOther) 
 TEST_F(OneSidedTest, DeadlineAndCancelDoNotWaitForThePeer) {
   const neap_cookie cookie = Expose(remote_, NEAP_EXPOSE_READ | NEAP_EXPOSE_WRITE);
   Partition(true);
-  Start(false, cookie, local_, {.tag = 1, .deadline_ns = now() + kMillisecond});
+  Start(false, cookie, local_, {.tag = 1, .deadline_ns = NanosOf(now() + kMillisecond)});
   Start(true, cookie, local_, {.flags = NEAP_TRANSFER_ATTACH, .tag = 2, .remote_port = kPort});
   world_.RunFor(2 * kMillisecond);
   ASSERT_EQ(client_.outcomes.size(), 1);

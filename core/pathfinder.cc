@@ -44,18 +44,19 @@ Pathfinder::~Pathfinder() {
 
 // The listener cannot dial, so the dialler has to notice for it: soon while a reply is likely, and
 // else before the listener would give up.
-Nanos Pathfinder::idle_probe() const {
+Duration Pathfinder::idle_probe() const {
   const Config& config = context_.config;
   const auto is_way_out = [&](const Path& path) { return &path != current_ && !path.unusable; };
-  if (std::ranges::none_of(paths_, is_way_out)) return kNever;
-  return std::min(context_.now < alert_until_ ? config.path_timeout : kNever, config.peer_timeout) /
+  if (std::ranges::none_of(paths_, is_way_out)) return kForever;
+  return std::min(context_.now < alert_until_ ? config.path_timeout : kForever,
+                  config.peer_timeout) /
          2;
 }
 
-Nanos Pathfinder::Run() {
+Time Pathfinder::Run() {
   SetSearching(context_.now >= search_time_);
   if (Path* path = searching_ ? FindWayOut() : FindWayBack()) MoveTo(*path);
-  Nanos next = searching_ ? kNever : search_time_;
+  Time next = searching_ ? kNever : search_time_;
   for (Path& path : paths_) {
     if (!searching_ && (&path >= current_ || owner_.closing())) {
       EndTrial(path);
@@ -104,18 +105,19 @@ void Pathfinder::Dial(Path& path) {
 }
 
 // It grows, so that a path which is merely slow gets its chance.
-Nanos Pathfinder::Patience(const Path& path) const {
-  return std::min(context_.config.path_timeout << path.tries, context_.config.link_timeout);
+Duration Pathfinder::Patience(const Path& path) const {
+  return std::min(Doubled(context_.config.path_timeout, path.tries), context_.config.link_timeout);
 }
 
-Nanos Pathfinder::Probation(const Path& path) const {
-  return context_.config.failback_time << std::max(path.strikes - 1, 0);
+Duration Pathfinder::Probation(const Path& path) const {
+  return Doubled(context_.config.failback_time, std::max(path.strikes - 1, 0));
 }
 
-Nanos Pathfinder::RetryTime(const Path& path) const {
-  const Nanos unit = context_.config.failback_time;
-  const Nanos most = path.worked ? unit / 4 << std::min<int>(path.failures, kMaxRetryDoublings)
-                                 : unit << path.failures;
+Time Pathfinder::RetryTime(const Path& path) const {
+  const Duration unit = context_.config.failback_time;
+  const Duration most = path.worked
+                            ? Doubled(unit / 4, std::min<int>(path.failures, kMaxRetryDoublings))
+                            : Doubled(unit, path.failures);
   return context_.now + Jittered(owner_.jitter(), most);
 }
 
@@ -130,7 +132,7 @@ void Pathfinder::Fail(Path& path, const std::string& cause) {
   EndTrial(path);
   if (searching_) {
     if (&path == current_) owner_.NoteTrouble(path.route.id.kind, cause);
-    path.due = context_.now + Jittered(owner_.jitter(), kFirstBackoff << path.tries);
+    path.due = context_.now + Jittered(owner_.jitter(), Doubled(kFirstBackoff, path.tries));
     Raise(path.tries, kMaxBackoffDoublings);
   } else {
     Raise(path.failures, kMaxHopefulDoublings);
@@ -159,7 +161,7 @@ void Pathfinder::OnAnswer(const Channel& trial) {
   Raise(path.answers, 2);
   path.proven = context_.now - path.since >= Probation(path);
   if (path.proven || searching_) path.failures = 0;
-  const Nanos pause = std::min(config.path_timeout, config.link_timeout);
+  const Duration pause = std::min(config.path_timeout, config.link_timeout);
   path.due = context_.now + (searching_ ? pause / 8 : std::min(pause, config.failback_time) / 4);
   owner_.Schedule(context_.now);
 }
@@ -197,7 +199,7 @@ Pathfinder::Path* Pathfinder::FindWayOut() {
 
 Pathfinder::Path* Pathfinder::FindWayBack() {
   if (!owner_.linked() || owner_.closing()) return nullptr;
-  Nanos shortest = kNever;  // Of the better paths that answer. They are worth waiting for.
+  Duration shortest = kForever;  // Of the better paths that answer. They are worth waiting for.
   for (Path& path : std::span(paths_.data(), current_)) {
     if (path.stage < Stage::kAnswered || Probation(path) >= shortest) continue;
     if (path.proven && path.stage == Stage::kAnswered) return &path;
@@ -210,9 +212,9 @@ void Pathfinder::MoveTo(Path& path) {
   if (!owner_.Promote(path.trial, /*failback=*/!searching_)) return;
   EndTrial(path);
   if (&path != current_) {
-    const Nanos forgiven =
+    const int64_t forgiven =
         (context_.now - current_since_) / (kServicePerStrike * context_.config.failback_time);
-    current_->strikes -= static_cast<uint8_t>(std::min<Nanos>(forgiven, current_->strikes));
+    current_->strikes -= static_cast<uint8_t>(std::min<int64_t>(forgiven, current_->strikes));
     if (searching_) Raise(current_->strikes, kMaxStrikes);
     current_ = &path;
     current_since_ = context_.now;

@@ -31,14 +31,14 @@ class Pathfinder final : public SlabObject {
   // That of the connection's link, or of its last one.
   const Route& current() const { return current_->route; }
   // The longest that a link on it may be silent before a probe, although nothing is queued.
-  Nanos idle_probe() const;
+  Duration idle_probe() const;
   void NoteTraffic() { alert_until_ = context_.now + context_.config.link_timeout; }
 
   // The current path is in doubt from then on, unless this is called again.
-  void SearchFrom(Nanos when) { search_time_ = when; }
-  Nanos search_time() const { return search_time_; }
+  void SearchFrom(Time when) { search_time_ = when; }
+  Time search_time() const { return search_time_; }
   // Dials, probes, and may give the connection a new link. Returns when to run again.
-  Nanos Run();
+  Time Run();
 
   void DropTrials();
 
@@ -53,8 +53,8 @@ class Pathfinder final : public SlabObject {
   struct Path {
     Route route;
     std::unique_ptr<Channel> trial;
-    Nanos due = 0;    // The end of its stage.
-    Nanos since = 0;  // The trial's first answer.
+    Time due{};    // The end of its stage.
+    Time since{};  // The trial's first answer.
     Stage stage = Stage::kUntried;
     uint8_t answers = 0;   // Of the trial, since the search began.
     uint8_t tries = 0;     // That have failed in this search.
@@ -72,9 +72,9 @@ class Pathfinder final : public SlabObject {
   void Dial(Path& path);
   void Fail(Path& path, const std::string& cause);
   static void EndTrial(Path& path);
-  Nanos Patience(const Path& path) const;
-  Nanos Probation(const Path& path) const;
-  Nanos RetryTime(const Path& path) const;
+  Duration Patience(const Path& path) const;
+  Duration Probation(const Path& path) const;
+  Time RetryTime(const Path& path) const;
   Path* FindWayOut();
   Path* FindWayBack();
   void MoveTo(Path& path);
@@ -83,9 +83,9 @@ class Pathfinder final : public SlabObject {
   Connection& owner_;
   std::vector<Path> paths_;  // Best first.
   Path* current_ = nullptr;
-  Nanos current_since_ = 0;
-  Nanos alert_until_ = 0;
-  Nanos search_time_ = kNever;
+  Time current_since_{};
+  Time alert_until_{};
+  Time search_time_ = kNever;
   bool searching_ = false;
 };
 

@@ -12,7 +12,7 @@ using Hold = ReceiveFlow::Hold;
 constexpr uint32_t kFirstFreePort = 49152;
 constexpr uint32_t kFreePortCount = 65536 - kFirstFreePort;
 // After this long without congestion, flows get their whole window back.
-constexpr Nanos kCalm = kSecond;
+constexpr Duration kCalm = kSecond;
 
 size_t Count(const List<ReceiveFlow>& flows) {
   size_t count = 0;

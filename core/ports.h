@@ -40,7 +40,7 @@ struct Port : SlabObject {
   bool draining = false;
   bool congested = false;
   size_t max_message_size = 0;
-  Nanos congested_time = 0;                 // When it last was.
+  Time congested_time{};                    // When it last was.
   std::array<const Key*, kMaxKeys> keys{};  // If any, a sender's key must be named as one of them.
   neap_port_options wishes{};  // Its sizes as they were asked for, since defaults follow a reload.
 

@@ -47,8 +47,8 @@ struct ReceiveFlow : SlabObject {
   Body* partial = nullptr;  // Message `expected`, of which `received` bytes have come.
   uint32_t received = 0;
   uint32_t claim = 0;
-  Nanos progress_time = 0;  // Of the partial message or the grant.
-  Nanos stride_time = 0;    // When the partial message last got a good share further...
+  Time progress_time{};     // Of the partial message or the grant.
+  Time stride_time{};       // When the partial message last got a good share further...
   uint32_t stride_end = 0;  // ...and how far.
 
   Port* holder = nullptr;

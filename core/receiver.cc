@@ -279,12 +279,12 @@ void Receiver::Resume(ReceiveFlow& flow, uint32_t allowance) {
   Owe(flow, Owed::kStatus);
 }
 
-Nanos Receiver::Expire() {
-  Nanos next = kNever;
+Time Receiver::Expire() {
+  Time next = kNever;
   flows_.ForEach([&](ReceiveFlow& flow) {
     if (flow.partial == nullptr && flow.hold != Hold::kGranted) return;
     const bool in_the_way = flow.partial != nullptr && context_.ports.HasRefusedFlows();
-    const Nanos limit =
+    const Time limit =
         After(in_the_way ? flow.stride_time : flow.progress_time, context_.config.peer_timeout);
     if (context_.now < limit) {
       next = std::min(next, limit);

@@ -53,7 +53,7 @@ class Receiver {
   static void OnTold(ReceiveFlow& flow);
 
   // Takes memory back from messages that have stopped coming. Returns when to look again.
-  Nanos Expire();
+  Time Expire();
   // Frees every partial message and grant: nothing is delivered from now on.
   void Stop();
 

@@ -30,12 +30,13 @@ std::vector<Route> ListRoutes(const Context& context, const Address& dialled, Tr
                               const Hello& theirs);
 
 // Between dials that fail: from this to half a second.
-inline constexpr Nanos kFirstBackoff = 2 * kMillisecond;
+inline constexpr Duration kFirstBackoff = 2 * kMillisecond;
 inline constexpr int kMaxBackoffDoublings = 8;
 
 // From half of `most` on, so that a server's clients do not all come back together.
-inline Nanos Jittered(std::minstd_rand& jitter, Nanos most) {
-  return most / 2 + std::uniform_int_distribution<Nanos>(0, most / 2 - 1)(jitter);
+inline Duration Jittered(std::minstd_rand& jitter, Duration most) {
+  return most / 2 +
+         Duration(std::uniform_int_distribution<int64_t>(0, most.count() / 2 - 1)(jitter));
 }
 
 }  // namespace neap::core

@@ -53,8 +53,8 @@ struct Entry {
   Body*& body() { return *reinterpret_cast<Body**>(this + 1); }
 
   uint64_t tag;
-  Nanos deadline;  // 0 for none.
-  uint16_t span;   // To the next entry.
+  Time deadline = kNever;
+  uint16_t span;  // To the next entry.
   uint8_t flags;
   uint8_t outcome;
   neap_status cause;

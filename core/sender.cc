@@ -88,8 +88,8 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   return NEAP_OK;
 }
 
-void Sender::WatchDeadline(SendFlow& flow, Nanos deadline) {
-  if (deadline == 0) return;
+void Sender::WatchDeadline(SendFlow& flow, Time deadline) {
+  if (deadline == kNever) return;
   flow.deadline = std::min(flow.deadline, deadline);
   connection_.Schedule(deadline);
 }

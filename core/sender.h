@@ -28,15 +28,15 @@ struct SendFlow : SlabObject {
 
   // The one message whose ack is being timed, if any, by the low bits of its number.
   uint32_t timed = 0;
-  Nanos timed_since = kNever;
+  Time timed_since = kNever;
 
   SendQueue queue;
   Cursor cursor;
-  uint64_t acked;            // The receiver has passed all before this.
-  uint64_t transmitted;      // It has heard nothing, on any link, of this one and the later ones.
-  size_t unreported = 0;     // Entries with that flag.
-  Nanos deadline = kNever;   // No entry's is earlier.
-  Nanos let_go_by = kNever;  // Set while the first entry is acknowledged, but the link has it.
+  uint64_t acked;           // The receiver has passed all before this.
+  uint64_t transmitted;     // It has heard nothing, on any link, of this one and the later ones.
+  size_t unreported = 0;    // Entries with that flag.
+  Time deadline = kNever;   // No entry's is earlier.
+  Time let_go_by = kNever;  // Set while the first entry is acknowledged, but the link has it.
 
   Hook<SendFlow> active_hook{this};
   Hook<SendFlow> report_hook{this};
@@ -49,7 +49,7 @@ struct SendRequest {
   bool borrow = false;
   bool essential = false;  // Its body takes the memory that messages leave free for links.
   uint64_t tag = 0;
-  Nanos deadline = 0;
+  Time deadline = kNever;
   Segment header{};
   Segments payload;
   size_t payload_size = 0;
@@ -97,7 +97,7 @@ class Sender final : private PageSource {
   // Gives every message without an outcome one. `certain` says that the peer's acks are final.
   void GiveUpAll(neap_status cause, bool certain);
   // Gives up those whose deadline has passed. Returns when to look again.
-  Nanos Expire();
+  Time Expire();
 
   // For transfers, which wait for memory as messages do.
   neap_status SendGated(SendRequest request, Gate& gate) {
@@ -154,7 +154,7 @@ class Sender final : private PageSource {
 
   // Queueing: sender.cc.
   neap_status Enqueue(const SendRequest& request, Gate& gate);
-  void WatchDeadline(SendFlow& flow, Nanos deadline);
+  void WatchDeadline(SendFlow& flow, Time deadline);
   neap_status Check(const SendFlow* flow, size_t weight, size_t cost) const;
   neap_status CheckEssential(const SendFlow* flow, size_t cost) const;
   neap_status Block(const SendRequest& request, neap_status cause, size_t weight, size_t cost);

@@ -8,7 +8,7 @@ namespace neap::core {
 namespace {
 
 // For the whole node, so that timing costs the same however many messages and flows there are.
-constexpr Nanos kLatencySampleInterval = kMillisecond;
+constexpr Duration kLatencySampleInterval = kMillisecond;
 
 // A body in more pieces than this is copied into a packed frame rather than referred to.
 constexpr size_t kMaxReferredPieces = 8;

@@ -63,7 +63,7 @@ bool Sender::Acknowledge(SendFlow& flow, uint64_t sequence) {
   if (sequence == flow.acked) return true;
   if (flow.timed_since != kNever &&
       flow.timed - static_cast<uint32_t>(flow.acked) < sequence - flow.acked) [[unlikely]] {
-    context_.stats.ack_latency.Observe(context_.memory.clock().Now() - flow.timed_since);
+    context_.stats.ack_latency.Observe((context_.memory.clock().Now() - flow.timed_since).count());
     flow.timed_since = kNever;
   }
   flow.acked = sequence;
@@ -164,19 +164,19 @@ void Sender::GiveUpAll(neap_status cause, bool certain) {
   });
 }
 
-Nanos Sender::Expire() {
-  Nanos next = kNever;
+Time Sender::Expire() {
+  Time next = kNever;
   flows_.ForEach([&](SendFlow& flow) {
     if (flow.let_go_by != kNever) RequestReport(flow);
     if (flow.deadline <= context_.now) {
       flow.deadline = kNever;
       // Looking walks the whole queue, so a long one is looked at less often.
-      Nanos earliest = context_.now;
+      Time earliest = context_.now;
       ForEachOpen(flow, flow.queue.end_sequence(), [&](Entry& entry, uint64_t sequence) {
-        earliest += 100;
+        earliest += Duration(100);
         if (entry.deadline > context_.now) {
           flow.deadline = std::min(flow.deadline, entry.deadline);
-        } else if (entry.deadline != 0) {
+        } else {
           GiveUp(flow, entry, sequence, NEAP_DEADLINE, /*certain=*/false);
         }
       });
@@ -190,7 +190,7 @@ Nanos Sender::Expire() {
 // An ack can overtake the device's word that it is done with a borrowed buffer. That word comes
 // soon, and a link does not pass it on, so look again.
 bool Sender::AwaitsLink(SendFlow& flow, Entry& entry) {
-  const Nanos limit = std::exchange(flow.let_go_by, kNever);
+  const Time limit = std::exchange(flow.let_go_by, kNever);
   if ((entry.flags & Entry::kHasBody) == 0 || entry.body()->storage != Body::Storage::kBorrowed ||
       entry.body()->references == 1 || context_.now >= limit) {
     return false;

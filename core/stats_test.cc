@@ -13,8 +13,8 @@ class StatsTest : public EngineTest {
     for (const Counter& bucket : app.node.stats().ack_latency.buckets) count += bucket.get();
     return count;
   }
-  static Nanos Sum(const App& app) {
-    return static_cast<Nanos>(app.node.stats().ack_latency.sum_nanos.get());
+  static Duration Sum(const App& app) {
+    return Duration(app.node.stats().ack_latency.sum_nanos.get());
   }
 };
 
@@ -22,7 +22,7 @@ TEST_F(StatsTest, AckLatencyRunsFromTheFirstTransmissionAcrossABrokenLink) {
   App& server = Add(kServer);
   App& client = AddClient();
   world_.RunFor(10 * kSecond);  // The time of the last pass is now stale.
-  const Nanos start = now();
+  const Time start = now();
   server.node.frozen_until = start + 300 * kMillisecond;
   ASSERT_EQ(client.Send("slow", {.flags = NEAP_SEND_REPORT}), NEAP_OK);
   client.engine.Flush();
@@ -36,7 +36,7 @@ TEST_F(StatsTest, AckLatencyRunsFromTheFirstTransmissionAcrossABrokenLink) {
 TEST_F(StatsTest, AckLatencyIsSampledByTimeAndNotByMessage) {
   Add(kServer);
   App& client = AddClient();
-  const Nanos start = now();
+  const Time start = now();
   for (int n = 0; n < 2000; ++n) {
     ASSERT_EQ(client.Send("quick"), NEAP_OK);
     world_.RunFor(20 * kMicrosecond);

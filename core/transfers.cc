@@ -47,7 +47,7 @@ neap_status Transfers::Start(const TransferRequest& request) {
   transfer->port = datagram.port;
   transfer->remote_port = datagram.flow.port();
   transfer->tag = datagram.tag;
-  transfer->deadline = datagram.deadline != 0 ? datagram.deadline : kNever;
+  transfer->deadline = datagram.deadline;
   transfer->ask = request.ask;
   transfer->gate = gate;
   connection_.Schedule(open_.emplace_back(std::move(transfer))->deadline);

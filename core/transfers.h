@@ -32,7 +32,7 @@ class Transfers {
   bool Cancel(uint16_t port, uint64_t tag);
   void GiveUpAll(neap_status cause);
   // Gives up those whose deadline has passed. Returns when to look again.
-  Nanos Expire();
+  Time Expire();
   bool empty() const { return open_.empty(); }
 
   // This one drops the link if the peer claims the impossible.
@@ -80,7 +80,7 @@ class Transfers {
     uint32_t done = 0;  // Placed, or transmitted on this link.
     neap_status cause = NEAP_OK;
     uint64_t tag = 0;
-    Nanos deadline = kNever;
+    Time deadline = kNever;
     AskPayload ask;
     Body* body = nullptr;
     Sender::Gate gate;  // Of the attached datagram.

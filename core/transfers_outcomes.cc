@@ -6,7 +6,7 @@ namespace neap::core {
 namespace {
 
 // A link does not say when it lets go of a body.
-constexpr Nanos kLetGoInterval = kMillisecond;
+constexpr Duration kLetGoInterval = kMillisecond;
 
 }  // namespace
 
@@ -46,8 +46,8 @@ void Transfers::GiveUpAll(neap_status cause) {
   for (const std::unique_ptr<Transfer>& transfer : open_) GiveUp(*transfer, cause);
 }
 
-Nanos Transfers::Expire() {
-  Nanos next = kNever;
+Time Transfers::Expire() {
+  Time next = kNever;
   for (const std::unique_ptr<Transfer>& transfer : open_) {
     if (transfer->deadline <= context_.now) GiveUp(*transfer, NEAP_DEADLINE);
     if (transfer->state >= State::kMoved) connection_.RequestReport();

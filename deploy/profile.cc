@@ -23,7 +23,7 @@ static_assert(schema::Key::PAGES == static_cast<int>(plugins::Role::kPages) &&
 
 class StoppedClock final : public core::Clock {
  public:
-  core::Nanos Now() const override { return 0; }
+  core::Time Now() const override { return {}; }
 };
 
 // The reader has checked them.
@@ -44,12 +44,12 @@ core::Config ConfigOf(const schema::Profile& profile) {
       .flow_window = profile.limits().flow_window(),
       .peer_window = profile.limits().peer_window(),
       .max_flows = static_cast<uint32_t>(profile.limits().flows_per_peer()),
-      .connect_timeout = static_cast<core::Nanos>(profile.timeouts().connect()),
-      .link_timeout = static_cast<core::Nanos>(profile.timeouts().link()),
-      .peer_timeout = static_cast<core::Nanos>(profile.timeouts().peer()),
-      .idle_probe = static_cast<core::Nanos>(profile.timeouts().idle_probe()),
-      .path_timeout = static_cast<core::Nanos>(profile.timeouts().path()),
-      .failback_time = static_cast<core::Nanos>(profile.timeouts().failback()),
+      .connect_timeout = core::Duration(profile.timeouts().connect()),
+      .link_timeout = core::Duration(profile.timeouts().link()),
+      .peer_timeout = core::Duration(profile.timeouts().peer()),
+      .idle_probe = core::Duration(profile.timeouts().idle_probe()),
+      .path_timeout = core::Duration(profile.timeouts().path()),
+      .failback_time = core::Duration(profile.timeouts().failback()),
       .checksums = profile.checksums(),
   };
 }
@@ -64,7 +64,7 @@ transports::VerbsOptions OptionsOf(const schema::Verbs& verbs) {
       .min_receives = static_cast<uint32_t>(verbs.min_receives()),
       .max_receives = static_cast<uint32_t>(verbs.max_receives()),
       .sends_in_flight = static_cast<uint32_t>(verbs.sends_in_flight()),
-      .ack_timeout = static_cast<core::Nanos>(verbs.ack_timeout()),
+      .ack_timeout = core::Duration(verbs.ack_timeout()),
       .traffic_class = static_cast<uint32_t>(verbs.traffic_class()),
   };
 }

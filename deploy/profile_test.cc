@@ -73,8 +73,9 @@ TEST(Units, ReadsWhatPeopleWrite) {
   expect(Quantity::kBytes, 1536 * kMiB, {"1536MiB", "1.5GiB"});
   expect(Quantity::kBytes, 107'374'182, {"107374182B", "0.1GiB"});
   expect(Quantity::kBytes, UINT64_MAX, {"18446744073709551615B"});
-  expect(Quantity::kNanoseconds, kSecond / 2, {"500ms", "500MS", "0.5 s", "500000\u00b5s"});
-  expect(Quantity::kNanoseconds, 90 * kSecond, {"90s", "1m30s", "1 min 30 sec", "1.5 minutes"});
+  expect(Quantity::kNanoseconds, kSecond.count() / 2, {"500ms", "500MS", "0.5 s", "500000\u00b5s"});
+  expect(Quantity::kNanoseconds, 90 * kSecond.count(),
+         {"90s", "1m30s", "1 min 30 sec", "1.5 minutes"});
   expect(Quantity::kNanoseconds, 0, {"0s", "0"});
   expect(Quantity::kCount, 1000, {"1000", "1_000", "1e3", "1000.0"});
   expect(Quantity::kFlag, 1, {"true", "True", "YES", "on"});

@@ -140,7 +140,7 @@ std::vector<Definition> Definitions() {
   // clang-format on
 }
 
-double Seconds(uint64_t nanos) { return static_cast<double>(nanos) / core::kSecond; }
+double Seconds(uint64_t nanos) { return static_cast<double>(nanos) / core::kSecond.count(); }
 
 // The count comes from the buckets, so that they agree although the node goes on counting.
 prometheus::ClientMetric::Histogram HistogramOf(const LatencyStats& stats) {

@@ -29,7 +29,7 @@ class PageAdapter::Attachment final : public core::Attachment {
   Attachment& operator=(const Attachment&) = delete;
 
   ~Attachment() override {
-    Release(0);
+    Release({});
     if (shared_.pages == nullptr) return;
     const bool locked = neap_attach_lock(shared_.status, lock_tries()) != NEAP_ATTACH_LOCKED;
     pool_.table().detach(pool_.self(), &shared_);
@@ -49,14 +49,14 @@ class PageAdapter::Attachment final : public core::Attachment {
     } else if (!Attach()) {
       return {};
     }
-    shared_.idle_since = core::kNever;
+    shared_.idle_since = NEAP_PLUGIN_NEVER;
     pool_.posting_pages_ += shared_.page_count;
     return attached_pages();
   }
 
-  void Release(core::Nanos now) override {
+  void Release(core::Time now) override {
     if (holds_lock()) [[likely]] {
-      shared_.idle_since = std::min(now, core::kNever - 1);
+      shared_.idle_since = std::min<int64_t>(core::NanosOf(now), NEAP_PLUGIN_NEVER - 1);
       pool_.posting_pages_ -= shared_.page_count;
       neap_attach_unlock(shared_.status, true);
     } else if (!borrowed_.empty()) {
@@ -65,7 +65,7 @@ class PageAdapter::Attachment final : public core::Attachment {
   }
 
  private:
-  bool holds_lock() const { return shared_.idle_since == core::kNever; }
+  bool holds_lock() const { return shared_.idle_since == NEAP_PLUGIN_NEVER; }
   uint32_t lock_tries() const { return std::max(pool_.instance().info().lock_tries, 1U); }
   core::PoolStats& stats() { return pool_.instance().stats(); }
   std::span<std::byte* const> attached_pages() const {

@@ -26,7 +26,7 @@ class PoolAdapter : public Interface {
   PoolInstance& instance() { return instance_; }
   const PoolInstance& instance() const { return instance_; }
 
-  core::Nanos Shrink(core::Nanos now, core::Urgency urgency) override {
+  core::Time Shrink(core::Time now, core::Urgency urgency) override {
     return instance_.Shrink(now, urgency);
   }
   core::Footprint footprint() const override { return instance_.Footprint(0); }

@@ -13,10 +13,10 @@ namespace {
 
 static_assert(core::kPageSize == NEAP_PLUGIN_PAGE_SIZE);
 static_assert(core::kRecordSize == NEAP_PLUGIN_RECORD_SIZE);
-static_assert(core::kNever == NEAP_PLUGIN_NEVER);
+static_assert(core::NanosOf(core::kNever) == NEAP_PLUGIN_NEVER);
 
 // Growth this soon after a shrink shows that the shrink was a mistake.
-constexpr core::Nanos kRegrowthWindow = core::kSecond;
+constexpr core::Duration kRegrowthWindow = core::kSecond;
 
 }  // namespace
 
@@ -72,7 +72,8 @@ absl::Status PoolInstance::Create(const Choice& choice, const neap_plugin_config
             return fence == core::kNoFence ||
                    static_cast<PoolInstance*>(self)->arena_.FencePassed(fence);
           },
-      .now = [](void* self) { return static_cast<PoolInstance*>(self)->clock_.Now(); },
+      .now =
+          [](void* self) { return core::NanosOf(static_cast<PoolInstance*>(self)->clock_.Now()); },
   };
   return Instance::Create(choice, host, config);
 }
@@ -118,15 +119,16 @@ void PoolInstance::CountGrownBytes() {
   recently_released_ -= regrown;
 }
 
-core::Nanos PoolInstance::Shrink(core::Nanos now, core::Urgency urgency) {
+core::Time PoolInstance::Shrink(core::Time now, core::Urgency urgency) {
   const size_t before = mapped_;
   first_unmap_at_ = core::kNever;
-  const core::Nanos next = table().shrink(self(), now, urgency == core::Urgency::kNow);
+  const core::Time next =
+      core::TimeAt(table().shrink(self(), core::NanosOf(now), urgency == core::Urgency::kNow));
   if (mapped_ < before) {
-    const core::Nanos end = clock_.Now();
+    const core::Time end = clock_.Now();
     stats_.shrink_runs.Add();
     stats_.shrink_released_bytes.Add(before - mapped_);
-    stats_.shrink_nanos.Add(end - first_unmap_at_);
+    stats_.shrink_nanos.Add((end - first_unmap_at_).count());
     if (end - last_shrink_at_ > kRegrowthWindow) recently_released_ = 0;
     recently_released_ += before - mapped_;
     last_shrink_at_ = end;

@@ -57,7 +57,7 @@ class PoolInstance : public Instance {
     if (mapped_ > counted_) CountGrownBytes();
     if (!satisfied) stats_.grow_failures.Add();
   }
-  core::Nanos Shrink(core::Nanos now, core::Urgency urgency);
+  core::Time Shrink(core::Time now, core::Urgency urgency);
   // `also_in_use` is what the plugin takes for cached.
   core::Footprint Footprint(size_t also_in_use) const;
 
@@ -82,8 +82,8 @@ class PoolInstance : public Instance {
   size_t mapped_ = 0;
   size_t counted_ = 0;  // How much of that grown_bytes has seen.
 
-  core::Nanos first_unmap_at_ = core::kNever;  // In the current Shrink().
-  core::Nanos last_shrink_at_ = 0;
+  core::Time first_unmap_at_ = core::kNever;  // In the current Shrink().
+  core::Time last_shrink_at_{};
   size_t recently_released_ = 0;
 };
 

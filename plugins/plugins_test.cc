@@ -130,7 +130,7 @@ TEST(Loader, ChecksRangesAndThenThePluginsOwnRules) {
             "fragment_size must be a multiple of the page size, 4KiB;");
   EXPECT_EQ(Complaint("mlx5-dbr", Role::kRecords, {{"colour", 1}}),
             "colour is not an option of this plugin, which has [cache_line, shrink, hysteresis];");
-  EXPECT_EQ(Complaint("hns-dca", Role::kPages, {{"idle_time", 4000 * core::kSecond}}),
+  EXPECT_EQ(Complaint("hns-dca", Role::kPages, {{"idle_time", 4000 * core::kSecond.count()}}),
             "idle_time must be from 0 to 3600s, not 4000s;");
   EXPECT_EQ(Complaint("hns-dca", Role::kPages, {{"min_size", 1 << 21}, {"max_size", 1 << 20}}),
             "min_size must not be more than max_size;");

@@ -80,17 +80,17 @@ struct TestArena final : core::Arena {
 };
 
 struct TestClock final : core::Clock {
-  core::Nanos Now() const override { return now += tick; }
+  core::Time Now() const override { return now += tick; }
 
   // An idle node: it calls Shrink() once, and then only when that asks.
-  void Idle(core::Pool& pool, core::Nanos duration) {
-    const core::Nanos end = now + duration;
+  void Idle(core::Pool& pool, core::Duration duration) {
+    const core::Time end = now + duration;
     while (now <= end) now = pool.Shrink(now, core::Urgency::kRoutine);
     now = end;
   }
 
-  mutable core::Nanos now = 100 * core::kSecond;
-  core::Nanos tick = 0;  // What a reading costs.
+  mutable core::Time now{100 * core::kSecond};
+  core::Duration tick{};  // What a reading costs.
 };
 
 }  // namespace neap::plugins

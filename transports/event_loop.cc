@@ -12,10 +12,13 @@
 namespace neap::transports {
 namespace {
 
+using core::Duration;
 using core::kNever;
-using core::Nanos;
+using core::Time;
 
-timespec ToTimespec(Nanos time) { return {time / core::kSecond, time % core::kSecond}; }
+timespec ToTimespec(Duration time) {
+  return {time / core::kSecond, (time % core::kSecond).count()};
+}
 
 // The loop's own descriptors are told from watchers by pointing at the member that holds them.
 bool Watch(int epoll, int operation, int fd, uint32_t events, void* target) {
@@ -25,10 +28,10 @@ bool Watch(int epoll, int operation, int fd, uint32_t events, void* target) {
 
 }  // namespace
 
-Nanos SystemClock::Now() const {
+Time SystemClock::Now() const {
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * core::kSecond + now.tv_nsec;
+  return Time(now.tv_sec * core::kSecond + Duration(now.tv_nsec));
 }
 
 absl::StatusOr<std::unique_ptr<EventLoop>> EventLoop::Create() {
@@ -76,9 +79,9 @@ void EventLoop::CloseInherited() {
   }
 }
 
-bool EventLoop::Wait(Nanos timeout) {
+bool EventLoop::Wait(Duration timeout) {
   const int capacity = static_cast<int>(ready_.size());
-  const bool timed = timeout != 0 && timeout != kNever;
+  const bool timed = timeout != Duration::zero() && timeout != core::kForever;
   int count = 0;
   if (timed && has_fine_wait_) {
     const timespec limit = ToTimespec(timeout);
@@ -87,10 +90,11 @@ bool EventLoop::Wait(Nanos timeout) {
     has_fine_wait_ = count >= 0 || errno == EINTR;
   }
   if (!timed || !has_fine_wait_) {
-    const Nanos millis =
-        timed ? std::min<Nanos>((timeout - 1) / core::kMillisecond + 1, INT_MAX) : 0;
-    count = epoll_wait(fd(), ready_.data(), capacity,
-                       timeout == kNever ? -1 : static_cast<int>(millis));
+    const int64_t millis =
+        timed ? std::chrono::ceil<std::chrono::milliseconds>(timeout).count() : 0;
+    count = epoll_wait(
+        fd(), ready_.data(), capacity,
+        timeout == core::kForever ? -1 : static_cast<int>(std::min<int64_t>(millis, INT_MAX)));
   }
   ready_count_ = std::max(count, 0);
   for (epoll_event& event : std::span(ready_).first(ready_count_)) {
@@ -121,7 +125,7 @@ void EventLoop::ClearWake() {
   eventfd_read(wake_.get(), &count);
 }
 
-absl::Status EventLoop::SetAlarm(Nanos when) {
+absl::Status EventLoop::SetAlarm(Time when) {
   if (!alarm_.valid()) {
     Descriptor alarm(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
     if (!alarm.valid() || !Watch(fd(), EPOLL_CTL_ADD, alarm.get(), EPOLLIN, &alarm_)) {
@@ -131,7 +135,8 @@ absl::Status EventLoop::SetAlarm(Nanos when) {
   }
   if (when == std::exchange(alarm_time_, when)) return absl::OkStatus();
   // A time of zero would disarm it.
-  const itimerspec setting{.it_value = ToTimespec(when == kNever ? 0 : std::max<Nanos>(when, 1))};
+  itimerspec setting{};
+  if (when != kNever) setting.it_value = ToTimespec(std::max(when.time_since_epoch(), Duration(1)));
   timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
   return absl::OkStatus();
 }

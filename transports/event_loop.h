@@ -18,7 +18,7 @@ namespace neap::transports {
 
 class SystemClock final : public core::Clock {
  public:
-  core::Nanos Now() const override;
+  core::Time Now() const override;
 };
 
 class Watcher {
@@ -56,14 +56,14 @@ class EventLoop {
   }
   bool spinning() const { return spinning_; }
   void NoteDirectPoll() { polled_directly_ = true; }
-  bool MaySkipWait(core::Nanos now) {
+  bool MaySkipWait(core::Time now) {
     if (spinning_ && polled_directly_ && now < next_look_) return true;
     next_look_ = now + kLookInterval;
     return false;
   }
 
-  // Waits for up to `timeout`, which may be 0 or kNever. True if a signal ended it.
-  bool Wait(core::Nanos timeout);
+  // Waits for up to `timeout`, which may be zero or kForever. True if a signal ended it.
+  bool Wait(core::Duration timeout);
   // Calls the watchers that Wait() found ready.
   void Dispatch();
 
@@ -71,14 +71,14 @@ class EventLoop {
   void Wake();
   void ClearWake();
   // Makes fd() readable from `when` on. For owners that wait outside of Wait().
-  absl::Status SetAlarm(core::Nanos when);
+  absl::Status SetAlarm(core::Time when);
   int fd() const { return epoll_.get(); }
 
   // The only call that a child of fork() may make. Closes its copies of the watched sockets.
   void CloseInherited();
 
  private:
-  static constexpr core::Nanos kLookInterval = 50 * core::kMicrosecond;
+  static constexpr core::Duration kLookInterval = 50 * core::kMicrosecond;
 
   EventLoop() = default;
 
@@ -86,8 +86,8 @@ class EventLoop {
   Descriptor wake_;
   Descriptor alarm_;  // Made on first use.
   std::atomic<Watcher*> watchers_ = nullptr;
-  core::Nanos alarm_time_ = core::kNever;
-  core::Nanos next_look_ = 0;
+  core::Time alarm_time_ = core::kNever;
+  core::Time next_look_{};
   bool spinning_ = false;
   bool polled_directly_ = false;
   bool has_fine_wait_ = true;

@@ -54,7 +54,7 @@ class Dca : public testing::Test {
     return pages;
   }
 
-  void Idle(core::Nanos duration) { clock_.Idle(*pool_, duration); }
+  void Idle(core::Duration duration) { clock_.Idle(*pool_, duration); }
 
   std::byte* Post(core::Attachment& attachment) const {
     const auto pages = attachment.Acquire();
@@ -152,7 +152,7 @@ TEST_F(Dca, WithShrinkingOffOnlyAShortBudgetReleases) {
 }
 
 TEST_F(Dca, NewOptionsApplyToWhatIsIdleAlready) {
-  Start({{"idle_time", 1000 * kSecond}, {"hysteresis", 1000 * kSecond}});
+  Start({{"idle_time", 1000 * kSecond.count()}, {"hysteresis", 1000 * kSecond.count()}});
   const auto attachment = pool_->NewAttachment(1, &status_);
   Post(*attachment);
   pool_->Free(Take(3 * kUnitPages));
@@ -196,7 +196,7 @@ TEST_F(Dca, AUnitThatCannotBeDeregisteredStaysCountedAndIsRetried) {
 
 TEST_F(Dca, CountsShrinkTimeAndOnlyPromptRegrowth) {
   pool_->Free(Take(1));
-  clock_.tick = 7;
+  clock_.tick = core::Duration(7);
   pool_->Shrink(clock_.now, Urgency::kNow);
   EXPECT_EQ(stats_.shrink_nanos.get(), 7);
   pool_->Free(Take(3 * kUnitPages));

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
-#include <limits>
 #include <span>
 
+#include "core/base/clock.h"
 #include "neap.h"
 
 // For our own bugs only: input from peers, profiles and callers gets an error instead.
@@ -33,24 +33,6 @@ inline constexpr size_t kMiB = 1024 * kKiB;
 inline constexpr size_t kPageSize = 4 * kKiB;
 
 constexpr size_t RoundUp(size_t value, size_t step) { return (value + step - 1) / step * step; }
-
-// A duration, or a moment on the monotonic clock.
-using Nanos = int64_t;
-inline constexpr Nanos kMicrosecond = 1000;
-inline constexpr Nanos kMillisecond = 1000 * kMicrosecond;
-inline constexpr Nanos kSecond = 1000 * kMillisecond;
-inline constexpr Nanos kNever = std::numeric_limits<Nanos>::max();
-
-// `start + duration`, saturating at kNever.
-constexpr Nanos After(Nanos start, Nanos duration) {
-  return duration > kNever - start ? kNever : start + duration;
-}
-
-class Clock {
- public:
-  virtual ~Clock() = default;
-  virtual Nanos Now() const = 0;  // Any thread.
-};
 
 using Segment = neap_segment;
 using Segments = std::span<const Segment>;

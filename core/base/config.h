@@ -38,12 +38,12 @@ struct Config {
   size_t peer_window = 16 * kMiB;       // limits.peer_window: likewise; at least flow_window
   uint32_t max_flows = 256;             // limits.flows_per_peer: each way; 1 to 65536
 
-  Nanos connect_timeout = 10 * kSecond;  // timeouts.connect: until the first link is up
-  Nanos link_timeout = 5 * kSecond;      // timeouts.link: silence or a handshake, until a redial
-  Nanos peer_timeout = 15 * kSecond;     // timeouts.peer: silence until the end; at least `link`
-  Nanos idle_probe = 30 * kSecond;       // timeouts.idle_probe: between probes of an idle peer
-  Nanos path_timeout = kSecond;          // timeouts.path: silence until other paths are tried
-  Nanos failback_time = 5 * kSecond;     // timeouts.failback: for which a better path must answer
+  Duration connect_timeout = 10 * kSecond;  // timeouts.connect: until the first link is up
+  Duration link_timeout = 5 * kSecond;      // timeouts.link: silence or a handshake, until a redial
+  Duration peer_timeout = 15 * kSecond;     // timeouts.peer: silence until the end; at least `link`
+  Duration idle_probe = 30 * kSecond;       // timeouts.idle_probe: between probes of an idle peer
+  Duration path_timeout = kSecond;          // timeouts.path: silence until other paths are tried
+  Duration failback_time = 5 * kSecond;  // timeouts.failback: for which a better path must answer
 
   bool checksums = true;  // checksums: of payloads; on unless both ends turn them off
 

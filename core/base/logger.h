@@ -22,12 +22,12 @@ class Logger {
   void Warn(const std::string& line) { Write(NEAP_LOG_WARNING, line); }
 
  private:
-  static constexpr Nanos kInterval = kSecond;
+  static constexpr Duration kInterval = kSecond;
   static constexpr int kBurst = 20;
 
   void Write(int level, std::string line) {
     if (!sink_) return;
-    const Nanos now = clock_.Now();
+    const Time now = clock_.Now();
     if (paid_until_ >= now + kBurst * kInterval) {
       ++suppressed_;
       return;
@@ -41,7 +41,7 @@ class Logger {
 
   const Clock& clock_;
   const Sink sink_;
-  Nanos paid_until_ = 0;
+  Time paid_until_{};
   uint64_t suppressed_ = 0;
 };
 

@@ -180,7 +180,7 @@ class Transport {
   virtual bool Arm() = 0;
   // Gives back what has been idle. It runs straight after a Recycle(), soon after any activity and
   // at the time that it returns, which may be kNever.
-  virtual Nanos Maintain(Nanos now) = 0;
+  virtual Time Maintain(Time now) = 0;
 };
 
 }  // namespace neap::core

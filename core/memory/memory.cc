@@ -252,16 +252,16 @@ void Memory::Withdraw(Pool& pool) {
 bool Memory::ReleaseCached() {
   const size_t before = budget_.mapped();
   FlushPageCache();
-  const Nanos now = clock().Now();
+  const Time now = clock().Now();
   for (const auto& [kind, pool] : pools_) pool->Shrink(now, Urgency::kNow);
   return budget_.mapped() < before;
 }
 
-Nanos Memory::Maintain(Nanos now) {
+Time Memory::Maintain(Time now) {
   FlushPageCache();
   if (budget_.over_limit()) ReleaseCached();
   budget_.Descend();
-  Nanos next = kNever;
+  Time next = kNever;
   for (const auto& [kind, pool] : pools_)
     next = std::min(next, pool->Shrink(now, Urgency::kRoutine));
   PublishGauges();

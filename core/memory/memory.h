@@ -128,7 +128,7 @@ class Memory final : private PageSource {
   // Makes every pool give up its cached memory now. True if that freed any.
   bool ReleaseCached();
   // One step of routine shrinking; also refreshes the gauges. Returns when to call again.
-  Nanos Maintain(Nanos now);
+  Time Maintain(Time now);
   void PublishGauges();
 
  private:

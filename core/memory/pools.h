@@ -62,7 +62,7 @@ class Pool {
 
   // Returns when to call again, or kNever if nothing can be released until more is freed.
   // With nothing due it is cheap, and makes no system call.
-  virtual Nanos Shrink(Nanos now, Urgency urgency) = 0;
+  virtual Time Shrink(Time now, Urgency urgency) = 0;
   virtual Footprint footprint() const = 0;  // Cheap.
   virtual size_t unit_size() const = 0;     // The step by which it grows.
 };
@@ -76,7 +76,7 @@ class Attachment {
   // be had now. While they are still attached this only tests the status bits.
   virtual std::span<std::byte* const> Acquire() = 0;
   // No work is outstanding in the pages: they may be reclaimed once the idle time has passed.
-  virtual void Release(Nanos now) = 0;
+  virtual void Release(Time now) = 0;
 };
 
 class PagePool : public Pool {

@@ -13,7 +13,7 @@ namespace neap::plugins::conformance {
 namespace {
 
 constexpr size_t kRecord = NEAP_PLUGIN_RECORD_SIZE;
-constexpr int64_t kYear = core::kSecond * 3600 * 24 * 365;
+constexpr int64_t kYear = core::kSecond.count() * 3600 * 24 * 365;
 
 // Drives any of the three roles in the same way.
 class Pool : public Subject {
@@ -92,7 +92,7 @@ class Pool : public Subject {
     for (int calls = 0; calls < 100'000; ++calls) {
       const int64_t next = Shrink(false);
       if (next == NEAP_PLUGIN_NEVER) return;
-      conditions().now = std::max(next, conditions().now + core::kMillisecond);
+      conditions().now = std::max(next, conditions().now + core::kMillisecond.count());
     }
     Require(false, "shrink() asks to be called for ever, although nothing happens");
   }
@@ -120,7 +120,7 @@ class Pool : public Subject {
       } else {
         Free(1 + Random(64));
       }
-      conditions().now += 100 * core::kMillisecond;
+      conditions().now += 100 * core::kMillisecond.count();
       Shrink(Random(20) == 0);
 
       size_t bytes = 0;

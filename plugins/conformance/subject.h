@@ -47,7 +47,7 @@ class Subject {
     bool device = false;
     bool unmap_fails = false;
     uint64_t passed_fence = 0;
-    int64_t now = core::kSecond;
+    int64_t now = core::kSecond.count();
   };
 
   // A ring's config gets defaults for the limits that are left at 0.

@@ -176,7 +176,7 @@ class FramesRig final : public FuzzRig {
   }
 
   void Act() {
-    const Nanos deadline = OneIn(8) ? world_.network.now() + UpTo(8) * kStep : 0;
+    const int64_t deadline = OneIn(8) ? NanosOf(world_.network.now() + UpTo(8) * kStep) : 0;
     const auto port = static_cast<uint16_t>(kPort + UpTo(1));
     switch (UpTo(15)) {
       case 0:

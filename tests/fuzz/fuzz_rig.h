@@ -57,7 +57,7 @@ class FuzzRig {
     while (input_.remaining_bytes() != 0) Step();
 
     node_.mapper->refuses = nullptr;
-    engine().Close(OneIn(2) ? 0 : kSecond);
+    engine().Close(OneIn(2) ? Duration() : kSecond);
     NEAP_ASSERT(world_.RunUntil([&] { return engine().closed(); }, kSecond + kMillisecond));
     NEAP_ASSERT(pending_.empty() && up_.empty());
     NEAP_ASSERT(node_.stats().exposures.get() == 0);
@@ -109,12 +109,12 @@ class FuzzRig {
     byte = static_cast<char>(byte ^ 1 << UpTo(7));
   }
 
-  void Send(uint16_t remote_port, size_t size, uint32_t flags, Nanos deadline) {
+  void Send(uint16_t remote_port, size_t size, uint32_t flags, int64_t deadline) {
     const Segment segment = Lend(size, false);
     Track(engine().Send(kPort, peer_, remote_port, {&segment, 1},
                         {.flags = flags | NEAP_SEND_REPORT, .tag = tag_, .deadline_ns = deadline}));
   }
-  void Transfer(bool write, size_t size, uint32_t flags, Nanos deadline) {
+  void Transfer(bool write, size_t size, uint32_t flags, int64_t deadline) {
     const Segment segment = Lend(size, !write);
     Track(engine().Transfer(
         kPort, peer_, write, {}, {&segment, 1},
@@ -126,7 +126,7 @@ class FuzzRig {
   }
 
   // Longer than bytes take to arrive.
-  static constexpr Nanos kStep = 250 * kMicrosecond;
+  static constexpr Duration kStep = 250 * kMicrosecond;
 
   FuzzedDataProvider& input_;
   sim::World world_;

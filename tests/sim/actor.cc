@@ -71,9 +71,9 @@ std::optional<neap_peer> Actor::AnyPeer() {
   return std::next(peers_.begin(), static_cast<int>(stage_.Below(peers_.size())))->first;
 }
 
-Nanos Actor::AnyDeadline() {
+int64_t Actor::AnyDeadline() {
   if (!stage_.OneIn(30)) return 0;
-  return stage_.world.network.now() + static_cast<Nanos>(stage_.Below(20 * kMillisecond));
+  return core::NanosOf(stage_.world.network.now() + stage_.Below(20 * kMillisecond));
 }
 
 void Actor::Bind(uint16_t port) {
@@ -285,7 +285,7 @@ void Actor::RebindAPort() {
 void Actor::DisconnectAPeer() {
   if (const std::optional<neap_peer> peer = AnyPeer()) {
     stage_.model.OnClose({life_, *peer});
-    engine().Disconnect(*peer, stage_.Pick<Nanos>({0, kMillisecond, core::kSecond}));
+    engine().Disconnect(*peer, stage_.Pick<Duration>({{}, kMillisecond, core::kSecond}));
   }
 }
 

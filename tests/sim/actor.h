@@ -19,6 +19,7 @@ struct Stage {
   explicit Stage(uint64_t seed) : world(seed) {}
 
   uint64_t Below(uint64_t limit) { return world.network.dice().Below(limit); }
+  Duration Below(Duration limit) { return world.network.dice().Below(limit); }
   bool OneIn(uint64_t odds) { return Below(odds) == 0; }
   template <typename T>
   T Pick(std::initializer_list<T> choices) {
@@ -71,7 +72,7 @@ class Actor {
   core::Engine& engine() { return node_.engine(); }
   uint16_t AnyPort() { return 1 + stage_.Below(kPorts); }
   std::optional<neap_peer> AnyPeer();
-  Nanos AnyDeadline();
+  int64_t AnyDeadline();
   void CheckBudget();
   void Bind(uint16_t port);
   void OnEvent(const neap_event& event);

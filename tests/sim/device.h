@@ -24,7 +24,7 @@ class Device final : public core::DirectAccess {
   void Withdraw(uint64_t exposure) override { grants_.erase(exposure); }
   bool Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote) override;
 
-  Nanos NextArrival() const { return network_.NextArrival(in()); }
+  Time NextArrival() const { return network_.NextArrival(in()); }
   void TakePacket(core::LinkHandler& handler);
   void Close();
 

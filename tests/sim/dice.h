@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "core/base/clock.h"
+
 namespace neap::sim {
 
 // SplitMix64, because the standard's good generators take microseconds to seed.
@@ -21,6 +23,7 @@ class Dice {
     return bits ^ bits >> 31;
   }
   uint64_t Below(uint64_t limit) { return Next() % limit; }
+  core::Duration Below(core::Duration limit) { return core::Duration(Below(limit.count())); }
   bool OneIn(uint64_t odds) { return Below(odds) == 0; }
   // Starts another stream.
   Dice Fork() { return Dice(Next()); }

@@ -93,10 +93,10 @@ class EngineTest : public ::testing::Test {
     world_.RunFor(kMillisecond);
     return client;
   }
-  bool Await(const std::vector<Seen>& events, size_t count, Nanos limit = 600 * kSecond) {
+  bool Await(const std::vector<Seen>& events, size_t count, Duration limit = 600 * kSecond) {
     return world_.RunUntil([&] { return events.size() >= count; }, limit);
   }
-  Nanos now() const { return world_.network.now(); }
+  Time now() const { return world_.network.now(); }
   void Partition(bool partitioned) {
     world_.network.SetPartition(kClient, kServer, partitioned);
     world_.network.SetPartition(kServer, kClient, partitioned);

@@ -50,8 +50,7 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
 }
 
 void Network::Push(Pipe& pipe, std::string bytes) {
-  Nanos arrival =
-      now() + conditions.delay + static_cast<Nanos>(pipe.dice.Below(conditions.delay + 1));
+  Time arrival = now() + conditions.delay + pipe.dice.Below(conditions.delay + Duration(1));
   if (!pipe.packets.empty()) arrival = std::max(arrival, pipe.packets.back().arrival);
   pipe.size += bytes.size();
   pipe.packets.push_back({arrival, std::move(bytes)});
@@ -127,7 +126,7 @@ size_t Network::open_links(Path path) const {
   });
 }
 
-Nanos Network::NextArrival(const Pipe& pipe) const {
+Time Network::NextArrival(const Pipe& pipe) const {
   const bool silent = pipe.packets.empty() || partitions_.contains({pipe.from, pipe.to}) ||
                       silent_.contains(pipe.path);
   return silent ? core::kNever : pipe.packets.front().arrival;

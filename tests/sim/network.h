@@ -22,23 +22,24 @@
 
 namespace neap::sim {
 
-using core::Nanos;
+using core::Duration;
+using core::Time;
 
 class FakeClock final : public core::Clock {
  public:
-  Nanos Now() const override { return now_; }
-  void AdvanceTo(Nanos time) { now_ = std::max(now_, time); }
+  Time Now() const override { return now_; }
+  void AdvanceTo(Time time) { now_ = std::max(now_, time); }
 
  private:
-  Nanos now_ = 1000 * core::kSecond;
+  Time now_{1000 * core::kSecond};
 };
 
 struct Conditions {
-  Nanos delay = 50 * core::kMicrosecond;  // One way, and at random up to twice that.
-  size_t capacity = 256 * core::kKiB;     // Bytes under way in one direction.
+  Duration delay = 50 * core::kMicrosecond;  // One way, and at random up to twice that.
+  size_t capacity = 256 * core::kKiB;        // Bytes under way in one direction.
   size_t fragment_size = 64 * core::kKiB;
   bool split_reads = false;  // Bytes arrive in pieces of any size.
-  Nanos holds_bodies = 0;    // How long a link keeps those that it has written, as a device may.
+  Duration holds_bodies{};   // How long a link keeps those that it has written, as a device may.
   // The mean number of bytes between two such faults; 0 for none.
   size_t cut_every = 0;
   size_t corrupt_every = 0;
@@ -56,7 +57,7 @@ struct Path {
 // One direction of a link.
 struct Pipe {
   struct Packet {
-    Nanos arrival;
+    Time arrival;
     std::string bytes;  // Empty for the end of the stream.
   };
   std::deque<Packet> packets;
@@ -86,7 +87,7 @@ class Network {
   std::function<void(std::shared_ptr<Wire>)> on_stray;
 
   const std::shared_ptr<FakeClock>& clock() const { return clock_; }
-  Nanos now() const { return clock_->Now(); }
+  Time now() const { return clock_->Now(); }
   // For the test itself, and to fork from.
   Dice& dice() { return dice_; }
   uint64_t Random() { return fixed_random != 0 ? fixed_random : dice_.Next(); }
@@ -117,7 +118,7 @@ class Network {
   void Send(Wire& wire, int direction, std::string bytes);
   void Push(Pipe& pipe, std::string bytes);  // Free of faults.
   void Shut(Pipe& pipe);
-  Nanos NextArrival(const Pipe& pipe) const;
+  Time NextArrival(const Pipe& pipe) const;
 
  private:
   friend class Transport;

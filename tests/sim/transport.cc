@@ -40,7 +40,8 @@ class Transport::Link final : public core::Link {
       for (const core::Segment& segment : frames[taken].segments) {
         bytes.append(static_cast<const char*>(segment.data), segment.size);
       }
-      if (core::Body* body = frames[taken].body; body && network_.conditions.holds_bodies != 0) {
+      if (core::Body* body = frames[taken].body;
+          body && network_.conditions.holds_bodies != Duration()) {
         ++body->references;
         held_.emplace_back(network_.now() + network_.conditions.holds_bodies, body);
       }
@@ -62,9 +63,9 @@ class Transport::Link final : public core::Link {
     hook_.Unlink();
   }
 
-  Nanos NextArrival() const {
+  Time NextArrival() const {
     const bool due = opening_ || decoder_.wants_feed() || (blocked_ && out().size < capacity());
-    return due ? 0 : std::min(network_.NextArrival(in()), device_.NextArrival());
+    return due ? Time() : std::min(network_.NextArrival(in()), device_.NextArrival());
   }
 
   void Progress() {
@@ -88,7 +89,7 @@ class Transport::Link final : public core::Link {
   Pipe& out() const { return wire_->pipes[direction_]; }
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
 
-  void LetGo(Nanos now) {
+  void LetGo(Time now) {
     for (; !held_.empty() && held_.front().first <= now; held_.pop_front()) {
       transport_.memory_.Unref(held_.front().second);
     }
@@ -129,7 +130,7 @@ class Transport::Link final : public core::Link {
   const int direction_;
   bool opening_;
   bool blocked_ = false;
-  std::deque<std::pair<Nanos, core::Body*>> held_;  // And until when.
+  std::deque<std::pair<Time, core::Body*>> held_;  // And until when.
   transports::StreamDecoder decoder_;
   Device device_;
   core::Hook<Link> hook_{this};
@@ -175,14 +176,14 @@ void Transport::Progress() {
   // One link's frames can close another. None is destroyed before the next pass.
   std::vector<Link*> links;
   for (Link& link : links_) links.push_back(&link);
-  const size_t first = links.empty() ? 0 : Dice(network_.now()).Below(links.size());
+  const size_t first = links.empty() ? 0 : Dice(core::NanosOf(network_.now())).Below(links.size());
   for (size_t index = 0; index < links.size(); ++index) {
     links[(first + index) % links.size()]->Progress();
   }
 }
 
-Nanos Transport::NextArrival() const {
-  Nanos next = backlog_.empty() ? core::kNever : 0;
+Time Transport::NextArrival() const {
+  Time next = backlog_.empty() ? core::kNever : Time();
   for (const Link& link : links_) next = std::min(next, link.NextArrival());
   return next;
 }

@@ -30,10 +30,10 @@ class Transport final : public core::Transport {
   void Recycle() final;
   void Progress() override;
   bool Arm() override { return NextArrival() > network_.now(); }
-  Nanos Maintain(Nanos /*now*/) override { return core::kNever; }
+  Time Maintain(Time /*now*/) override { return core::kNever; }
 
   // When Progress() has something to do.
-  Nanos NextArrival() const;
+  Time NextArrival() const;
   void Knock(std::shared_ptr<Wire> wire) { backlog_.push_back(std::move(wire)); }
 
  private:

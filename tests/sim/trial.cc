@@ -19,12 +19,12 @@ class Trial : private Stage {
     PickConditions();
     actors_.resize(hosts);
     for (uint16_t host = 1; host <= hosts; ++host) Start(host);
-    const auto pace = Pick<Nanos>({kMillisecond / 20, kMillisecond, 30 * kMillisecond});
+    const auto pace = Pick<Duration>({kMillisecond / 20, kMillisecond, 30 * kMillisecond});
     const auto fault_odds = Pick<uint64_t>({4, 20, 1000});
     for (uint64_t steps = 40 + Below(160); steps != 0 && result.violation.empty(); --steps) {
       const uint16_t host = AnyHost();
       OneIn(fault_odds) ? Disturb(host) : actors_[host - 1]->Act();
-      world.RunFor(static_cast<Nanos>(Below(pace)));
+      world.RunFor(Below(pace));
     }
     Settle();
     Finish();
@@ -38,11 +38,11 @@ class Trial : private Stage {
     hosts = 2 + Below(3);
     max_size = OneIn(6) ? 300 * kKiB : Pick<size_t>({2 * kKiB, 10 * kKiB, 40 * kKiB});
     world.network.conditions = {
-        .delay = Pick<Nanos>({1000, 100'000, 3 * kMillisecond}),
+        .delay = Pick<Duration>({core::kMicrosecond, kMillisecond / 10, 3 * kMillisecond}),
         .capacity = Pick<size_t>({kKiB, 32 * kKiB, kMiB}),
         .fragment_size = Pick<size_t>({4 * kKiB, 64 * kKiB}),
         .split_reads = OneIn(2),
-        .holds_bodies = Pick<Nanos>({0, 0, 2 * kMillisecond}),
+        .holds_bodies = Pick<Duration>({{}, {}, 2 * kMillisecond}),
         .cut_every = Pick<size_t>({0, 0, 3 * kKiB, 100 * kKiB, 2 * kMiB}),
         .corrupt_every = Pick<size_t>({0, 0, 0, 200 * kKiB}),
     };
@@ -67,12 +67,12 @@ class Trial : private Stage {
     config.flow_window = Pick<size_t>({64 * kKiB, kMiB});
     config.peer_window = kMiB;
     config.connect_timeout = 2 * kSecond;
-    config.link_timeout = Pick<Nanos>({100 * kMillisecond, kSecond});
+    config.link_timeout = Pick<Duration>({100 * kMillisecond, kSecond});
     // Where they differ, one side forgets a connection that the other still has.
-    config.peer_timeout = Pick<Nanos>({kSecond + kSecond / 2, 3 * kSecond});
+    config.peer_timeout = Pick<Duration>({kSecond + kSecond / 2, 3 * kSecond});
     config.idle_probe = 4 * kSecond;
-    config.path_timeout = Pick<Nanos>({30 * kMillisecond, 400 * kMillisecond});
-    config.failback_time = Pick<Nanos>({20 * kMillisecond, kSecond});
+    config.path_timeout = Pick<Duration>({30 * kMillisecond, 400 * kMillisecond});
+    config.failback_time = Pick<Duration>({20 * kMillisecond, kSecond});
     // Any two of these pairs have a key in common.
     if (keyed_) {
       config.keys = {{"k", "one"}, {"k", "two"}, {"k", "three"}};
@@ -106,13 +106,13 @@ class Trial : private Stage {
       const uint16_t to = AnyHost();
       world.network.SetPartition(host, to, OneIn(2));
     } else if (choice == 5) {
-      actor.node().frozen_until = world.network.now() + static_cast<Nanos>(Below(5 * kSecond));
+      actor.node().frozen_until = world.network.now() + Below(5 * kSecond);
     } else if (choice == 6) {
       Start(host);
     } else if (choice == 7) {
       actor.RebindAPort();
     } else if (choice == 8) {
-      world.RunFor(static_cast<Nanos>(Below(5 * kSecond)));
+      world.RunFor(Below(5 * kSecond));
     } else if (choice == 9) {
       actor.DisconnectAPeer();
     } else if (choice < 12) {

@@ -11,7 +11,7 @@ namespace neap::sim {
 namespace {
 
 // What a pass costs, so that time moves on even while a node always has work.
-constexpr Nanos kPassTime = 2 * core::kMicrosecond;
+constexpr Duration kPassTime = 2 * core::kMicrosecond;
 
 // Regions that nodes have given back, by size. Page faults would take a third of a run.
 std::vector<std::byte*>& Spares(size_t size) {
@@ -68,9 +68,9 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
 
 Node::~Node() { memory_->set_waker(nullptr); }
 
-Nanos Node::NextPass() {
+Time Node::NextPass() {
   if (engine_->closed()) return core::kNever;
-  Nanos next = woken_ || !engine_->Arm() ? 0 : engine_->NextTimer();
+  Time next = woken_ || !engine_->Arm() ? Time() : engine_->NextTimer();
   for (const Transport& transport : transports_) next = std::min(next, transport.NextArrival());
   return std::max(next, frozen_until);
 }
@@ -89,12 +89,12 @@ Node& World::Start(uint16_t host, const NodeOptions& options) {
   return *(nodes_[host] = std::make_unique<Node>(network, host, options));
 }
 
-bool World::RunUntil(const std::function<bool()>& done, Nanos limit) {
+bool World::RunUntil(const std::function<bool()>& done, Duration limit) {
   FakeClock& clock = *network.clock();
-  const Nanos end = core::After(clock.Now(), limit);
+  const Time end = core::After(clock.Now(), limit);
   while (!done()) {
     if (clock.Now() >= end) return false;
-    Nanos next = end;
+    Time next = end;
     for (const auto& [host, node] : nodes_) next = std::min(next, node->NextPass());
     clock.AdvanceTo(next);
     for (const auto& [host, node] : nodes_) {

@@ -43,14 +43,14 @@ class Node {
   const core::Stats& stats() const { return memory_->stats(); }
 
   // When it next needs a pass. A node gets none before, so one that it forgets to ask for shows.
-  Nanos NextPass();
+  Time NextPass();
   void Pass();
 
   const std::shared_ptr<FlakyMapper> mapper = std::make_shared<FlakyMapper>();
   std::function<void(const neap_event&)> on_event;
   std::vector<std::string> log;
-  bool hurries = false;    // As a spinning owner does.
-  Nanos frozen_until = 0;  // As if stopped by a signal.
+  bool hurries = false;  // As a spinning owner does.
+  Time frozen_until{};   // As if stopped by a signal.
 
  private:
   bool woken_ = false;
@@ -69,8 +69,8 @@ class World {
   void Crash(uint16_t host) { nodes_.erase(host); }
 
   // False if `limit` has passed first.
-  bool RunUntil(const std::function<bool()>& done, Nanos limit = 600 * core::kSecond);
-  void RunFor(Nanos duration) {
+  bool RunUntil(const std::function<bool()>& done, Duration limit = 600 * core::kSecond);
+  void RunFor(Duration duration) {
     RunUntil([] { return false; }, duration);
   }
   uint64_t passes() const { return passes_; }

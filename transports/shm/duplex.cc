@@ -12,11 +12,12 @@
 namespace neap::transports::shm {
 namespace {
 
+using core::Duration;
 using core::kPageSize;
-using core::Nanos;
+using core::Time;
 
 // Five periods of a load that swings every 100 ms.
-constexpr Nanos kIdleTime = 500 * core::kMillisecond;
+constexpr Duration kIdleTime = 500 * core::kMillisecond;
 constexpr uint32_t kLockTries = 10;
 
 // A sleeper stores and then looks for work; a waker stores work and then looks for a sleeper. With
@@ -154,7 +155,7 @@ bool Duplex::Grant(Lane lane) {
 
 void Duplex::Watch(Lease& lease) {
   lease.watched = true;
-  lease.expiry = 0;
+  lease.expiry = core::kNever;
   pool_.Watch(*this);
 }
 
@@ -178,11 +179,11 @@ void Duplex::Detach(Lease& lease, const RingEnd& ring) {
   lease = {};
 }
 
-Nanos Duplex::Reclaim(Nanos now, core::Urgency urgency) {
-  Nanos next = core::kNever;
+Time Duplex::Reclaim(Time now, core::Urgency urgency) {
+  Time next = core::kNever;
   const auto age = [&](Lease& lease, const RingEnd& ring, auto reclaim) {
     if (!lease.watched) return;
-    if (lease.expiry == 0 || lease.position != ring.position()) {
+    if (lease.expiry == core::kNever || lease.position != ring.position()) {
       lease.position = ring.position();
       lease.expiry = now + kIdleTime;
     }

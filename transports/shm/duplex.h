@@ -79,7 +79,7 @@ class Duplex final : public core::SlabObject, private Tenant {
     bool watched = false;  // It has pages, or may get them.
     bool charged = false;  // This process may touch them.
     uint64_t position = 0;
-    core::Nanos expiry = 0;  // If the position has not moved by then. 0 until it is dated.
+    core::Time expiry = core::kNever;  // Applies if the position has not moved by then.
   };
 
   bool readable(Lane lane) const { return lane == kSmall || read_leases_[lane].charged; }
@@ -94,7 +94,7 @@ class Duplex final : public core::SlabObject, private Tenant {
   bool Attach(Lease& lease, const RingEnd& ring);
   void Detach(Lease& lease, const RingEnd& ring);
 
-  core::Nanos Reclaim(core::Nanos now, core::Urgency urgency) override;
+  core::Time Reclaim(core::Time now, core::Urgency urgency) override;
   void ReclaimWritten(Lane lane);
   void ReclaimRead(Lane lane);
 

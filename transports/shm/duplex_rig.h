@@ -53,7 +53,7 @@ class DuplexRig {
     }
     return bytes;
   }
-  void Shrink(core::Nanos later, core::Urgency urgency) {
+  void Shrink(core::Duration later, core::Urgency urgency) {
     pool_.Shrink(clock_->now += later, urgency);
   }
 
@@ -61,8 +61,8 @@ class DuplexRig {
   using Segment = core::Segment;
 
   struct SetClock final : core::Clock {
-    core::Nanos Now() const override { return now; }
-    core::Nanos now = core::kSecond;
+    core::Time Now() const override { return now; }
+    core::Time now{core::kSecond};
   };
 
   static const std::shared_ptr<const core::PoolFactory>& Pools() {

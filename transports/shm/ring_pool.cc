@@ -5,7 +5,8 @@
 namespace neap::transports::shm {
 namespace {
 
-using core::Nanos;
+using core::Duration;
+using core::Time;
 
 // Shares of the budget. Past the first, peers are left to the next transport; past the second,
 // links stay on their small rings.
@@ -15,11 +16,11 @@ constexpr size_t kElasticDivisor = 8;
 constexpr size_t kMaxElastic = 16 * core::kMiB;
 
 // Without this pause, rings and messages would take the same pages from each other in turn.
-constexpr Nanos kFrugalTime = 250 * core::kMillisecond;
-constexpr Nanos kRegrowthWindow = core::kSecond;
+constexpr Duration kFrugalTime = 250 * core::kMillisecond;
+constexpr Duration kRegrowthWindow = core::kSecond;
 // About a millisecond of work, after which traffic has its turn.
 constexpr size_t kShrinkStep = 8 * core::kMiB;
-constexpr Nanos kStepInterval = 5 * core::kMillisecond;
+constexpr Duration kStepInterval = 5 * core::kMillisecond;
 
 }  // namespace
 
@@ -86,18 +87,18 @@ void RingPool::RefundElastic(size_t bytes) {
   Refund(bytes);
 }
 
-Nanos RingPool::Shrink(Nanos now, core::Urgency urgency) {
+Time RingPool::Shrink(Time now, core::Urgency urgency) {
   if (urgency == core::Urgency::kNow) frugal_until_ = now + kFrugalTime;
   if (tenants_.empty()) return core::kNever;
-  const Nanos start = memory_.clock().Now();
+  const Time start = memory_.clock().Now();
   const size_t before = elastic_;
-  Nanos next = core::kNever;
+  Time next = core::kNever;
   for (Tenant& tenant : tenants_) {
     if (urgency == core::Urgency::kRoutine && before - elastic_ >= kShrinkStep) {
       next = now + kStepInterval;
       break;
     }
-    const Nanos again = tenant.Reclaim(now, urgency);
+    const Time again = tenant.Reclaim(now, urgency);
     if (again == core::kNever) tenant.tenancy.Unlink();
     next = std::min(next, again);
   }
@@ -107,7 +108,7 @@ Nanos RingPool::Shrink(Nanos now, core::Urgency urgency) {
     shrunk_at_ = memory_.clock().Now();
     stats_.shrink_runs.Add();
     stats_.shrink_released_bytes.Add(released);
-    stats_.shrink_nanos.Add(shrunk_at_ - start);
+    stats_.shrink_nanos.Add((shrunk_at_ - start).count());
   }
   return next;
 }

@@ -16,7 +16,7 @@ class Tenant {
  public:
   // Gives back the rings that have been idle, or with kNow all that are empty. Returns when to call
   // again, or kNever if it has none left.
-  virtual core::Nanos Reclaim(core::Nanos now, core::Urgency urgency) = 0;
+  virtual core::Time Reclaim(core::Time now, core::Urgency urgency) = 0;
 
   core::Hook<Tenant> tenancy{this};
 
@@ -44,7 +44,7 @@ class RingPool final : public core::Pool {
   // Calls the tenant's Reclaim() from now on, until that has no more to do.
   void Watch(Tenant& tenant) { tenants_.PushBack(tenant.tenancy); }
 
-  core::Nanos Shrink(core::Nanos now, core::Urgency urgency) override;
+  core::Time Shrink(core::Time now, core::Urgency urgency) override;
   core::Footprint footprint() const override { return {.in_use = base_ + elastic_}; }
   size_t unit_size() const override { return core::kPageSize; }
 
@@ -58,8 +58,8 @@ class RingPool final : public core::Pool {
   core::List<Tenant> tenants_;
   size_t base_ = 0;
   size_t elastic_ = 0;
-  core::Nanos frugal_until_ = 0;  // After the budget was short.
-  core::Nanos shrunk_at_ = 0;
+  core::Time frugal_until_{};  // After the budget was short.
+  core::Time shrunk_at_{};
   size_t recently_released_ = 0;
 };
 

@@ -10,12 +10,13 @@ namespace shm {
 namespace {
 
 using core::Address;
-using core::Nanos;
+using core::Duration;
+using core::Time;
 
 // Half a batch, so that the transports that are served after this one always find room.
 constexpr size_t kMessagesPerPass = 512;
 // While the owner spins, a link that has been silent for this long leaves the poll set.
-constexpr Nanos kPollTime = 50 * core::kMillisecond;
+constexpr Duration kPollTime = 50 * core::kMillisecond;
 
 class ShmTransport final : public core::Transport {
  public:
@@ -86,7 +87,7 @@ class ShmTransport final : public core::Transport {
     return true;
   }
 
-  Nanos Maintain(Nanos now) override {
+  Time Maintain(Time now) override {
     if (now >= next_sweep_) {
       for (ShmLink& link : context_.polled) {
         if (!link.TakeActivity()) link.Park();
@@ -126,7 +127,7 @@ class ShmTransport final : public core::Transport {
   const std::vector<uid_t> allowed_users_;
   std::vector<Door> doors_;
   core::Hook<ShmLink> mark_{nullptr};
-  Nanos next_sweep_ = 0;
+  Time next_sweep_{};
 };
 
 }  // namespace

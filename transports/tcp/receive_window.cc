@@ -5,13 +5,14 @@
 namespace neap::transports {
 namespace {
 
-using core::Nanos;
+using core::Duration;
 using core::Segment;
+using core::Time;
 
 // Larger reads save little more, and no longer fit the L2 cache.
 constexpr size_t kMaxCapacity = 256 * core::kKiB;
 // What has not been used for this long goes back to the pool.
-constexpr Nanos kPeriod = 250 * core::kMillisecond;
+constexpr Duration kPeriod = 250 * core::kMillisecond;
 
 }  // namespace
 
@@ -81,7 +82,7 @@ void ReceiveWindow::Rewind() {
   used_ = 0;
 }
 
-Nanos ReceiveWindow::Maintain(Nanos now) {
+Time ReceiveWindow::Maintain(Time now) {
   if (now >= period_end_) {
     const size_t needed = most_used_ / fragment_size() + 1;
     if (2 * needed <= receives_.size()) Resize(needed);

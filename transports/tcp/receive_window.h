@@ -35,7 +35,7 @@ class ReceiveWindow {
 
   void Rewind();
   // Only after Rewind(). Returns when to call again.
-  core::Nanos Maintain(core::Nanos now);
+  core::Time Maintain(core::Time now);
 
  private:
   ReceiveWindow(core::Memory& memory, std::unique_ptr<core::Ring> ring)
@@ -50,7 +50,7 @@ class ReceiveWindow {
   size_t capacity_ = 0;
   size_t used_ = 0;
   size_t most_used_ = 0;  // In one pass, since `period_end_` was set.
-  core::Nanos period_end_ = 0;
+  core::Time period_end_{};
 };
 
 }  // namespace neap::transports

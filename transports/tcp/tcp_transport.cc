@@ -104,7 +104,7 @@ class TcpTransport final : public core::Transport {
 
   bool Arm() override { return context_.unfinished == nullptr; }
 
-  core::Nanos Maintain(core::Nanos now) override {
+  core::Time Maintain(core::Time now) override {
     if (context_.unfinished != nullptr) return now + core::kMillisecond;
     return context_.window->Maintain(now);
   }

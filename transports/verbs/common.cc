@@ -69,10 +69,10 @@ bool Unpin(ibv_mr* mr, core::Stats& stats) {
   return true;
 }
 
-uint8_t AckTimeoutCode(Nanos timeout) {
-  constexpr Nanos kUnit = 4096;
+uint8_t AckTimeoutCode(Duration timeout) {
+  constexpr Duration kUnit{4096};
   uint8_t code = 1;  // 0 would wait for ever.
-  while (code < 31 && kUnit << code < timeout) ++code;
+  while (code < 31 && core::Doubled(kUnit, code) < timeout) ++code;
   return code;
 }
 

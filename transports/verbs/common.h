@@ -19,16 +19,17 @@
 
 namespace neap::transports::verbs {
 
+using core::Duration;
 using core::kNever;
 using core::kPageSize;
-using core::Nanos;
+using core::Time;
 
 // A larger frame would only hold up other links' frames, and pin more for each receive.
 inline constexpr size_t kMaxFramePages = 16;
 // How long something must go unused before it is given back.
-inline constexpr Nanos kIdleTime = 500 * core::kMillisecond;
+inline constexpr Duration kIdleTime = 500 * core::kMillisecond;
 // How long memory is not asked for again after a refusal.
-inline constexpr Nanos kRetryDelay = 250 * core::kMillisecond;
+inline constexpr Duration kRetryDelay = 250 * core::kMillisecond;
 // The code for 0.64 ms. A sender that finds no receive waits this long; rdma_cm's default is 655
 // ms.
 inline constexpr uint8_t kRnrTimer = 12;
@@ -48,7 +49,7 @@ struct Environment {
   Registry& registry;
   const VerbsOptions options;
 
-  Nanos Now() const { return memory.clock().Now(); }
+  Time Now() const { return memory.clock().Now(); }
   core::TransportStats& stats() const {
     return memory.stats().transports[core::TransportKind::kVerbs];
   }
@@ -109,7 +110,7 @@ ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::Stats
 [[nodiscard]] bool Unpin(ibv_mr* mr, core::Stats& stats);
 
 // The exponent that stands for at least `timeout` in a queue pair's attributes.
-uint8_t AckTimeoutCode(Nanos timeout);
+uint8_t AckTimeoutCode(Duration timeout);
 
 void SetNonBlocking(int fd);
 

@@ -15,7 +15,7 @@ namespace {
 
 // How long the last frames of a closed link get to leave. Also how long its queue pair then gets
 // to give back a receive, on devices that do not say when it has.
-constexpr Nanos kGrace = 250 * core::kMillisecond;
+constexpr Duration kGrace = 250 * core::kMillisecond;
 
 absl::Status Unusable(const std::string& name, const std::string& problem) {
   return core::Fail(NEAP_NO_DEVICE, "the RDMA device " + name + " " + problem +
@@ -102,7 +102,7 @@ Device::~Device() {
 }
 
 void Device::Await(absl::FunctionRef<bool()> done) {
-  for (Nanos waited = 0; waited < kGrace; waited += core::kMillisecond) {
+  for (Duration waited{}; waited < kGrace; waited += core::kMillisecond) {
     Reap();
     if (done()) return;
     poll(nullptr, 0, 1);
@@ -159,7 +159,7 @@ void Device::DropArrivals(const Endpoint& endpoint) {
 
 bool Device::IsDown(uint8_t port) {
   if (failed_) return false;
-  const Nanos now = environment_.Now();
+  const Time now = environment_.Now();
   if (port == down_port_ && now < down_until_) return true;
   ibv_port_attr attributes{};
   if (ibv_query_port(domain_.context(), port, &attributes) != 0 ||
@@ -197,14 +197,14 @@ bool Device::Reap() {
     if (count < 0) Fail("has a broken completion queue");
     if (count <= 0) return any;
     environment_.stats().reads.Add(count);
-    const Nanos now = environment_.Now();
+    const Time now = environment_.Now();
     shares_.Advance(now);
     for (const ibv_wc& one : std::span(completions).first(count)) OnCompletion(one, now);
     if (count < static_cast<int>(completions.size())) return true;
   }
 }
 
-void Device::OnCompletion(const ibv_wc& completion, Nanos now) {
+void Device::OnCompletion(const ibv_wc& completion, Time now) {
   const auto found = endpoints_.find(completion.qp_num);
   Endpoint* endpoint = found == endpoints_.end() ? nullptr : found->second.get();
   const uint32_t slot = SlotOf(completion.wr_id);
@@ -222,7 +222,7 @@ void Device::OnCompletion(const ibv_wc& completion, Nanos now) {
   }
 }
 
-void Device::OnArrival(Endpoint& endpoint, const ibv_wc& completion, Nanos now) {
+void Device::OnArrival(Endpoint& endpoint, const ibv_wc& completion, Time now) {
   Arrival arrival{&endpoint, SlotOf(completion.wr_id), completion.byte_len};
   receives_->Complete(arrival.slot, arrival.size);
   if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
@@ -316,7 +316,7 @@ void Device::OnAsyncEvent(const ibv_async_event& event) {
       if (endpoint() == nullptr) return;
       Reap();  // An error among the completions names the cause better.
       endpoint()->Break("the queue pair has failed");
-      endpoint()->deadline_ = 0;
+      endpoint()->deadline_ = Time();
       endpoint()->ending_.Unlink();
       ending_.PushFront(endpoint()->ending_);
       return Refill();
@@ -334,7 +334,7 @@ void Device::OnAsyncEvent(const ibv_async_event& event) {
   }
 }
 
-Nanos Device::Maintain(Nanos now) {
+Time Device::Maintain(Time now) {
   if (failed_) return kNever;
   while (!ending_.empty() && ending_.front()->deadline_ <= now) {
     Endpoint& endpoint = *ending_.front();
@@ -349,7 +349,7 @@ Nanos Device::Maintain(Nanos now) {
   if (now >= retry_at_) WakeStarved();
   Refill();
 
-  Nanos next = std::min(receives_->Maintain(now), sends_->device_memory().Maintain(now));
+  Time next = std::min(receives_->Maintain(now), sends_->device_memory().Maintain(now));
   if (!ending_.empty()) next = std::min(next, ending_.front()->deadline_);
   if (!starved_.empty()) next = std::min(next, retry_at_);
   return next;

@@ -40,7 +40,7 @@ class Device {
   void Recycle();
   void Progress();
   bool Arm();
-  Nanos Maintain(Nanos now);
+  Time Maintain(Time now);
 
   // Whether a frame has found the batch full since the last call.
   bool TakeOverflow() { return std::exchange(overflowed_, false); }
@@ -88,8 +88,8 @@ class Device {
   void OnAsyncEvents();
   void OnAsyncEvent(const ibv_async_event& event);
   bool Reap();
-  void OnCompletion(const ibv_wc& completion, Nanos now);
-  void OnArrival(Endpoint& endpoint, const ibv_wc& completion, Nanos now);
+  void OnCompletion(const ibv_wc& completion, Time now);
+  void OnArrival(Endpoint& endpoint, const ibv_wc& completion, Time now);
   void Answer();
   void Refill();
   void WakeStarved();
@@ -118,9 +118,9 @@ class Device {
   Alarm<&Device::OnCompletionEvent> completion_alarm_{*this};
   Alarm<&Device::OnAsyncEvents> async_alarm_{*this};
   uint32_t frame_size_ = 0;
-  Nanos retry_at_ = 0;     // For the starved.
+  Time retry_at_{};        // For the starved.
   uint8_t down_port_ = 0;  // Taken to be down until then, since asking is slow.
-  Nanos down_until_ = 0;
+  Time down_until_{};
   bool armed_ = false;
   bool failed_ = false;
   bool overflowed_ = false;

@@ -32,7 +32,7 @@ class DeviceMemory final : private core::Arena {
   Block Stage(const core::OutFrame& frame, ibv_sge& entry);
   // Once its SEND has completed.
   void Free(Block block) { pool_->Free(block.address, block.size, core::kNoFence); }
-  Nanos Maintain(Nanos now) { return pool_ ? pool_->Shrink(now, core::Urgency::kRoutine) : kNever; }
+  Time Maintain(Time now) { return pool_ ? pool_->Shrink(now, core::Urgency::kRoutine) : kNever; }
 
  private:
   // An adapter has 128 or 256 KiB for all the processes on its machine.
@@ -49,7 +49,7 @@ class DeviceMemory final : private core::Arena {
   const Domain& domain_;
   ibv_dm* memory_ = nullptr;  // There is one region at most.
   ibv_mr* mr_ = nullptr;
-  Nanos paused_until_ = 0;
+  Time paused_until_{};
   core::PoolStats stats_;
   std::unique_ptr<core::ChunkPool> pool_;
 };

@@ -65,7 +65,7 @@ bool Endpoint::Answer() {
   return result.taken != 0;
 }
 
-void Endpoint::OnReport(const Report& report, Nanos now) {
+void Endpoint::OnReport(const Report& report, Time now) {
   // Frames that have arrived stay outstanding until they are reported, hence twice the queue.
   window_.OnReport(report, 2 * sends_.depth(), now);
   if (blocked_ && window_.room() != 0) device_.Schedule(*this);

@@ -72,7 +72,7 @@ class Endpoint final : public core::SlabObject {
   void OnSent(const Send& send, ibv_wc_status status);
   // A receive has completed on its queue pair. True if it is wanted: Deliver() must then follow.
   bool OnReceived(ibv_wc_status status);
-  void OnReport(const Report& report, Nanos now);
+  void OnReport(const Report& report, Time now);
   bool CanReceive() const;
   void Deliver(core::Segments buffer, size_t size, bool asks);
   // Sends the report that the peer has asked for, unless a frame has. False if that has to wait.
@@ -137,7 +137,7 @@ class Endpoint final : public core::SlabObject {
   core::Hook<Endpoint> turn_{this};
   core::Hook<Endpoint> ending_{this};
   core::Hook<Endpoint> owing_{this};
-  Nanos deadline_ = kNever;
+  Time deadline_ = kNever;
   Shares::Mark mark_ = 0;
 };
 

@@ -64,7 +64,7 @@ class PinnedMemory final : private core::Arena, private core::Registrar {
   const Domain& domain_;
   core::HostArena arena_;
   size_t margin_ = 0;
-  Nanos paused_until_ = 0;
+  Time paused_until_{};
   neap_status refusal_ = NEAP_OK;
   int pin_error_ = 0;
   bool warned_ = false;

@@ -179,7 +179,7 @@ void ReceiveQueue::EndRecall() {
   ring_->DropCache();
 }
 
-Nanos ReceiveQueue::Maintain(Nanos now) {
+Time ReceiveQueue::Maintain(Time now) {
   if (now >= review_at_) {
     // It grows at a burst of half its depth, and shrinks to four times the largest.
     const uint32_t depth = std::clamp(4 * std::exchange(peak_, 0), reserve_, depth_);

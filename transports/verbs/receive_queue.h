@@ -61,7 +61,7 @@ class ReceiveQueue {
   void OnLimit();
   void OnRecall(const ibv_wc& completion);
   // Returns when to call again.
-  Nanos Maintain(Nanos now);
+  Time Maintain(Time now);
 
  private:
   static constexpr size_t kChainLength = 32;
@@ -95,13 +95,13 @@ class ReceiveQueue {
   uint32_t extras_posted_ = 0;
   uint32_t burst_ = 0;  // Frames since the last refill.
   uint32_t peak_ = 0;   // The largest burst since the last review.
-  Nanos review_at_ = kNever;
+  Time review_at_ = kNever;
   bool limit_armed_ = false;
 
   Recaller recaller_;
   uint32_t recall_left_ = 0;  // Empty messages that this run may still send.
-  Nanos recall_at_ = 0;
-  Nanos recall_delay_ = kIdleTime;
+  Time recall_at_{};
+  Duration recall_delay_ = kIdleTime;
 };
 
 }  // namespace neap::transports::verbs

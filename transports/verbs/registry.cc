@@ -78,7 +78,7 @@ std::unique_ptr<Registry::Entry> Registry::NewEntry(ibv_pd* pd, const core::Regi
                                                     unsigned access) {
   // Pinning a region costs more than copying it, so none is evicted in favour of another.
   if (PagesUnder(region.data, region.size) > allowance_ - pinned_) return nullptr;
-  const Nanos now = memory_.clock().Now();
+  const Time now = memory_.clock().Now();
   if (now < paused_until_) return nullptr;
   std::unique_ptr<Entry> entry = memory_.New<Entry>();
   if (entry) entry->mr = CountedPin(pd, region, access);
@@ -181,7 +181,7 @@ void Registry::Forget(ibv_pd* pd) {
   std::erase_if(stuck_, forget);
 }
 
-Nanos Registry::Maintain(Nanos now) {
+Time Registry::Maintain(Time now) {
   if (now < review_at_) return review_at_;
   std::erase_if(stuck_, [&](ibv_mr* mr) { return CountedUnpin(mr); });
   bool watching = !stuck_.empty();

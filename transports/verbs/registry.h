@@ -71,7 +71,7 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   // Unpins all that has no users, to make room under the limit on locked memory.
   void Evict();
   // Returns when to call again.
-  Nanos Maintain(Nanos now);
+  Time Maintain(Time now);
 
  private:
   using Key = std::pair<uint64_t, ibv_pd*>;  // Where a region or a buffer starts, and a device.
@@ -99,8 +99,8 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   std::vector<ibv_mr*> stuck_;        // Unwanted, but the driver has refused to let go.
   std::set<uint64_t> fences_;         // Those that have not passed.
   uint64_t last_fence_ = core::kNoFence;
-  Nanos paused_until_ = 0;
-  Nanos review_at_ = kNever;
+  Time paused_until_{};
+  Time review_at_ = kNever;
 };
 
 }  // namespace neap::transports::verbs

@@ -60,7 +60,7 @@ class Verbs : public testing::Test {
     return *running.emplace_back(&rigs_.emplace_back(options));
   }
   bool Until(const std::function<bool()>& done) { return verbs::Run(running, done); }
-  void RunFor(core::Nanos time) {
+  void RunFor(core::Duration time) {
     verbs::Run(
         running, [] { return false; }, time);
   }

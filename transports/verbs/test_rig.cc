@@ -110,7 +110,7 @@ Rig::Rig(const RigOptions& options)
     : loop(EventLoop::Create().value()),
       logger(*clock, [this](int /*level*/, const char* line) { log += std::string(line) + "\n"; }) {
   using plugins::Role;
-  const plugins::OptionValues prompt = {{"hysteresis", 50 * kMillisecond}};
+  const plugins::OptionValues prompt = {{"hysteresis", 50 * kMillisecond.count()}};
   auto pools =
       plugins::TestPools(options.ring, {{Role::kPages, prompt},
                                         {Role::kChunks, prompt},
@@ -139,11 +139,11 @@ bool Rig::Accept(std::unique_ptr<core::Link> link, const core::Address& /*from*/
   return accepting;
 }
 
-core::Nanos Rig::Pass() {
+core::Time Rig::Pass() {
   for (End& end : ends) end.EndBatch();
   transport->Recycle();
-  const core::Nanos now = clock->Now();
-  core::Nanos next = transport->Maintain(now);
+  const core::Time now = clock->Now();
+  core::Time next = transport->Maintain(now);
   next = std::min(next, memory->Maintain(now));
 
   const core::TransportStats& counts = stats().transports[core::TransportKind::kVerbs];
@@ -152,7 +152,7 @@ core::Nanos Rig::Pass() {
   const bool ready = poll(&events, 1, 0) == 1;
   transport->Progress();
   if (ready) {
-    loop->Wait(0);
+    loop->Wait({});
     loop->Dispatch();
   }
   for (End& end : ends) end.Flush();
@@ -161,20 +161,20 @@ core::Nanos Rig::Pass() {
   return active || !transport->Arm() ? now : next;
 }
 
-bool Run(const std::vector<Rig*>& rigs, const std::function<bool()>& done, core::Nanos timeout) {
+bool Run(const std::vector<Rig*>& rigs, const std::function<bool()>& done, core::Duration timeout) {
   const SystemClock clock;
-  const core::Nanos deadline = clock.Now() + timeout;
+  const core::Time deadline = clock.Now() + timeout;
   while (clock.Now() < deadline) {
-    core::Nanos next = deadline;
+    core::Time next = deadline;
     std::vector<pollfd> descriptors;
     for (Rig* rig : rigs) {
       next = std::min(next, rig->Pass());
       descriptors.push_back({.fd = rig->loop->fd(), .events = POLLIN});
     }
     if (done()) return true;
-    const core::Nanos wait = std::max<core::Nanos>(next - clock.Now(), 0);
+    const core::Duration wait = std::max(next - clock.Now(), core::Duration());
     poll(descriptors.data(), descriptors.size(),
-         static_cast<int>((wait + kMillisecond - 1) / kMillisecond));
+         static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(wait).count()));
   }
   return false;
 }

@@ -87,7 +87,7 @@ class Rig final : public core::Acceptor {
   absl::StatusOr<core::Address> Listen(const std::string& address);
   absl::StatusOr<End*> Dial(const core::Address& address);
   // Returns when the next pass is due, unless a descriptor becomes readable first.
-  core::Nanos Pass();
+  core::Time Pass();
 
   core::Stats& stats() { return memory->stats(); }
   core::PoolStats& pool() { return stats().pools[core::PoolKind::kVerbs]; }
@@ -109,7 +109,7 @@ class Rig final : public core::Acceptor {
 // Runs the rigs until `done`, or else until `timeout`, and returns `done`. It sleeps whenever they
 // allow it, so a lost wake-up shows as a timeout.
 bool Run(const std::vector<Rig*>& rigs, const std::function<bool()>& done,
-         core::Nanos timeout = 60 * core::kSecond);
+         core::Duration timeout = 60 * core::kSecond);
 
 // A line of /proc/self/status or /proc/meminfo, in bytes.
 size_t KernelFigure(const char* file, const std::string& name);

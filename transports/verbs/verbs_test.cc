@@ -418,7 +418,7 @@ TEST_F(Verbs, AtTheLimitOnLockedMemoryTrafficGoesOnWithoutHammering) {
   const Pair pair = Connect(client, server);
   LimitLockedMemory(PinnedBytes());
   adapter.registrations = 0;
-  const core::Nanos start = client.clock->Now();
+  const core::Time start = client.clock->Now();
   ASSERT_TRUE(Transfer(pair.client, pair.server, 400, kFrame));
   const auto pauses = static_cast<size_t>((client.clock->Now() - start) / (250 * kMillisecond) + 1);
   EXPECT_LE(adapter.registrations, 8 * pauses);

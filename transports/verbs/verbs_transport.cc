@@ -143,8 +143,8 @@ class VerbsTransport final : public core::Transport {
                        [](const OpenDevice& open) { return open.device->Arm(); });
   }
 
-  Nanos Maintain(Nanos now) override {
-    Nanos next = registry_.Maintain(now);
+  Time Maintain(Time now) override {
+    Time next = registry_.Maintain(now);
     for (OpenDevice& open : devices_) {
       next = std::min(next, open.device->Maintain(now));
       const bool needed = open.device->has_endpoints() || !listeners_.empty();
@@ -168,7 +168,7 @@ class VerbsTransport final : public core::Transport {
 
   struct OpenDevice {
     std::unique_ptr<Device> device;
-    Nanos close_at = kNever;
+    Time close_at = kNever;
   };
 
   absl::StatusOr<Device*> Use(ibv_device* wanted) {

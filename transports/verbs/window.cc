@@ -17,7 +17,7 @@ __be32 Report::Encode() const {
   return htobe32(uint32_t{delivered} | uint32_t{window} << 16 | (asks ? 1U << 24 : 0));
 }
 
-void Shares::Advance(Nanos now) {
+void Shares::Advance(Time now) {
   if (now < period_end_) return;
   const bool adjacent = now < period_end_ + kIdleTime;
   previous_ = adjacent ? current_ : 0;
@@ -38,7 +38,7 @@ uint8_t Shares::WindowFor(Mark mark, uint32_t receives) const {
   return std::clamp<uint32_t>(receives * 3 / 4 / busy(), 1, UINT8_MAX);
 }
 
-void Window::OnReport(const Report& report, uint32_t limit, Nanos now) {
+void Window::OnReport(const Report& report, uint32_t limit, Time now) {
   // A count from before Expire(), or of frames that were never sent, covers nothing.
   outstanding_ = std::min(outstanding_, static_cast<uint16_t>(sent_ - report.delivered));
   unasked_ = std::min(unasked_, outstanding_);
@@ -46,7 +46,7 @@ void Window::OnReport(const Report& report, uint32_t limit, Nanos now) {
   expires_at_ = now + kIdleTime;
 }
 
-void Window::Expire(Nanos now) {
+void Window::Expire(Time now) {
   if (now < expires_at_) return;
   size_ = std::min(size_, kFirstWindow);
   // No report is due for these, and they have most likely been delivered long since.

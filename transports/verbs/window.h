@@ -33,14 +33,14 @@ class Shares {
   // A link's mark: the period in which it last asked.
   using Mark = uint32_t;
 
-  void Advance(Nanos now);
+  void Advance(Time now);
   void Count(Mark& mark);
   uint32_t busy() const { return std::max(current_, previous_); }
   uint8_t WindowFor(Mark mark, uint32_t receives) const;
 
  private:
   Mark period_ = 2;  // So that a mark of 0 is old.
-  Nanos period_end_ = 0;
+  Time period_end_{};
   uint32_t current_ = 0;
   uint32_t previous_ = 0;
 };
@@ -51,9 +51,9 @@ class Window {
  public:
   // ---- Sending ----
   // More than `limit` is never used, so that reports stay frequent.
-  void OnReport(const Report& report, uint32_t limit, Nanos now);
+  void OnReport(const Report& report, uint32_t limit, Time now);
   // An old grant says nothing about the queue as it is now.
-  void Expire(Nanos now);
+  void Expire(Time now);
   uint32_t room() const;
   // Counts a frame, and returns whether it asks for a report.
   bool Spend();
@@ -68,7 +68,7 @@ class Window {
   void OnReported() { owes_ = false; }
 
  private:
-  Nanos expires_at_ = 0;
+  Time expires_at_{};
   uint16_t sent_ = 0;
   uint16_t outstanding_ = 0;  // The last of those sent, which no report has covered.
   uint16_t unasked_ = 0;      // The last of those, which follow the last that asked.

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "api/node.h"
+#include "transports/kinds.h"
 #include "transports/verbs/survey.h"
 #include "transports/verbs/verbs_transport.h"
 
@@ -25,7 +26,7 @@ class Doctor {
     for (const std::string& line : settings_.plugins) Say(NEAP_LOG_INFO, "plugin ", line);
     CheckLimits();
     CheckKeys();
-    if (std::ranges::count(settings_.transports, core::TransportKind::kVerbs) != 0) {
+    if (std::ranges::count(settings_.transports, transports::kVerbs) != 0) {
       transports::SurveyRdma(settings_.listen, settings_.core.budget, say_);
     }
     for (const core::Address& address : settings_.listen) CheckAddress(address);
@@ -97,10 +98,11 @@ class Doctor {
   }
 
   void CheckAddress(const core::Address& address) {
-    const bool has_tcp = std::ranges::count(settings_.transports, core::TransportKind::kTcp) != 0;
+    const bool has_tcp = std::ranges::count(settings_.transports, transports::kTcp) != 0;
     bool served = false;
     for (const core::TransportKind kind : settings_.transports) {
-      const std::string subject = absl::StrCat(NameOf(kind), " on ", address.ToString());
+      const std::string subject =
+          absl::StrCat(transports::NameOf(kind), " on ", address.ToString());
       const absl::Status status = TryToListen(kind, address);
       if (core::CodeOf(status) == NEAP_NO_DEVICE) {
         Say(NEAP_LOG_WARNING, subject, ": passed over: ",

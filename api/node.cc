@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <random>
 
+#include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
 #include "transports/tcp/tcp_transport.h"
 #include "transports/verbs/verbs_transport.h"
@@ -20,17 +21,17 @@ using core::TransportKind;
 // Fails with NEAP_NO_DEVICE where this machine lacks what the transport needs.
 absl::StatusOr<std::unique_ptr<core::Transport>> NewTransport(TransportKind kind,
                                                               const deploy::Settings& settings,
-                                                              core::Memory& memory,
+                                                              core::LinkMemory memory,
                                                               transports::EventLoop& loop,
                                                               core::Logger& logger) {
-  if (kind == TransportKind::kTcp) return transports::NewTcpTransport(memory, loop, logger);
-  if (kind == TransportKind::kShm) {
+  if (kind == transports::kTcp) return transports::NewTcpTransport(memory, loop, logger);
+  if (kind == transports::kShm) {
     return transports::NewShmTransport(settings.shm, memory, loop, logger);
   }
-  if (kind == TransportKind::kVerbs) {
+  if (kind == transports::kVerbs) {
     return transports::NewVerbsTransport(memory, loop, logger, settings.verbs);
   }
-  return core::Fail(NEAP_NO_DEVICE, std::string("this build has no ") + NameOf(kind) +
+  return core::Fail(NEAP_NO_DEVICE, std::string("this build has no ") + transports::NameOf(kind) +
                                         " transport; add another to `transports`");
 }
 
@@ -76,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   transports.reserve(node->transports_.size());
   for (const auto& transport : node->transports_) transports.push_back(transport.get());
   auto engine = core::Engine::Create(FitToProcess(settings.core), *node->memory_, *node->logger_,
-                                     SystemRandom(), std::move(transports));
+                                     SystemRandom(), std::move(transports), transports::kPoolNames);
   if (!engine.ok()) return engine.status();
   node->engine_ = *std::move(engine);
   if (auto* shared = reinterpret_cast<Metrics*>(options.metrics)) {
@@ -105,7 +106,7 @@ void Node::Destroy(Node* node) {
 absl::Status Node::AddTransports() {
   absl::Status missing;
   for (const TransportKind kind : settings_.transports) {
-    auto transport = NewTransport(kind, settings_, *memory_, *loop_, *logger_);
+    auto transport = NewTransport(kind, settings_, core::LinkMemory(*memory_), *loop_, *logger_);
     if (transport.ok()) {
       transports_.push_back(*std::move(transport));
     } else if (core::CodeOf(transport.status()) == NEAP_NO_DEVICE) {

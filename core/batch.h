@@ -57,7 +57,7 @@ class Batch {  // NOLINT(*-member-init)
   }
 
   void Clear(Memory& memory) {
-    for (Body* body : std::span(bodies_).first(body_count_)) memory.Unref(body);
+    for (Body* body : std::span(bodies_).first(body_count_)) memory.bodies().Unref(body);
     count_ = body_count_ = segment_count_ = scratch_size_ = 0;
   }
 

@@ -85,8 +85,8 @@ void Channel::Drop(const std::string& cause) {
 
 void Channel::OnViolation(const std::string& cause) {
   context_.stats.protocol_errors.Add();
-  context_.log.Warn(
-      absl::StrCat("closing the ", NameOf(kind_), " link with ", address_.ToString(), ": ", cause));
+  context_.log.Warn(absl::StrCat("closing the ", context_.NameOf(kind_), " link with ",
+                                 address_.ToString(), ": ", cause));
   Drop(cause);
 }
 

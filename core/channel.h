@@ -43,6 +43,7 @@ class Channel final : public SlabObject, private LinkHandler {
   bool refused() const { return state_ == State::kRefused; }
   // The peer has restated its flows, so data may go.
   bool synced() const { return state_ == State::kSynced; }
+  bool can_fail_silently() const { return limits_.can_fail_silently; }
   bool blocked() const { return blocked_; }
 
   // Urgent messages use this link.

@@ -42,7 +42,6 @@ Connection* Connection::Create(Context& context, const Address& address, bool di
     memory.budget().Refund(memory.link_account(), kHeapCost);
     return nullptr;
   }
-  context.active = true;
   context.stats.peers.Add();
   return &context.peers.Add(std::move(connection));
 }
@@ -70,7 +69,7 @@ void Connection::GetInfo(neap_peer_info& info) const {
   info.linked = linked() ? 1 : 0;
   info.reconnects = reconnects_;
   CopyText(address_.ToString(), info.address);
-  CopyText(path_.kind == TransportKind::kCount ? "" : NameOf(path_.kind), info.transport);
+  CopyText(path_.kind == TransportKind::kCount ? "" : context_.NameOf(path_.kind), info.transport);
   CopyText(name_, info.name);
   CopyText(identity_.key != nullptr ? identity_.key->name : "", info.key);
 }

@@ -148,7 +148,7 @@ class Connection final : public SlabObject {
   // Paths: connection_paths.cc.
   bool LearnPaths(const Hello& theirs);
   // Shared memory is silent only while the peer is, and no other path helps with that.
-  bool watches_path() const { return pathfinder_ && path_.kind != TransportKind::kShm; }
+  bool watches_path() const { return pathfinder_ && channel_->can_fail_silently(); }
   void TakeOver(std::unique_ptr<Channel> trial, uint64_t generation, bool failback);
   Time WatchPaths();
   void DropAllLinks();

@@ -14,7 +14,7 @@ void Connection::SetTimer(Time when) {
 }
 
 void Connection::NoteTrouble(TransportKind kind, const std::string& cause) {
-  trouble_ = absl::StrCat(NameOf(kind), ": ", cause);
+  trouble_ = absl::StrCat(context_.NameOf(kind), ": ", cause);
 }
 
 bool Connection::DialOn(const Route& route) {
@@ -36,7 +36,7 @@ void Connection::TryTransports() {
     Transport* transport = context_.transports[next_transport_++];
     if (!DialOn({transport, address_, {transport->kind()}})) continue;
     if (identity_.acceptor_id == 0 && next_transport_ < context_.transports.size() &&
-        transport->kind() != TransportKind::kShm) {
+        channel_->can_fail_silently()) {
       channel_->AnswerBy(context_.now + Doubled(context_.config.path_timeout, failures_));
     }
     Schedule(std::min(channel_->handshake_deadline(), give_up_time_));

@@ -77,9 +77,10 @@ void Connection::DropAllLinks() {
 // The frame that has brought the link up has left room in the batch.
 void Connection::ReportMove() {
   (failing_back_ ? context_.stats.failbacks : context_.stats.failovers).Add();
-  const std::string text = absl::StrCat(
-      failing_back_ ? "failed back" : "failed over", " from ", NameOf(path_.kind), " ",
-      address_.ToString(), " to ", NameOf(channel_->kind()), " ", channel_->address().ToString());
+  const std::string text =
+      absl::StrCat(failing_back_ ? "failed back" : "failed over", " from ",
+                   context_.NameOf(path_.kind), " ", address_.ToString(), " to ",
+                   context_.NameOf(channel_->kind()), " ", channel_->address().ToString());
   const std::string line =
       absl::StrCat("connection ", name_.empty() ? "" : "with " + name_ + " ", text);
   failing_back_ ? context_.log.Info(line) : context_.log.Warn(line);

@@ -51,6 +51,11 @@ struct Context {
     peer_window = std::min(config.peer_window, config.budget / 4);
   }
 
+  const char* NameOf(TransportKind kind) const {
+    return (*std::ranges::find(transports, kind, &Transport::kind))->name();
+  }
+  PoolNames pool_names{};
+
   uint64_t RandomId() const { return random() | 1; }  // Zero means "none" on the wire.
 
   // An allocation failed although the accounts had room, so nothing will announce its end: those
@@ -72,7 +77,7 @@ struct Context {
 
   Time now;  // Read once per pass.
   Time shortage_until{};
-  bool active = false;   // Memory may have moved since the pools were last looked at.
+  bool active = false;   // A link has been used since the transports were last looked at.
   bool closing = false;  // The node is.
 
   // Connections with something to do, so that a pass never visits an idle one.

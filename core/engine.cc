@@ -25,9 +25,11 @@ Engine::Engine(const Config& config, Memory& memory, Logger& logger, Random rand
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Config& config, Memory& memory,
                                                        Logger& logger, Random random,
-                                                       std::vector<Transport*> transports) {
+                                                       std::vector<Transport*> transports,
+                                                       const PoolNames& pool_names) {
   std::unique_ptr<Engine> engine(new Engine(config, memory, logger, std::move(random)));
   engine->context_.transports = std::move(transports);
+  engine->context_.pool_names = pool_names;
   if (absl::Status status = engine->context_.ports.BindPing(); !status.ok()) return status;
   return engine;
 }
@@ -63,7 +65,6 @@ absl::StatusOr<Address> Engine::ListenOn(const Address& address) {
 
 absl::StatusOr<std::vector<Address>> Engine::Listen(std::span<const Address> addresses) {
   if (context_.closing) return Fail(NEAP_CLOSED, "the node is closing; open a new one");
-  context_.active = true;
   std::vector<Address> bound;
   for (int tries = 1; bound.size() < addresses.size();) {
     const Address& address = addresses[bound.size()];
@@ -116,7 +117,6 @@ neap_status Engine::Unbind(uint16_t port) {
   Port* bound = FindBound(port);
   if (bound == nullptr) return NEAP_NOT_BOUND;
   context_.ports.Unbind(*bound);
-  context_.active = true;
   return NEAP_OK;
 }
 

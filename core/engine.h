@@ -27,7 +27,8 @@ class Engine final : private Acceptor {
   // `transports` come best first. `random` makes ids, so outside of tests it must be unguessable.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const Config& config, Memory& memory,
                                                         Logger& logger, Random random,
-                                                        std::vector<Transport*> transports);
+                                                        std::vector<Transport*> transports,
+                                                        const PoolNames& pool_names);
   ~Engine();
 
   // With every transport that can, or with none. Returns the addresses with their real ports.

@@ -10,12 +10,10 @@ const void* EndOf(Segment bytes) { return static_cast<const std::byte*>(bytes.da
 }  // namespace
 
 neap_status Engine::AllocateBuffer(size_t size, void*& data) {
-  context_.active = true;
   return context_.memory.buffers().Allocate(size, data);
 }
 
 neap_status Engine::RegisterBuffer(Segment buffer) {
-  context_.active = true;
   return context_.memory.buffers().Register(buffer);
 }
 
@@ -25,7 +23,7 @@ neap_status Engine::ReleaseBuffer(const void* data) {
   // Or a cookie would open whatever lies there next. Only in the application's own memory can a
   // range begin before the buffer and reach into it.
   const ExposureIndex& index = context_.exposures;
-  const bool registered = context_.memory.chunk_arena().Find(data) == nullptr;
+  const bool registered = context_.memory.pools().chunk_arena().Find(data) == nullptr;
   const auto last = index.lower_bound(EndOf(buffer));
   std::vector<std::pair<neap_peer, neap_cookie>> overlapping;  // One revocation can cause others.
   for (auto each = registered ? index.begin() : index.lower_bound(data); each != last; ++each) {
@@ -36,7 +34,6 @@ neap_status Engine::ReleaseBuffer(const void* data) {
   }
   for (const auto& [peer, cookie] : overlapping) Revoke(peer, cookie);
   context_.memory.buffers().Release(data);
-  context_.active = true;
   return NEAP_OK;
 }
 

@@ -32,7 +32,9 @@ void Engine::EndPass(bool hurry) {
   Report();
   // With events the flush is left to the next pass, so that acks can ride on the replies.
   if (context_.batch.empty()) Flush(kFlushLimit);
-  if (std::exchange(context_.active, false) || !context_.batch.empty()) {
+  if (context_.active || context_.memory.has_work() || !context_.batch.empty()) {
+    context_.active = false;
+    context_.memory.ClearWork();
     maintain_time_ = std::min(maintain_time_, context_.now + kMaintenanceDelay);
   }
 }
@@ -47,7 +49,7 @@ void Engine::EndBatch() {
   context_.active |= !context_.batch.empty();
   context_.batch.Clear(context_.memory);
   context_.ports.ReleaseBatch();
-  context_.active |= context_.memory.CollectReleased();
+  context_.memory.CollectReleased();
   for (const neap_peer peer : context_.finished) context_.peers.Remove(peer);
   context_.finished.clear();
   while (Channel* channel = context_.closed_channels.PopFront()) delete channel;
@@ -114,7 +116,8 @@ bool Engine::Arm() {
 
 Time Engine::NextTimer() const {
   Time next = maintain_time_;
-  if (context_.active) next = std::min(next, context_.now + kMaintenanceDelay);
+  if (context_.active || context_.memory.has_work())
+    next = std::min(next, context_.now + kMaintenanceDelay);
   if (!context_.lazy_acks.empty()) next = std::min(next, context_.lazy_acks_due);
   if (!context_.timers.empty()) next = std::min(next, context_.timers.begin()->first);
   if (const Channel* oldest = context_.strangers.front()) {

@@ -27,9 +27,8 @@ absl::Status Engine::Reload(const Config& config, std::shared_ptr<const PoolFact
 
 void Engine::Trim() {
   context_.memory.CollectReleased();
-  context_.memory.ReleaseCached();
-  context_.memory.PublishGauges();
-  context_.active = true;
+  context_.memory.pools().ReleaseCached();
+  context_.memory.pools().PublishGauges();
 }
 
 }  // namespace neap::core

@@ -43,7 +43,7 @@ TEST_F(EngineTest, AcksRideOnReplies) {
   App& server = Add(kServer);
   App& client = AddClient();
   server.peer = server.ups.at(0).peer;
-  const Counter& sent = server.node.stats().transports[TransportKind::kSim].sent_bytes;
+  const Counter& sent = server.node.stats().transports[transports::kSim].sent_bytes;
   const uint64_t before = sent.get();
   for (size_t round = 1; round <= 10; ++round) {
     client.Send("ping", {.flags = NEAP_SEND_REPORT});

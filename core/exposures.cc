@@ -63,8 +63,8 @@ bool Exposures::Detach(Service& service) {
   service.streaming = false;
   Body* body = std::exchange(service.body, nullptr);
   if (body == nullptr) return true;
-  const bool free = body->references == 1;
-  context_.memory.Unref(body);
+  const bool free = !body->shared();
+  context_.memory.bodies().Unref(body);
   return free;
 }
 
@@ -82,7 +82,6 @@ bool Exposures::Remove(Exposure& exposure) {
   exposures_.erase(serial);
   context_.memory.budget().Refund(context_.memory.send_account(), kExposureCost);
   context_.stats.exposures.Set(context_.exposures.size());
-  context_.active = true;
   return free;
 }
 
@@ -115,10 +114,10 @@ std::unique_ptr<Exposures::Service> Exposures::Admit(const FrameHeader& header,
     service->reply = Reply::kClosing;
     return service;
   }
-  if (Memory::BorrowedCost(0, 1) > memory.budget().Room(memory.link_account())) return nullptr;
+  if (BodyStore::BorrowedCost(0, 1) > memory.budget().Room(memory.link_account())) return nullptr;
   const Segment bytes{static_cast<const std::byte*>(exposure->range.data) + ask.offset,
                       header.size};
-  service->body = memory.NewBorrowedBody(memory.link_account(), 0, {&bytes, 1});
+  service->body = memory.bodies().NewBorrowed(memory.link_account(), 0, {&bytes, 1});
   if (service->body == nullptr) return nullptr;
   service->exposure = exposure;
   exposure->used = (exposure->flags & NEAP_EXPOSE_ONCE) != 0;

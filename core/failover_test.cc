@@ -23,8 +23,8 @@ constexpr uint16_t kServer = 1;
 constexpr uint16_t kClient = 2;
 constexpr uint16_t kOther = 3;
 constexpr uint16_t kPort = 4000;
-constexpr TransportKind kTcp = TransportKind::kTcp;
-constexpr TransportKind kVerbs = TransportKind::kVerbs;
+constexpr TransportKind kTcp = transports::kTcp;
+constexpr TransportKind kVerbs = transports::kVerbs;
 constexpr Path kFirst{kServer, 0, kTcp};
 constexpr Path kSpare{kServer, 1, kTcp};
 constexpr Path kThird{kServer, 2, kTcp};
@@ -98,7 +98,8 @@ struct End {
 };
 
 std::string NameOf(Path path) {
-  return std::string(NameOf(path.kind)) + " " + Network::AddressOf(path.host, path.rail).ToString();
+  return std::string(transports::NameOf(path.kind)) + " " +
+         Network::AddressOf(path.host, path.rail).ToString();
 }
 
 class FailoverTest : public ::testing::Test {

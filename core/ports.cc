@@ -117,7 +117,6 @@ absl::Status Ports::Add(uint16_t number, const neap_port_options& wishes) {
   port->account->limit = limit;
   port->wishes = wishes;
   ports_[number] = std::move(port);
-  context_.active = true;
   return absl::OkStatus();
 }
 
@@ -149,7 +148,7 @@ void Ports::ResumeAll(Port& port) {
 }
 
 void Ports::Unbind(Port& port) {
-  while (Body* body = Dequeue(port)) context_.memory.Unref(body);
+  while (Body* body = Dequeue(port)) context_.memory.bodies().Unref(body);
   ResumeAll(port);
   port.ready_hook.Unlink();
   port.holding_hook.Unlink();
@@ -187,7 +186,7 @@ neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
   Body* body = nullptr;
   if (reinterpret_cast<uintptr_t>(event.internal) % 2 == 0) {
     body = static_cast<Body*>(event.internal);
-    ++body->references;
+    BodyStore::Ref(body);
   } else {
     Port& port = *reinterpret_cast<Port*>(static_cast<std::byte*>(event.internal) - 1);
     body = Copy(port, event);
@@ -216,7 +215,7 @@ void Ports::ReleaseBatch() {
 }
 
 Body* Ports::Copy(Port& port, const neap_event& event) {
-  Body* body = context_.memory.NewBody(*port.account, event.header_size, event.payload_size);
+  Body* body = context_.memory.bodies().New(*port.account, event.header_size, event.payload_size);
   if (body == nullptr) return nullptr;
   body->event.peer = event.peer;
   body->event.port = event.port;

@@ -57,7 +57,7 @@ bool Receiver::Admit(ReceiveFlow& flow, Port* port, uint64_t sequence, const Rec
     Reject(flow, verdict);
     return false;
   }
-  const size_t cost = Memory::BodyCost(record.header_size, record.payload_size);
+  const size_t cost = BodyStore::Cost(record.header_size, record.payload_size);
   if ((!granted && !port->refused_flows.empty()) ||
       cost > context_.memory.budget().Room(*port->account)) {
     context_.ports.Refuse(*port, flow, cost);
@@ -129,7 +129,7 @@ uint32_t Receiver::ReportInPlace(Port& port, RecordReader& reader, uint32_t coun
     if (const size_t size = size_t{record.header_size} << 32 | record.payload_size;
         size != costed_size) {
       if (record.payload_size > port.max_message_size || port.MustAlign(record.payload_size)) break;
-      cost = Memory::BodyCost(record.header_size, record.payload_size);
+      cost = BodyStore::Cost(record.header_size, record.payload_size);
       costed_size = size;
     }
     if (total + cost > room) break;
@@ -155,7 +155,7 @@ bool Receiver::TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, Reco
   reader.ReadBytes(record, batch, event);
 
   if (Admit(flow, port, sequence, record)) {
-    const size_t cost = Memory::BodyCost(record.header_size, record.payload_size);
+    const size_t cost = BodyStore::Cost(record.header_size, record.payload_size);
     if (port->direct() && !port->MustAlign(record.payload_size)) {
       event.internal = Ports::InPlaceMark(*port);
       context_.ports.ChargeBatch(*port, cost);
@@ -187,9 +187,10 @@ void Receiver::OnBegin(ReceiveFlow& flow, const FrameHeader& header, Segments pa
   const RecordHeader record{header.detail, static_cast<uint16_t>(header.length), header.size};
   if (!Admit(flow, port, header.sequence, record)) return;
 
-  Body* body = context_.memory.NewBody(*port->account, record.header_size, record.payload_size);
+  Body* body =
+      context_.memory.bodies().New(*port->account, record.header_size, record.payload_size);
   if (body == nullptr) {
-    RefuseInShortage(flow, *port, Memory::BodyCost(record.header_size, record.payload_size));
+    RefuseInShortage(flow, *port, BodyStore::Cost(record.header_size, record.payload_size));
     return;
   }
   body->event.peer = connection_.peer();
@@ -260,7 +261,7 @@ void Receiver::OnLost(ReceiveFlow& flow, const FrameHeader& header) {
 }
 
 void Receiver::DropPartial(ReceiveFlow& flow) {
-  if (flow.partial != nullptr) context_.memory.Unref(std::exchange(flow.partial, nullptr));
+  if (flow.partial != nullptr) context_.memory.bodies().Unref(std::exchange(flow.partial, nullptr));
   flow.received = 0;
 }
 

@@ -105,7 +105,7 @@ std::string SpellPort(const Port* port, size_t budget) {
       std::min(port->account->limit, budget));
 }
 
-std::string SpellPools(const Stats& stats) {
+std::string SpellPools(const Stats& stats, const PoolNames& names) {
   std::vector<std::string> texts;
   for (size_t index = 0; index < stats.pools.size(); ++index) {
     const auto kind = static_cast<PoolKind>(index);
@@ -113,7 +113,7 @@ std::string SpellPools(const Stats& stats) {
     texts.push_back(absl::StrFormat(
         R"({"pool": "%s", "in_use_bytes": %d, "cached_bytes": %d, "posted_bytes": %d, )"
         R"("hot_bytes": %d})",
-        NameOf(kind), pool.in_use_bytes.get(), pool.cached_bytes.get(), pool.posted_bytes.get(),
+        names[kind], pool.in_use_bytes.get(), pool.cached_bytes.get(), pool.posted_bytes.get(),
         pool.hot_bytes.get()));
   }
   return "[" + absl::StrJoin(texts, ", ") + "]";
@@ -139,7 +139,7 @@ std::string WriteReport(Context& context, const Connection& asker) {
   });
 
   Memory& memory = context.memory;
-  memory.PublishGauges();
+  memory.pools().PublishGauges();
   const auto spell_port = [&](const Port* port) {
     return SpellPort(port, memory.budget().limit());
   };
@@ -150,7 +150,7 @@ std::string WriteReport(Context& context, const Connection& asker) {
       R"("peer_count": %d, "peers": %s})",
       Json(context.config.name), Json(context.config.cluster), memory.budget().limit(),
       memory.budget().mapped(), memory.send_account().used, memory.link_account().used,
-      memory.buffers().charged_bytes(), SpellPools(context.stats), ports.size(),
+      memory.buffers().charged_bytes(), SpellPools(context.stats, context.pool_names), ports.size(),
       ports.ToJson(kMaxListed, spell_port), peers.size(), peers.ToJson(kMaxListed, spell_peer));
 }
 

@@ -28,7 +28,8 @@ Sender::~Sender() {
     }
   });
   attachment_.reset();
-  if (status_ != nullptr) context_.memory.records().Free(status_, NEAP_RECORD_CONNECTION_STATUS);
+  if (status_ != nullptr)
+    context_.memory.pools().records().Free(status_, NEAP_RECORD_CONNECTION_STATUS);
 }
 
 neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
@@ -40,10 +41,10 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   const bool is_inline = size <= Entry::kMaxInline;
   const size_t span = Entry::SpanFor(is_inline ? size : sizeof(void*));
   const bool needs_page = flow == nullptr || !flow->queue.HasRoom(span);
-  size_t cost = is_inline ? 0 : Memory::BodyCost(request.header.size, request.payload_size);
+  size_t cost = is_inline ? 0 : BodyStore::Cost(request.header.size, request.payload_size);
   // Where a copy is the cheaper, it is made even if borrowing is allowed.
   const size_t borrowed_cost =
-      request.borrow ? Memory::BorrowedCost(request.header.size, request.payload.size()) : cost;
+      request.borrow ? BodyStore::BorrowedCost(request.header.size, request.payload.size()) : cost;
   const bool borrow = borrowed_cost < cost;
   cost = std::min(cost, borrowed_cost) + request.extra_cost;
   if (needs_page) cost += kPageSize;
@@ -64,7 +65,7 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
     if (was_empty) flow->cursor.at = flow->queue.head();
   }
   if (!made) {
-    if (body != nullptr) memory.Unref(body);
+    if (body != nullptr) memory.bodies().Unref(body);
     context_.NoteShortage();
     return Block(request, NEAP_BUDGET_FULL, Weight(size), cost);
   }
@@ -119,8 +120,8 @@ neap_status Sender::BlockInShortage(const SendRequest& request) {
 Body* Sender::MakeBody(const SendRequest& request, bool borrow) {
   Memory& memory = context_.memory;
   Account& account = request.essential ? memory.link_account() : memory.send_account();
-  Body* body = borrow ? memory.NewBorrowedBody(account, request.header.size, request.payload)
-                      : memory.NewBody(account, request.header.size, request.payload_size);
+  Body* body = borrow ? memory.bodies().NewBorrowed(account, request.header.size, request.payload)
+                      : memory.bodies().New(account, request.header.size, request.payload_size);
   if (body == nullptr) return nullptr;
   if (request.header.size != 0) {
     std::memcpy(body->header(), request.header.data, request.header.size);
@@ -226,27 +227,27 @@ void Sender::AnswerPing(const neap_event& ping, Lane lane) {
 std::byte* Sender::TakePage() {
   Memory& memory = context_.memory;
   if (status_ == nullptr) {
-    status_ = static_cast<uint64_t*>(memory.records().Allocate(NEAP_RECORD_CONNECTION_STATUS));
+    status_ =
+        static_cast<uint64_t*>(memory.pools().records().Allocate(NEAP_RECORD_CONNECTION_STATUS));
   }
-  if (status_ != nullptr && !attachment_) attachment_ = memory.pages().NewAttachment(1, status_);
+  if (status_ != nullptr && !attachment_)
+    attachment_ = memory.pools().pages().NewAttachment(1, status_);
 
   std::byte* page = nullptr;
   if (attachment_ && attached_page_ == nullptr) {
     const std::span<std::byte* const> pages = attachment_->Acquire();
     if (!pages.empty()) page = attached_page_ = pages.front();
   }
-  if (page == nullptr) page = memory.TakePage();
+  if (page == nullptr) page = memory.pools().TakePage();
   if (page != nullptr) memory.budget().Charge(memory.send_account(), kPageSize);
-  context_.active = true;
   return page;
 }
 
 void Sender::GivePage(std::byte* page) {
   Memory& memory = context_.memory;
   memory.budget().Refund(memory.send_account(), kPageSize);
-  context_.active = true;
   if (page != attached_page_) {
-    memory.GivePage(page);
+    memory.pools().GivePage(page);
     return;
   }
   attached_page_ = nullptr;

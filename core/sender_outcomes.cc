@@ -192,7 +192,7 @@ Time Sender::Expire() {
 bool Sender::AwaitsLink(SendFlow& flow, Entry& entry) {
   const Time limit = std::exchange(flow.let_go_by, kNever);
   if ((entry.flags & Entry::kHasBody) == 0 || entry.body()->storage != Body::Storage::kBorrowed ||
-      entry.body()->references == 1 || context_.now >= limit) {
+      !entry.body()->shared() || context_.now >= limit) {
     return false;
   }
   flow.let_go_by = std::min(limit, After(context_.now, context_.config.link_timeout));
@@ -206,10 +206,10 @@ void Sender::FreeBody(Entry& entry) {
   Body* body = entry.body();
   // The outcome hands a borrowed buffer back, and must not wait for a link that is in the middle
   // of it.
-  if (body->storage == Body::Storage::kBorrowed && body->references > 1) {
+  if (body->storage == Body::Storage::kBorrowed && body->shared()) {
     connection_.DropLink("a borrowed message was given up while it was being written");
   }
-  context_.memory.Unref(body);
+  context_.memory.bodies().Unref(body);
 }
 
 void Sender::AddOutcome(const SendFlow& flow, const Entry& entry) {

@@ -8,7 +8,8 @@
 namespace neap::core {
 
 Transfers::~Transfers() {
-  for (const std::unique_ptr<Transfer>& transfer : open_) context_.memory.Unref(transfer->body);
+  for (const std::unique_ptr<Transfer>& transfer : open_)
+    context_.memory.bodies().Unref(transfer->body);
 }
 
 neap_status Transfers::Start(const TransferRequest& request) {
@@ -24,11 +25,10 @@ neap_status Transfers::Start(const TransferRequest& request) {
   Memory& memory = context_.memory;
   Sender& sender = connection_.sender();
   Sender::Gate gate;
-  datagram.extra_cost = Memory::BorrowedCost(0, request.local.size());
+  datagram.extra_cost = BodyStore::BorrowedCost(0, request.local.size());
   // No reserve covers a long list of segments, so waiting might never make room for it.
   const size_t attached =
-      request.attach ? Memory::BodyCost(datagram.header.size, datagram.payload_size) + kPageSize
-                     : 0;
+      request.attach ? BodyStore::Cost(datagram.header.size, datagram.payload_size) + kPageSize : 0;
   if (datagram.extra_cost + attached > memory.budget().Most(memory.send_account()))
     return NEAP_TOO_LARGE;
   if (const neap_status status =
@@ -36,7 +36,8 @@ neap_status Transfers::Start(const TransferRequest& request) {
     return status;
   }
   std::unique_ptr<Transfer> transfer = memory.New<Transfer>();
-  if (transfer) transfer->body = memory.NewBorrowedBody(memory.send_account(), 0, request.local);
+  if (transfer)
+    transfer->body = memory.bodies().NewBorrowed(memory.send_account(), 0, request.local);
   if (!transfer || transfer->body == nullptr) {
     if (gate) sender.Discard(gate);
     return sender.BlockInShortage(datagram);

@@ -59,7 +59,7 @@ Time Transfers::Expire() {
 // The outcome hands the local bytes back. A peer that has just answered will soon have taken the
 // rest of a frame, so only a transfer that was given up costs the link.
 bool Transfers::LinkHasLetGo(const Transfer& transfer) {
-  if (transfer.body->references == 1) return true;
+  if (!transfer.body->shared()) return true;
   if (transfer.abandoned) {
     connection_.DropLink("a transfer was given up in the middle of its bytes");
   } else {
@@ -69,8 +69,7 @@ bool Transfers::LinkHasLetGo(const Transfer& transfer) {
 }
 
 void Transfers::Conclude(const Transfer& transfer) {
-  context_.memory.Unref(transfer.body);
-  context_.active = true;
+  context_.memory.bodies().Unref(transfer.body);
   if (transfer.gate) {
     connection_.sender().Open(transfer.gate);  // The datagram's outcome stands for both.
     return;

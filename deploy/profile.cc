@@ -8,14 +8,15 @@
 #include "deploy/keys.h"
 #include "deploy/problems.h"
 #include "deploy/reader.h"
+#include "transports/kinds.h"
 
 namespace neap::deploy {
 namespace {
 
 // The reader passes these on by number.
-static_assert(schema::SHM == static_cast<int>(core::TransportKind::kShm) &&
-              schema::VERBS == static_cast<int>(core::TransportKind::kVerbs) &&
-              schema::TCP == static_cast<int>(core::TransportKind::kTcp));
+static_assert(schema::SHM == static_cast<int>(transports::kShm) &&
+              schema::VERBS == static_cast<int>(transports::kVerbs) &&
+              schema::TCP == static_cast<int>(transports::kTcp));
 static_assert(schema::Key::PAGES == static_cast<int>(plugins::Role::kPages) &&
               schema::Key::RECORDS == static_cast<int>(plugins::Role::kRecords) &&
               schema::Key::CHUNKS == static_cast<int>(plugins::Role::kChunks) &&

@@ -8,6 +8,7 @@
 #include "deploy/reader.h"
 #include "deploy/units.h"
 #include "gtest/gtest.h"
+#include "transports/kinds.h"
 
 namespace neap::deploy {
 namespace {
@@ -109,7 +110,7 @@ TEST(Profile, TheDefaultsAreTheCoresAndStayOnLoopback) {
   EXPECT_EQ(Fields(settings.core), Fields(core::Config()));
   ASSERT_EQ(settings.listen.size(), 1U);
   EXPECT_EQ(settings.listen[0].ToString(), "127.0.0.1:18700");
-  using enum core::TransportKind;
+  using transports::kShm, transports::kTcp, transports::kVerbs;
   EXPECT_EQ(settings.transports, std::vector({kShm, kVerbs, kTcp}));
   EXPECT_EQ(settings.shm, transports::ShmOptions());
   EXPECT_EQ(settings.verbs, transports::VerbsOptions());
@@ -278,7 +279,7 @@ metrics: {listen: 127.0.0.3:9}
                                              10 * kSecond,
                                              false}));
     EXPECT_EQ(settings.listen.at(1).ToString(), "[::1]:2");
-    using enum core::TransportKind;
+    using transports::kTcp, transports::kVerbs;
     EXPECT_EQ(settings.transports, std::vector({kTcp, kVerbs}));
     EXPECT_EQ(settings.shm, (transports::ShmOptions{2 * core::kMiB, {1000, 65534}}));
     EXPECT_EQ(settings.verbs, (transports::VerbsOptions{10, 11, 12, kSecond, 13}));

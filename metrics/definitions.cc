@@ -8,16 +8,15 @@
 
 #include "core/base/base.h"
 #include "prometheus/text_serializer.h"
+#include "transports/kinds.h"
 
 namespace neap::metrics {
 namespace {
 
 using core::Counter;
 using core::LatencyStats;
-using core::PoolKind;
 using core::PoolStats;
 using core::Stats;
-using core::TransportKind;
 using core::TransportStats;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
@@ -170,11 +169,11 @@ void AddSeries(const Definition& definition, const Field& field, const Source& s
 
   if (const auto* of_pool = std::get_if<Counter PoolStats::*>(&field.member)) {
     for (size_t i = 0; i < stats.pools.size(); ++i) {
-      add(stats.pools.at(i).**of_pool, {{"pool", NameOf(static_cast<PoolKind>(i))}});
+      add(stats.pools.at(i).**of_pool, {{"pool", transports::kPoolNames.at(i)}});
     }
   } else if (const auto* of_transport = std::get_if<Counter TransportStats::*>(&field.member)) {
-    for (const auto kind : {TransportKind::kShm, TransportKind::kVerbs, TransportKind::kTcp}) {
-      add(stats.transports[kind].**of_transport, {{"transport", core::NameOf(kind)}});
+    for (const auto kind : {transports::kShm, transports::kVerbs, transports::kTcp}) {
+      add(stats.transports[kind].**of_transport, {{"transport", transports::NameOf(kind)}});
     }
   } else if (const auto* latency = std::get_if<LatencyStats Stats::*>(&field.member)) {
     family.metric.push_back({.label = of_node, .histogram = HistogramOf(stats.**latency)});

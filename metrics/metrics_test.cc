@@ -12,6 +12,7 @@
 #include "metrics/definitions.h"
 #include "metrics/endpoint.h"
 #include "metrics/registry.h"
+#include "transports/kinds.h"
 
 namespace neap::metrics {
 namespace {
@@ -52,7 +53,7 @@ TEST(Metrics, EveryCounterIsExactlyOneSeries) {
   core::Stats stats;
   uint64_t next = 0;
   for (core::Counter& counter : CountersOf(stats)) counter.Set(++next);
-  for (core::Counter& counter : CountersOf(stats.transports[core::TransportKind::kSim])) {
+  for (core::Counter& counter : CountersOf(stats.transports[transports::kSim])) {
     counter.Set(0);
   }
   for (core::Counter& counter : CountersOf(stats.ack_latency)) counter.Set(0);
@@ -81,9 +82,9 @@ TEST(Metrics, RendersExactValuesUnderTheirLabels) {
   stats.peers.Set(3);
   stats.pools[core::PoolKind::kChunks].hot_bytes.Set(4096);
   stats.pools[core::PoolKind::kPages].shrink_runs.Set(2);
-  stats.pools[core::PoolKind::kShm].shrink_released_bytes.Set(8192);
-  stats.pools[core::PoolKind::kVerbs].shrink_nanos.Set(250'000'000);
-  stats.transports[core::TransportKind::kTcp].writes.Set(7);
+  stats.pools[transports::kShmPool].shrink_released_bytes.Set(8192);
+  stats.pools[transports::kVerbsPool].shrink_nanos.Set(250'000'000);
+  stats.transports[transports::kTcp].writes.Set(7);
   for (const int64_t nanos : {250'000'000L, 250'000'001L, 499'999'999L, 60'000'000'000L}) {
     stats.ack_latency.Observe(nanos);
   }

@@ -67,7 +67,7 @@ class PageAdapter::Attachment final : public core::Attachment {
  private:
   bool holds_lock() const { return shared_.idle_since == NEAP_PLUGIN_NEVER; }
   uint32_t lock_tries() const { return std::max(pool_.instance().info().lock_tries, 1U); }
-  core::PoolStats& stats() { return pool_.instance().stats(); }
+  core::PoolCounters& stats() { return pool_.instance().stats(); }
   std::span<std::byte* const> attached_pages() const {
     return {reinterpret_cast<std::byte* const*>(shared_.pages), shared_.page_count};
   }

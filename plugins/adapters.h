@@ -20,7 +20,7 @@ namespace neap::plugins {
 template <typename Interface>
 class PoolAdapter : public Interface {
  public:
-  PoolAdapter(core::Arena& arena, const core::Clock& clock, core::PoolStats& stats)
+  PoolAdapter(core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats)
       : instance_(arena, clock, stats) {}
 
   PoolInstance& instance() { return instance_; }
@@ -70,7 +70,7 @@ class ChunkAdapter final : public PoolAdapter<core::ChunkPool> {
 
 class RecordAdapter final : public PoolAdapter<core::RecordPool> {
  public:
-  RecordAdapter(core::Arena& arena, const core::Clock& clock, core::PoolStats& stats,
+  RecordAdapter(core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats,
                 core::RecordCallbacks callbacks)
       : PoolAdapter(arena, clock, stats), callbacks_(callbacks) {}
   ~RecordAdapter() override;

@@ -44,7 +44,7 @@ class Instance {
 class PoolInstance : public Instance {
  public:
   // All three must outlive it.
-  PoolInstance(core::Arena& arena, const core::Clock& clock, core::PoolStats& stats)
+  PoolInstance(core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats)
       : arena_(arena), clock_(clock), stats_(stats) {}
   PoolInstance(const PoolInstance&) = delete;
   PoolInstance& operator=(const PoolInstance&) = delete;
@@ -61,7 +61,7 @@ class PoolInstance : public Instance {
   // `also_in_use` is what the plugin takes for cached.
   core::Footprint Footprint(size_t also_in_use) const;
 
-  core::PoolStats& stats() { return stats_; }
+  core::PoolCounters& stats() { return stats_; }
   static const core::Region& RegionOf(const neap_plugin_region* region) {
     return static_cast<const Mapping*>(region)->region;
   }
@@ -77,7 +77,7 @@ class PoolInstance : public Instance {
 
   core::Arena& arena_;
   const core::Clock& clock_;
-  core::PoolStats& stats_;
+  core::PoolCounters& stats_;
   std::map<uint64_t, Mapping> mappings_;  // By address.
   size_t mapped_ = 0;
   size_t counted_ = 0;  // How much of that grown_bytes has seen.

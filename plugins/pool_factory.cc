@@ -13,21 +13,21 @@ class Factory final : public core::PoolFactory {
 
   absl::StatusOr<std::unique_ptr<core::PagePool>> NewPagePool(core::Arena& arena,
                                                               const core::Clock& clock,
-                                                              core::PoolStats& stats,
+                                                              core::PoolCounters& stats,
                                                               size_t unit_size) const override {
     return Start(std::make_unique<PageAdapter>(arena, clock, stats), Role::kPages,
                  {.unit_size = unit_size});
   }
 
   absl::StatusOr<std::unique_ptr<core::ChunkPool>> NewChunkPool(
-      core::Arena& arena, const core::Clock& clock, core::PoolStats& stats,
+      core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats,
       core::ChunkLimits limits) const override {
     return Start(std::make_unique<ChunkAdapter>(arena, clock, stats), Role::kChunks,
                  {.unit_size = limits.region_size, .min_chunk_size = limits.min_size});
   }
 
   absl::StatusOr<std::unique_ptr<core::RecordPool>> NewRecordPool(
-      core::Arena& arena, const core::Clock& clock, core::PoolStats& stats,
+      core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats,
       core::RecordCallbacks callbacks) const override {
     return Start(std::make_unique<RecordAdapter>(arena, clock, stats, callbacks), Role::kRecords,
                  {});

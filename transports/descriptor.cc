@@ -59,7 +59,7 @@ absl::Status UnlessShortage(absl::Status absent) {
   return absent;
 }
 
-void CountShortage(const absl::Status& status, core::Stats& stats) {
+void CountShortage(const absl::Status& status, core::LinkStats& stats) {
   if (status.GetPayload(kShortageKey)) stats.descriptor_shortages.Add();
 }
 

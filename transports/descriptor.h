@@ -61,7 +61,7 @@ absl::Status SystemError(const std::string& what, int error);
 absl::Status UnlessShortage(absl::Status absent);
 
 // Counts `status` if SystemError() made it of a shortage.
-void CountShortage(const absl::Status& status, core::Stats& stats);
+void CountShortage(const absl::Status& status, core::LinkStats& stats);
 
 }  // namespace neap::transports
 

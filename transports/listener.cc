@@ -13,7 +13,8 @@ constexpr int kAcceptsPerPass = 32;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Descriptor socket, EventLoop& loop,
-                                                          core::Logger& logger, core::Stats& stats,
+                                                          core::Logger& logger,
+                                                          core::LinkStats& stats,
                                                           OnAccept on_accept) {
   if (listen(socket.get(), SOMAXCONN) != 0) {
     return core::Fail(errno == EADDRINUSE ? NEAP_ADDRESS_IN_USE : NEAP_SYSTEM_ERROR,

@@ -20,12 +20,13 @@ class Listener final : private Watcher {
 
   // `socket` is bound. The loop, the logger and the stats must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(Descriptor socket, EventLoop& loop,
-                                                         core::Logger& logger, core::Stats& stats,
+                                                         core::Logger& logger,
+                                                         core::LinkStats& stats,
                                                          OnAccept on_accept);
   ~Listener();
 
  private:
-  Listener(Descriptor socket, EventLoop& loop, core::Logger& logger, core::Stats& stats,
+  Listener(Descriptor socket, EventLoop& loop, core::Logger& logger, core::LinkStats& stats,
            OnAccept on_accept)
       : socket_(std::move(socket)),
         loop_(loop),
@@ -41,7 +42,7 @@ class Listener final : private Watcher {
   const Descriptor socket_;
   EventLoop& loop_;
   core::Logger& logger_;
-  core::Stats& stats_;
+  core::LinkStats& stats_;
   const OnAccept on_accept_;
   Descriptor spare_;  // Given up to turn a peer away when descriptors have run out.
   bool stuck_ = false;

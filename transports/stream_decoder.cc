@@ -12,19 +12,20 @@ using core::Segment;
 
 void StreamDecoder::Stop() {
   state_ = State::kStopped;
-  if (carry_ != nullptr) memory_.Unref(std::exchange(carry_, nullptr));
+  carry_.reset();
 }
 
 // True if a payload is to follow.
 bool StreamDecoder::TakeHeader(Input& input, LinkHandler& handler) {
   input.Take(std::min(input.size(), kFrameHeaderSize - header_fill_),
              [&](const std::byte* data, size_t size) {
-               std::memcpy(&header_bytes_[header_fill_], data, size);
+               std::memcpy(reinterpret_cast<std::byte*>(&header_) + header_fill_, data, size);
                header_fill_ += size;
              });
   if (header_fill_ != kFrameHeaderSize) return false;
   header_fill_ = 0;
-  if (!handler.OnHeader(header_bytes_.data(), header_)) return false;
+  const core::FrameHeader unchecked = header_;
+  if (!handler.OnHeader(reinterpret_cast<const std::byte*>(&unchecked), header_)) return false;
 
   const bool fragment = header_.type == core::FrameType::kFragment;
   if (!fragment && header_.length <= input.size()) [[likely]] {
@@ -42,8 +43,8 @@ bool StreamDecoder::TakeHeader(Input& input, LinkHandler& handler) {
   done_ = 0;
   dropping_ = false;
   if (!fragment) {
-    carry_ = memory_.NewLinkBuffer(header_.length);
-    dropping_ = carry_ == nullptr;
+    carry_ = buffers_.memory.NewBuffer(header_.length);
+    dropping_ = !carry_;
   }
   return true;
 }
@@ -51,7 +52,7 @@ bool StreamDecoder::TakeHeader(Input& input, LinkHandler& handler) {
 // Where the next byte of payload goes, or null if it is to be dropped.
 Body* StreamDecoder::Sink(LinkHandler& handler, size_t& offset) {
   offset = done_;
-  if (dropping_ || carry_ != nullptr) return carry_;
+  if (dropping_ || carry_) return carry_.get();
   Body* target = handler.Target(header_);
   dropping_ = target == nullptr;
   offset += header_.size;
@@ -62,9 +63,10 @@ void StreamDecoder::Finish(LinkHandler& handler) {
   state_ = State::kHeader;
   if (dropping_) {
     handler.OnDropped(header_);
-  } else if (Body* carry = std::exchange(carry_, nullptr)) {
-    spent_.Push(carry);
-    handler.OnPayload(header_, carry->segments());
+  } else if (carry_) {
+    const core::Segments payload = carry_->segments();
+    buffers_.spent.Add(std::move(carry_));
+    handler.OnPayload(header_, payload);
   } else {
     handler.OnPlaced(header_);
   }

@@ -12,7 +12,7 @@
 #include <span>
 
 #include "core/link/link.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 
 namespace neap::transports {
 
@@ -43,13 +43,15 @@ class Input {
   size_t size_ = 0;
 };
 
+// What the decoders of one transport share.
+struct StreamBuffers {
+  core::LinkMemory memory;
+  core::SpentBuffers spent;  // The transport clears it in Recycle().
+};
+
 class StreamDecoder {
  public:
-  // Frames that events point into are left in `spent`, whose owner frees them at Recycle().
-  StreamDecoder(core::Memory& memory, core::BodyQueue& spent) : memory_(memory), spent_(spent) {}
-  StreamDecoder(const StreamDecoder&) = delete;
-  StreamDecoder& operator=(const StreamDecoder&) = delete;
-  ~StreamDecoder() { Stop(); }
+  explicit StreamDecoder(StreamBuffers& buffers) : buffers_(buffers) {}
 
   // Passes on frames until the input is used up, the batch is full or Stop() is called. A frame
   // may then be complete and still held: see wants_feed().
@@ -78,15 +80,13 @@ class StreamDecoder {
   core::Body* Sink(core::LinkHandler& handler, size_t& offset);
   void Finish(core::LinkHandler& handler);
 
-  core::Memory& memory_;
-  core::BodyQueue& spent_;
+  StreamBuffers& buffers_;
   State state_ = State::kHeader;
   bool dropping_ = false;
   uint8_t header_fill_ = 0;
   uint32_t done_ = 0;
-  core::Body* carry_ = nullptr;
-  core::FrameHeader header_;
-  std::array<std::byte, core::kFrameHeaderSize> header_bytes_{};
+  core::BodyRef carry_;
+  core::FrameHeader header_;  // Its bytes gather here, and count only once it has been checked.
 };
 
 }  // namespace neap::transports

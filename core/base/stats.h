@@ -7,12 +7,15 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/base/kinds.h"
+
 namespace neap::core {
 
 // With a single writer, an update needs no locked instruction.
 class Counter {
  public:
   void Add(uint64_t amount = 1) { Set(get() + amount); }
+  void Subtract(uint64_t amount = 1) { Set(get() - amount); }
   void Set(uint64_t value) { value_.store(value, std::memory_order_relaxed); }
   uint64_t get() const { return value_.load(std::memory_order_relaxed); }
 
@@ -20,47 +23,10 @@ class Counter {
   std::atomic<uint64_t> value_ = 0;
 };
 
-// An array indexed by an enum that ends with kCount.
-template <typename Enum, typename T>
-struct ByEnum : std::array<T, static_cast<size_t>(Enum::kCount)> {
-  constexpr T& operator[](Enum index) { return this->data()[static_cast<size_t>(index)]; }
-  constexpr const T& operator[](Enum index) const {
-    return this->data()[static_cast<size_t>(index)];
-  }
-};
-
-enum class TransportKind : uint8_t { kShm, kVerbs, kTcp, kSim, kCount };
-
-constexpr const char* NameOf(TransportKind kind) {
-  return ByEnum<TransportKind, const char*>{{"shm", "verbs", "tcp", "sim"}}[kind];
-}
-
-enum class PoolKind : uint8_t {
-  kPages,    // Send queues, small and medium messages, and TCP's receive ring.
-  kChunks,   // Large messages.
-  kRecords,  // Doorbell and status records.
-  kState,    // Connections, flows and links.
-  kVerbs,    // Registered pages: the shared receive queue, and sends in flight.
-  kShm,      // Rings shared with peers on this host.
-  kCount,
-};
-
-constexpr const char* NameOf(PoolKind kind) {
-  return ByEnum<PoolKind, const char*>{
-      {"pages", "chunks", "records", "state", "verbs", "shm"}}[kind];
-}
-
-struct PoolStats {
-  // These four add up to what the pool really holds.
-  Counter in_use_bytes;
-  Counter cached_bytes;  // Free, and returned to the system once that lasts.
-  Counter posted_bytes;  // Waiting for data in a receive ring.
-  Counter hot_bytes;     // Freed, but a device may still touch them.
-
-  Counter stranded_bytes;  // Of the cached: in regions that something else keeps alive.
-  Counter padding_bytes;   // Of those in use: lost to alignment.
+// What a pool counts by itself.
+struct PoolCounters {
   Counter grown_bytes;
-  Counter regrown_bytes;  // Of the grown: soon after a shrink, which was then a mistake.
+  Counter regrown_bytes;  // The part that was grown soon after a shrink, which was thus a mistake.
   Counter grow_failures;
   Counter shrink_runs;  // Only those that released something.
   Counter shrink_released_bytes;
@@ -69,6 +35,18 @@ struct PoolStats {
   Counter slow_attaches;
   Counter forced_attaches;
   Counter alignment_fallbacks;
+};
+
+// With the gauges, which the core works out from each pool's footprint.
+struct PoolStats : PoolCounters {
+  // These four add up to what the pool really holds.
+  Counter in_use_bytes;
+  Counter cached_bytes;  // Free, and returned to the system if it stays so.
+  Counter posted_bytes;  // Waiting for data in a receive ring.
+  Counter hot_bytes;     // Freed, but a device may still touch them.
+
+  Counter stranded_bytes;  // The cached bytes in regions that something else keeps alive.
+  Counter padding_bytes;   // The bytes in use that are lost to alignment.
 };
 
 struct TransportStats {
@@ -97,7 +75,15 @@ struct LatencyStats {
   Counter sum_nanos;
 };
 
-struct Stats {
+// What transports count too.
+struct LinkStats {
+  Counter protocol_errors;
+  Counter descriptor_shortages;
+  Counter links_dropped_for_memory;
+  ByEnum<TransportKind, TransportStats> transports;
+};
+
+struct Stats : LinkStats {
   Counter budget_bytes;
   Counter memory_bytes;
   Counter peak_bytes;
@@ -108,10 +94,6 @@ struct Stats {
   Counter reconnects;
   Counter failovers;
   Counter failbacks;
-  Counter protocol_errors;
-  Counter descriptor_shortages;
-  Counter links_dropped_for_memory;
-  ByEnum<TransportKind, TransportStats> transports;
 
   // Handshakes that failed. The first is counted at both ends, the others where they were accepted.
   Counter key_failures;

@@ -14,9 +14,7 @@
 #include "core/base/address.h"
 #include "core/base/base.h"
 #include "core/base/stats.h"
-#include "core/memory/body.h"
-#include "core/memory/pools.h"
-#include "core/memory/slab.h"
+#include "core/link/link_memory.h"
 #include "core/wire/wire.h"
 
 namespace neap::core {
@@ -26,7 +24,7 @@ struct OutFrame {
   Segments segments;  // The first starts with the whole FrameHeader.
   size_t size = 0;    // Of all segments.
   // Set for a fragment, whose payload is this body's from `offset` on. A link may go on using
-  // those bytes if it holds a reference, or, for chunks, once it has set the body's fence.
+  // those bytes while it holds a BodyRef.
   Body* body = nullptr;
   size_t offset = 0;
 };
@@ -77,11 +75,13 @@ class LinkHandler {
   ~LinkHandler() = default;
 };
 
-// What a link can receive. The handshake tells the sender.
+// What a link can do. The handshake tells the sender its sizes.
 struct LinkLimits {
   size_t frame_size = 0;     // The payload of any frame: kMinFrameSize to kMaxFrameSize.
   size_t fragment_size = 0;  // That of a fragment: at least frame_size, and whole pages.
   bool checksums = true;     // False where bytes cannot be damaged on the way.
+  // False where nothing lies between the two ends, so that silence can only mean a silent peer.
+  bool can_fail_silently = true;
 };
 
 // What is worth preparing for the next Write().
@@ -109,7 +109,7 @@ class DirectAccess {
   ~DirectAccess() = default;
 };
 
-// Made by Memory::New(). The core owns it, and destroys it outside of any callback.
+// Made by LinkMemory::New(). The core owns it, and destroys it outside of any callback.
 class Link : public SlabObject {
  public:
   virtual ~Link() = default;
@@ -161,6 +161,7 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual TransportKind kind() const = 0;
+  virtual const char* name() const = 0;  // For the application and the log.
 
   // Returns the address with its real port. NEAP_NO_DEVICE says that this transport cannot serve
   // that address on this machine, which is no failure if another one can.

@@ -34,9 +34,10 @@ void CopySegments(Segments to, size_t to_offset, Segments from, size_t from_offs
 
 // A message with memory of its own: queued, kept, being reassembled, or waiting for its ack.
 //
-// Ownership: Memory makes it with one reference, and frees it with the last.
+// Ownership: the BodyStore makes it with one reference, and frees it with the last.
 // Threading: owner thread only, but an application may read `event` anywhere while it keeps it.
-struct Body {
+class Body {
+ public:
   enum class Storage : uint8_t {
     kInline,    // Right behind the header.
     kPooled,    // Pages and chunks; each segment starts on a page boundary.
@@ -46,6 +47,9 @@ struct Body {
   Segments segments() const { return {event.payload, event.segment_count}; }
   size_t size() const { return event.payload_size; }
   std::byte* header() { return static_cast<std::byte*>(const_cast<void*>(event.header)); }
+  uint16_t references() const { return references_; }
+  // Whether it has another holder besides the caller, such as a link that is writing it.
+  bool shared() const { return references_ > 1; }
 
   neap_event event;  // `internal` points back here.
   Body* next = nullptr;
@@ -53,8 +57,12 @@ struct Body {
   Account* account = nullptr;  // Which `cost` is charged to.
   uint64_t fence = kNoFence;   // Its chunks stay hot until this has passed.
   uint32_t cost = 0;
-  uint16_t references = 1;
   Storage storage = Storage::kInline;
+
+ private:
+  friend class BodyStore;
+
+  uint16_t references_ = 1;
   // A short table of segments, the header and an inline payload follow.
 };
 

@@ -11,6 +11,7 @@
 #include <limits>
 
 #include "core/base/base.h"
+#include "core/base/stats.h"
 
 namespace neap::core {
 
@@ -24,18 +25,21 @@ struct Account {
 
 class Budget {
  public:
+  // It keeps the gauges of mapped memory up to date. Nothing fits until SetLimit().
+  explicit Budget(Stats& stats) : stats_(stats) {}
+
   // `headroom` is for essential accounts only. `margin` is never mapped: it stands for what the
   // node holds on the heap.
-  Budget(size_t limit, size_t headroom, size_t margin) { SetLimit(limit, headroom, margin); }
-
-  // A lower limit holds for admission at once. For mappings and essential accounts it comes down as
-  // the claims do: the acks that lower them need memory too.
+  //
+  // A lower limit holds for admission at once. Mappings and essential accounts are held to it only
+  // as the claims come down, because the acks that bring them down need memory too.
   void SetLimit(size_t limit, size_t headroom, size_t margin) {
     limit_ = limit;
     headroom_ = headroom;
     mappable_ = limit - margin;
     Descend();
   }
+  // Moves the ceiling on mappings as far towards the limit as the claims allow.
   void Descend() {
     ceiling_ = std::max(mappable_, std::min(ceiling_, claimed_ + waste_ + slack_ + headroom_));
   }
@@ -76,7 +80,7 @@ class Budget {
     SetReserve(account, reserve);
     return true;
   }
-  // For one that is known to fit beside the other reserves, if not yet beside what is in use.
+  // For a reserve that is known to fit beside the others. It need not fit beside what is in use.
   void SetReserve(Account& account, size_t reserve) {
     reserved_ += reserve - account.reserve;
     Update(account, reserve, account.used);
@@ -88,17 +92,23 @@ class Budget {
   // Arenas call these around every mapping.
   [[nodiscard]] bool TryMap(size_t bytes) {
     if (bytes > ceiling_ - std::min(ceiling_, mapped_)) return false;
-    mapped_ += bytes;
+    SetMapped(mapped_ + bytes);
     return true;
   }
+  // Call it once such a mapping exists. One that fails must not count towards the peak.
+  void NotePeak() { stats_.peak_bytes.Set(std::max(stats_.peak_bytes.get(), mapped_)); }
   void Unmap(size_t bytes) {
     NEAP_ASSERT(bytes <= mapped_);
-    mapped_ -= bytes;
+    SetMapped(mapped_ - bytes);
   }
 
   size_t limit() const { return limit_; }
   size_t mapped() const { return mapped_; }
   size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
+
+  // Every use of memory passes through here, so this tells whether any has moved.
+  bool changed() const { return changed_; }
+  void ForgetChanges() { changed_ = false; }
 
  private:
   static size_t Claim(const Account& account) { return std::max(account.reserve, account.used); }
@@ -112,8 +122,16 @@ class Budget {
     account.reserve = reserve;
     account.used = used;
     claimed_ += Claim(account);
+    changed_ = true;
   }
 
+  void SetMapped(size_t bytes) {
+    mapped_ = bytes;
+    stats_.memory_bytes.Set(bytes);
+    changed_ = true;
+  }
+
+  Stats& stats_;
   size_t limit_ = 0;
   size_t mappable_ = 0;
   size_t ceiling_ = 0;  // Above `mappable_` only on the way down to it.
@@ -123,6 +141,7 @@ class Budget {
   size_t claimed_ = 0;
   size_t waste_ = 0;
   size_t mapped_ = 0;
+  bool changed_ = false;
 };
 
 }  // namespace neap::core

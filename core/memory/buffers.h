@@ -8,10 +8,9 @@
 
 #include "core/base/base.h"
 #include "core/memory/budget.h"
+#include "core/memory/pool_set.h"
 
 namespace neap::core {
-
-class Memory;
 
 class Buffers {
  public:
@@ -26,20 +25,18 @@ class Buffers {
     ~Observer() = default;
   };
 
-  explicit Buffers(Memory& memory) : memory_(memory) {}
+  Buffers(Budget& budget, PoolSet& pools) : budget_(budget), pools_(pools) {}
 
   void set_observer(Observer* observer) { observer_ = observer; }  // Not owned; may be null.
 
   neap_status Allocate(size_t size, void*& data);
   neap_status Register(Segment buffer);
-  void Release(const void* data);  // Where a buffer starts.
+  void Release(const void* data);  // `data` is the start of a buffer.
   void ReleaseAll();
 
   // The buffer that holds this byte, or an empty segment.
   Segment Find(const void* data) const;
   size_t charged_bytes() const { return account_.used; }
-  // Of the buffers that are too large for the chunk pool, and so have a region each.
-  size_t mapped_bytes() const { return mapped_bytes_; }
 
  private:
   enum class Source : uint8_t { kApplication, kChunk, kRegion };
@@ -49,14 +46,13 @@ class Buffers {
     Source source = Source::kApplication;
   };
 
-  std::byte* Take(const Record& record);
   void Add(const std::byte* data, const Record& record);
 
-  Memory& memory_;
+  Budget& budget_;
+  PoolSet& pools_;
   Observer* observer_ = nullptr;
   Account account_;  // It has no reserve, so buffers cannot take what messages depend on.
   std::map<const std::byte*, Record> records_;
-  size_t mapped_bytes_ = 0;
 };
 
 }  // namespace neap::core

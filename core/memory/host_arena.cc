@@ -54,8 +54,7 @@ neap_status HostArena::Map(size_t size, size_t alignment, Region& region) {
     return status;
   }
   region = regions_[mapped.address] = mapped;
-  stats_.memory_bytes.Set(budget_.mapped());
-  stats_.peak_bytes.Set(std::max(stats_.peak_bytes.get(), budget_.mapped()));
+  budget_.NotePeak();
   return NEAP_OK;
 }
 
@@ -75,7 +74,6 @@ neap_status HostArena::Unmap(const Region& region) {
 void HostArena::Forget(size_t size) {
   budget_.Unmap(size);
   if (account_ != nullptr) budget_.Refund(*account_, size);
-  stats_.memory_bytes.Set(budget_.mapped());
 }
 
 bool HostArena::FencePassed(uint64_t fence) {

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <map>
 
-#include "core/base/stats.h"
 #include "core/memory/budget.h"
 #include "core/memory/pools.h"
 
@@ -37,8 +36,8 @@ class HostArena final : public Arena {
  public:
   // With an `account`, whole regions are charged to it. Without, users are charged for what they
   // take from the pool. All arguments must outlive the arena.
-  HostArena(Budget& budget, Account* account, Mapper& mapper, Stats& stats)
-      : budget_(budget), account_(account), mapper_(mapper), stats_(stats) {}
+  HostArena(Budget& budget, Account* account, Mapper& mapper)
+      : budget_(budget), account_(account), mapper_(mapper) {}
 
   // Not owned. Null means that no device has any of the memory, and so every fence has passed.
   void set_registrar(Registrar* registrar) { registrar_ = registrar; }
@@ -56,7 +55,6 @@ class HostArena final : public Arena {
   Budget& budget_;
   Account* const account_;
   Mapper& mapper_;
-  Stats& stats_;
   Registrar* registrar_ = nullptr;
   std::map<uint64_t, Region> regions_;  // By address.
 };

@@ -1,35 +1,30 @@
-// All of a node's memory: the budget, the pools, and the bodies and objects made from them.
+// All of a node's memory: the budget and its accounts, the pools, and what is made from them. It
+// also takes back the messages that the application has kept.
 //
 // Ownership: the node and its kept messages share it, and it goes with the last of them.
 // Threading: owner thread only, except where noted.
 #ifndef NEAP_CORE_MEMORY_MEMORY_H_
 #define NEAP_CORE_MEMORY_MEMORY_H_
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <utility>
-#include <vector>
 
 #include "core/base/config.h"
 #include "core/base/stats.h"
-#include "core/memory/body.h"
+#include "core/memory/body_store.h"
 #include "core/memory/budget.h"
 #include "core/memory/buffers.h"
 #include "core/memory/fork_mark.h"
-#include "core/memory/host_arena.h"
-#include "core/memory/pools.h"
+#include "core/memory/pool_set.h"
 #include "core/memory/slab.h"
 
 namespace neap::core {
 
-// The account of a bound port. It lives on after the port while messages are kept against it.
-struct PortAccount : Account, SlabObject {};
-
-class Memory final : private PageSource {
+class Memory {
  public:
   struct Disown {
     void operator()(Memory* memory) const { memory->Orphan(); }
@@ -64,15 +59,11 @@ class Memory final : private PageSource {
   Account& link_account() { return link_account_; }
   Account& send_account() { return send_account_; }
 
-  // These two do not charge: their user does.
-  PagePool& pages() { return *pages_; }
-  ChunkPool& chunks() { return *chunks_; }
-  HostArena& chunk_arena() { return chunk_arena_; }
-  RecordPool& records() { return *records_; }
-
+  PoolSet& pools() { return pools_; }
+  BodyStore& bodies() { return bodies_; }
   Buffers& buffers() { return buffers_; }
 
-  // Long-lived state, apart from messages so that it does not pin their units. Null if full.
+  // Makes a long-lived object. Returns null, and leaves the arguments alone, if there is no memory.
   template <typename T, typename... Args>
   std::unique_ptr<T> New(Args&&... args) {
     static_assert(sizeof(T) <= Slab::kMaxSize);
@@ -81,111 +72,49 @@ class Memory final : private PageSource {
                                               : new (slot) T(std::forward<Args>(args)...));
   }
 
-  // The memory that such a body really holds.
-  static size_t BodyCost(size_t header_size, size_t payload_size);
-  static size_t BorrowedCost(size_t header_size, size_t segment_count);
-
   // The least that a port or the sender must have in reserve to handle messages of this size.
   static size_t ReserveFor(size_t max_message_size);
 
-  // The caller has made sure that `account` has room for the cost. Null if a plugin or the system
-  // refuses. The bytes are not initialised.
-  Body* NewBody(Account& account, size_t header_size, size_t payload_size);
-  Body* NewBorrowedBody(Account& account, size_t header_size, Segments payload);
-  // For a frame in transit. Null if there is no room.
-  Body* NewLinkBuffer(size_t size) {
-    return BodyCost(0, size) <= budget_.Room(link_account_) ? NewBody(link_account_, 0, size)
-                                                            : nullptr;
-  }
-  void Unref(Body* body) {
-    if (--body->references == 0) FreeBody(body);
-  }
-
-  // One page, not charged.
-  std::byte* TakePage() override;
-  void GivePage(std::byte* page) override;
-
-  // Ends the port's claim on its account, which goes with its last message.
+  // Ends the port's claim on its account, which is freed with the last message charged to it.
   void Retire(std::unique_ptr<PortAccount> account);
 
-  // For each reference that is handed to the application, and so comes back through Release().
+  // Call it for each reference that goes to the application, and so comes back through Release().
   void CountKept() { ++kept_count_; }
   // Any thread, also after the node is gone. In a child of fork() it does nothing.
   static void Release(Body* body);
-  // Frees what was released. False if there was nothing.
-  bool CollectReleased();
-  // Asks for one call of the waker, from the releasing thread, when a message is released. False
-  // if one has been already.
+  // Frees the messages that have been released.
+  void CollectReleased();
+  // Asks for one call of the waker, from the releasing thread, when a message is released. Returns
+  // false if one has been released already.
   bool ArmRelease();
   void set_waker(std::function<void()> waker);
 
-  // A transport's own pool joins in shrinking and in the gauges, until it is withdrawn.
-  void Enroll(PoolKind kind, Pool& pool) { pools_.emplace_back(kind, &pool); }
-  void Withdraw(Pool& pool);
-  // How much of what those pools count as in use waits in a receive ring.
-  void set_posted(PoolKind kind, size_t bytes) { posted_[kind] = bytes; }
-
-  // Makes every pool give up its cached memory now. True if that freed any.
-  bool ReleaseCached();
-  // One step of routine shrinking; also refreshes the gauges. Returns when to call again.
+  // Whether anything has been taken or given back since the last Maintain() or ClearWork(). If so,
+  // a pool may have something to shrink, and the gauges are out of date.
+  bool has_work() const { return budget_.changed(); }
+  // For a caller that has made sure of a later Maintain().
+  void ClearWork() { budget_.ForgetChanges(); }
+  // Takes one step of routine shrinking, and publishes the gauges. Returns when to call again.
   Time Maintain(Time now);
-  void PublishGauges();
 
  private:
-  class StatePages final : public PageSource {
-   public:
-    explicit StatePages(Memory& memory) : memory_(memory) {}
-    std::byte* TakePage() override;
-    void GivePage(std::byte* page) override;
-
-   private:
-    Memory& memory_;
-  };
-
-  Memory(const Config& config, Parts parts);
-  ~Memory();
-  absl::Status CreatePools();
+  explicit Memory(Parts parts);
+  ~Memory() = default;
   absl::Status SetLimits(const Config& config, size_t port_reserves, const char* ports);
   void Orphan();
-
-  Body* NewShell(size_t header_size, Segments payload, size_t inline_size);
-  Body* Charged(Body* body, Account& account, size_t cost);
-  bool TakeChunk(size_t size);
-  bool TakePooled(size_t size);
-  void FreePooled(Segments segments, uint64_t fence);
-  void FreeBody(Body* body);
   void FreeReleased(Body* stack);
-  void FlushPageCache();
 
   Parts parts_;
   ForkMark fork_mark_;
   Stats stats_;
-  Budget budget_;
+  Budget budget_{stats_};
   Account link_account_{.essential = true};
   Account send_account_;
 
-  HostArena page_arena_;
-  HostArena chunk_arena_;
-  HostArena state_arena_;
-  std::unique_ptr<PagePool> pages_;
-  std::unique_ptr<ChunkPool> chunks_;
-  std::unique_ptr<PagePool> state_pages_;
-  std::unique_ptr<RecordPool> records_;
-  std::vector<std::pair<PoolKind, Pool*>> pools_;
-  ByEnum<PoolKind, size_t> posted_{};
-  Buffers buffers_{*this};
-
-  // So that the plugin is called per batch of pages.
-  std::array<std::byte*, 64> page_cache_{};
-  size_t cached_pages_ = 0;
-  size_t chunk_pages_ = 0;  // Pages that came from the chunk pool because the page pool had none.
-  size_t table_bytes_ = 0;  // Tables of segments too long for a slab, mapped one by one.
-
-  std::vector<Segment> scratch_;  // The segments of the body that is being made.
-
-  StatePages state_source_{*this};
-  Slab state_slab_{state_source_};
-  Slab body_slab_{*this};
+  PoolSet pools_;
+  Buffers buffers_{budget_, pools_};
+  Slab state_slab_{pools_.state_pages()};
+  BodyStore bodies_{*this, budget_, pools_};
 
   // A stack of released bodies, or one of two marks: armed, orphaned.
   std::atomic<Body*> released_ = nullptr;

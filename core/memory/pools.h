@@ -1,7 +1,7 @@
 // The memory that the core and the transports need. plugins/ implements these over the plugin ABI.
 //
 // Ownership: a pool owns its regions and must outlive all that it handed out. Its arena and its
-//   PoolStats must outlive it. It keeps its plugin loaded.
+//   PoolCounters must outlive it. It keeps its plugin loaded.
 // Threading: one thread at a time, normally the node's owner.
 #ifndef NEAP_CORE_MEMORY_POOLS_H_
 #define NEAP_CORE_MEMORY_POOLS_H_
@@ -54,8 +54,8 @@ struct Footprint {
   size_t padding = 0;   // Part of `in_use`.
 };
 
-// A pool adds to the counters in its PoolStats as things happen. The gauges are left to Memory,
-// which sums footprint() over the pools that share them.
+// A pool adds to the counters in its PoolCounters as things happen. The gauges are left to the
+// PoolSet, which sums footprint() over the pools that share them.
 class Pool {
  public:
   virtual ~Pool() = default;
@@ -166,13 +166,13 @@ class PoolFactory {
 
   // `unit_size` replaces the profile's if it is not 0; the pool then has no minimum or maximum.
   virtual absl::StatusOr<std::unique_ptr<PagePool>> NewPagePool(Arena& arena, const Clock& clock,
-                                                                PoolStats& stats,
+                                                                PoolCounters& stats,
                                                                 size_t unit_size) const = 0;
   virtual absl::StatusOr<std::unique_ptr<ChunkPool>> NewChunkPool(Arena& arena, const Clock& clock,
-                                                                  PoolStats& stats,
+                                                                  PoolCounters& stats,
                                                                   ChunkLimits limits) const = 0;
   virtual absl::StatusOr<std::unique_ptr<RecordPool>> NewRecordPool(
-      Arena& arena, const Clock& clock, PoolStats& stats, RecordCallbacks callbacks) const = 0;
+      Arena& arena, const Clock& clock, PoolCounters& stats, RecordCallbacks callbacks) const = 0;
 
   // The fragment size is the profile's, reduced if a receive would need more than `max_segments`.
   // The pools must outlive the ring.

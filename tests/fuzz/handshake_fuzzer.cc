@@ -181,7 +181,7 @@ class HandshakeRig final : public FuzzRig {
       for (uint32_t rail = OneIn(2) ? UpTo(kMaxAdvertised + 1) : 0; rail != 0; --rail) {
         hello.advertised.push_back(sim::Network::AddressOf(Near(kPeerHost), rail));
       }
-      hello.transports = Near(BitOf(TransportKind::kSim));
+      hello.transports = Near(BitOf(transports::kSim));
     } else {
       if (OneIn(2)) hello.acceptor_id = acceptor_id_;
       if (keyed_ != OneIn(16)) hello.nonce.assign(kNonceSize, 'n');

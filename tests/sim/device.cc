@@ -21,8 +21,7 @@ std::optional<core::RemoteKey> Device::Grant(uint64_t exposure, core::Segment ra
 
 bool Device::Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote) {
   if (dice().OneIn(kUnableOdds)) return false;
-  ++local.references;
-  jobs_.push_back({transfer, write, &local, remote, 0});
+  jobs_.push_back({transfer, write, core::BodyRef(local), remote, 0});
   if (jobs_.size() == 1) Request();
   return true;
 }
@@ -80,7 +79,6 @@ void Device::TakePacket(core::LinkHandler& handler) {
     result = core::Moved::kUnable;
   }
   const uint64_t transfer = job.transfer;
-  memory_.Unref(job.local);
   jobs_.pop_front();
   if (!jobs_.empty()) Request();
   handler.OnMoved(transfer, result);
@@ -89,7 +87,7 @@ void Device::TakePacket(core::LinkHandler& handler) {
 // What it has sent may still arrive.
 void Device::Close() {
   grants_.clear();
-  for (const Job& job : std::exchange(jobs_, {})) memory_.Unref(job.local);
+  jobs_.clear();
 }
 
 }  // namespace neap::sim

@@ -8,7 +8,7 @@
 #include <map>
 
 #include "core/link/link.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "tests/sim/network.h"
 
 namespace neap::sim {
@@ -16,8 +16,8 @@ namespace neap::sim {
 class Device final : public core::DirectAccess {
  public:
   // The wire must outlive it. `direction` names the pipe that this end writes to.
-  Device(Network& network, core::Memory& memory, Wire& wire, int direction)
-      : network_(network), memory_(memory), wire_(wire), direction_(direction) {}
+  Device(Network& network, Wire& wire, int direction)
+      : network_(network), wire_(wire), direction_(direction) {}
 
   std::optional<core::RemoteKey> Grant(uint64_t exposure, core::Segment range,
                                        uint32_t flags) override;
@@ -37,7 +37,7 @@ class Device final : public core::DirectAccess {
   struct Job {
     uint64_t transfer;
     bool write;
-    core::Body* local;
+    core::BodyRef local;
     core::RemoteKey remote;
     size_t done;
   };
@@ -56,7 +56,6 @@ class Device final : public core::DirectAccess {
   void Serve(const Packet& request, const std::string& bytes);
 
   Network& network_;
-  core::Memory& memory_;
   Wire& wire_;
   const int direction_;
   uint32_t last_key_ = 0;

@@ -19,6 +19,7 @@
 #include "core/base/base.h"
 #include "core/base/stats.h"
 #include "tests/sim/dice.h"
+#include "transports/kinds.h"
 
 namespace neap::sim {
 
@@ -51,7 +52,7 @@ struct Path {
 
   uint16_t host = 0;
   uint8_t rail = 0;
-  core::TransportKind kind = core::TransportKind::kSim;
+  core::TransportKind kind = transports::kSim;
 };
 
 // One direction of a link.

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "tests/sim/device.h"
-#include "transports/stream_decoder.h"
 
 namespace neap::sim {
 
@@ -17,16 +16,17 @@ class Transport::Link final : public core::Link {
         wire_(std::move(wire)),
         direction_(direction),
         opening_(direction == 0),
-        decoder_(transport.memory_, transport.spent_),
-        device_(network_, transport.memory_, *wire_, direction) {
+        decoder_(transport.stream_buffers_),
+        device_(network_, *wire_, direction) {
     transport.links_.PushBack(hook_);
   }
   ~Link() override { Close(); }
 
   core::TransportKind kind() const override { return transport_.kind_; }
   core::LinkLimits limits() const override {
-    return {transport_.frame_size_,
-            std::max(transport_.frame_size_, network_.conditions.fragment_size)};
+    return {.frame_size = transport_.frame_size_,
+            .fragment_size = std::max(transport_.frame_size_, network_.conditions.fragment_size),
+            .can_fail_silently = kind() != transports::kShm};
   }
   // Like a ring that comes and goes, it sometimes wants small frames.
   core::Room room() const override {
@@ -42,8 +42,7 @@ class Transport::Link final : public core::Link {
       }
       if (core::Body* body = frames[taken].body;
           body && network_.conditions.holds_bodies != Duration()) {
-        ++body->references;
-        held_.emplace_back(network_.now() + network_.conditions.holds_bodies, body);
+        held_.emplace_back(network_.now() + network_.conditions.holds_bodies, core::BodyRef(*body));
       }
     }
     network_.Send(*wire_, direction_, std::move(bytes));
@@ -52,7 +51,7 @@ class Transport::Link final : public core::Link {
   }
 
   core::DirectAccess* direct() override {
-    return kind() == core::TransportKind::kVerbs ? &device_ : nullptr;
+    return kind() == transports::kVerbs ? &device_ : nullptr;
   }
 
   void Close() final {
@@ -90,9 +89,7 @@ class Transport::Link final : public core::Link {
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
 
   void LetGo(Time now) {
-    for (; !held_.empty() && held_.front().first <= now; held_.pop_front()) {
-      transport_.memory_.Unref(held_.front().second);
-    }
+    while (!held_.empty() && held_.front().first <= now) held_.pop_front();
   }
 
   void Read() {
@@ -130,7 +127,7 @@ class Transport::Link final : public core::Link {
   const int direction_;
   bool opening_;
   bool blocked_ = false;
-  std::deque<std::pair<Time, core::Body*>> held_;  // And until when.
+  std::deque<std::pair<Time, core::BodyRef>> held_;  // And until when.
   transports::StreamDecoder decoder_;
   Device device_;
   core::Hook<Link> hook_{this};
@@ -160,7 +157,7 @@ absl::StatusOr<std::unique_ptr<core::Link>> Transport::Dial(const core::Address&
 
 void Transport::Recycle() {
   buffers_.clear();
-  while (core::Body* body = spent_.Pop()) memory_.Unref(body);
+  stream_buffers_.spent.Clear();
 }
 
 void Transport::Progress() {

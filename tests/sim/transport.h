@@ -8,21 +8,23 @@
 
 #include "core/base/list.h"
 #include "core/link/link.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "tests/sim/network.h"
+#include "transports/stream_decoder.h"
 
 namespace neap::sim {
 
 class Transport final : public core::Transport {
  public:
   // `frame_size` stands for the fragment size of a ring. Whatever `kind` says, all behave alike,
-  // but that verbs has direct access.
-  Transport(Network& network, uint16_t host, core::Memory& memory, size_t frame_size,
+  // but that verbs has direct access, and shm says that it cannot fail silently.
+  Transport(Network& network, uint16_t host, core::LinkMemory memory, size_t frame_size,
             core::TransportKind kind)
       : network_(network), host_(host), kind_(kind), memory_(memory), frame_size_(frame_size) {}
   ~Transport() override { Recycle(); }
 
   core::TransportKind kind() const override { return kind_; }
+  const char* name() const override { return transports::NameOf(kind_); }
   absl::StatusOr<core::Address> Listen(const core::Address& address,
                                        core::Acceptor& acceptor) override;
   void StopListening() override;
@@ -42,13 +44,13 @@ class Transport final : public core::Transport {
   Network& network_;
   const uint16_t host_;
   const core::TransportKind kind_;
-  core::Memory& memory_;
+  core::LinkMemory memory_;
   const size_t frame_size_;
   core::Acceptor* acceptor_ = nullptr;
   std::deque<std::shared_ptr<Wire>> backlog_;
   core::List<Link> links_;
   std::deque<std::string> buffers_;  // What the batch points into.
-  core::BodyQueue spent_;
+  transports::StreamBuffers stream_buffers_{memory_};
 };
 
 }  // namespace neap::sim

@@ -52,7 +52,7 @@ class Trial : private Stage {
     first_sequence_ = Pick<uint64_t>({0, UINT32_MAX, INT64_MAX, UINT64_MAX - 100'000}) & ~Below(64);
     keyed_ = OneIn(4);
     rails_ = 1 + Below(2);
-    using enum core::TransportKind;
+    using transports::kTcp, transports::kVerbs;
     transports_ = Pick<std::vector<core::TransportKind>>({{kTcp}, {kVerbs}, {kVerbs, kTcp}});
     // With units of one page, the mapper can refuse almost any allocation.
     pools_ = plugins::TestPools(

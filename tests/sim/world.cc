@@ -54,13 +54,15 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
   std::vector<core::Transport*> transports;
   transports.reserve(options.transports.size());
   for (const core::TransportKind kind : options.transports) {
-    transports.push_back(
-        &transports_.emplace_back(network, host, *memory_, options.frame_size, kind));
+    transports.push_back(&transports_.emplace_back(network, host, core::LinkMemory(*memory_),
+                                                   options.frame_size, kind));
   }
   const auto random = [&network, dice = network.dice().Fork()]() mutable {
     return network.fixed_random != 0 ? network.fixed_random : dice.Next();
   };
-  engine_ = core::Engine::Create(options.config, *memory_, logger_, random, transports).value();
+  engine_ = core::Engine::Create(options.config, *memory_, logger_, random, transports,
+                                 transports::kPoolNames)
+                .value();
   memory_->set_waker([this] { woken_ = true; });
   const core::Address address = Network::AddressOf(host);
   NEAP_ASSERT(engine_->Listen({&address, 1}).ok());

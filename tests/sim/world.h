@@ -29,8 +29,8 @@ class FlakyMapper final : public core::Mapper {
 struct NodeOptions {
   core::Config config;
   size_t frame_size = 16 * core::kKiB;
-  std::shared_ptr<const core::PoolFactory> pools;  // The default ones, if null.
-  std::vector<core::TransportKind> transports = {core::TransportKind::kSim};  // Best first.
+  std::shared_ptr<const core::PoolFactory> pools;                    // The default ones, if null.
+  std::vector<core::TransportKind> transports = {transports::kSim};  // Best first.
 };
 
 class Node {

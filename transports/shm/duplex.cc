@@ -41,7 +41,7 @@ void PunchFreePart(const RingWriter& ring) {
 
 }  // namespace
 
-std::unique_ptr<Duplex> Duplex::Create(core::Memory& memory, RingPool& pool, SharedFile file,
+std::unique_ptr<Duplex> Duplex::Create(core::LinkMemory memory, RingPool& pool, SharedFile file,
                                        Side side) {
   const size_t size = file.record_pages().size() + file.small_rings().size();
   if (!pool.ChargeBase(size)) return nullptr;

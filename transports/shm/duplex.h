@@ -27,7 +27,7 @@ namespace neap::transports::shm {
 class Duplex final : public core::SlabObject, private Tenant {
  public:
   // Null if the budget or the system has no room for the small rings.
-  static std::unique_ptr<Duplex> Create(core::Memory& memory, RingPool& pool, SharedFile file,
+  static std::unique_ptr<Duplex> Create(core::LinkMemory memory, RingPool& pool, SharedFile file,
                                         Side side);
   Duplex(RingPool& pool, SharedFile file, Side side);
   ~Duplex();

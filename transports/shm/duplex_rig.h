@@ -16,7 +16,7 @@ class DuplexRig {
       : memory_(core::Memory::Create({.budget = 8 * core::kMiB, .max_message_size = core::kKiB},
                                      {.factory = Pools(), .clock = clock_})
                     .value()),
-        pool_(*memory_) {}
+        pool_(core::LinkMemory(*memory_)) {}
   ~DuplexRig() {
     duplex_.reset();
     NEAP_ASSERT(pool_.footprint().in_use == 0);
@@ -71,7 +71,7 @@ class DuplexRig {
   }
   void Start(SharedFile file, Side side) {
     const size_t ring_size = file.setup().ring_size;
-    duplex_ = Duplex::Create(*memory_, pool_, std::move(file), side);
+    duplex_ = Duplex::Create(core::LinkMemory(*memory_), pool_, std::move(file), side);
     NEAP_ASSERT(duplex_ != nullptr);
     duplex_->Start(ring_size);
   }

@@ -20,7 +20,7 @@
 #include <span>
 
 #include "core/base/base.h"
-#include "core/memory/body.h"
+#include "core/link/body_ref.h"
 #include "core/wire/wire.h"
 
 namespace neap::transports::shm {

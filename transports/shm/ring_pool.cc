@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "transports/kinds.h"
+
 namespace neap::transports::shm {
 namespace {
 
@@ -24,31 +26,18 @@ constexpr Duration kStepInterval = 5 * core::kMillisecond;
 
 }  // namespace
 
-RingPool::RingPool(core::Memory& memory)
-    : memory_(memory),
-      budget_(memory.budget()),
-      stats_(memory.stats().pools[core::PoolKind::kShm]) {
-  memory.Enroll(core::PoolKind::kShm, *this);
+RingPool::RingPool(core::LinkMemory memory) : memory_(memory), stats_(memory.counters(kShmPool)) {
+  memory.Enroll(kShmPool, *this);
 }
 
 bool RingPool::Charge(size_t bytes) {
-  if (bytes > budget_.Room(memory_.link_account()) || !budget_.TryMap(bytes)) return false;
-  budget_.Charge(memory_.link_account(), bytes);
-  core::Stats& node = memory_.stats();
-  node.memory_bytes.Set(budget_.mapped());
-  node.peak_bytes.Set(std::max(node.peak_bytes.get(), budget_.mapped()));
+  if (!memory_.TryHoldMapping(bytes)) return false;
   stats_.grown_bytes.Add(bytes);
   return true;
 }
 
-void RingPool::Refund(size_t bytes) {
-  budget_.Unmap(bytes);
-  budget_.Refund(memory_.link_account(), bytes);
-  memory_.stats().memory_bytes.Set(budget_.mapped());
-}
-
 bool RingPool::ChargeBase(size_t bytes) {
-  if (base_ + bytes > budget_.limit() / kBaseDivisor ||
+  if (base_ + bytes > memory_.limit() / kBaseDivisor ||
       !(Charge(bytes) || (memory_.ReleaseCached() && Charge(bytes)))) {
     stats_.grow_failures.Add();
     return false;
@@ -59,14 +48,13 @@ bool RingPool::ChargeBase(size_t bytes) {
 
 void RingPool::RefundBase(size_t bytes) {
   base_ -= bytes;
-  Refund(bytes);
+  memory_.LetGoOfMapping(bytes);
 }
 
 bool RingPool::Affords(size_t bytes) const {
   const size_t cap = std::max(kMaxElastic, 3 * bytes);  // Even the largest fits, both ways.
-  return elastic_ + bytes <= std::min(budget_.limit() / kElasticDivisor, cap) &&
-         bytes <= budget_.reservable() && bytes <= budget_.limit() - budget_.mapped() &&
-         memory_.clock().Now() >= frugal_until_;
+  return elastic_ + bytes <= std::min(memory_.limit() / kElasticDivisor, cap) &&
+         memory_.CanSpare(bytes) && memory_.clock().Now() >= frugal_until_;
 }
 
 bool RingPool::ChargeElastic(size_t bytes) {
@@ -84,7 +72,7 @@ bool RingPool::ChargeElastic(size_t bytes) {
 
 void RingPool::RefundElastic(size_t bytes) {
   elastic_ -= bytes;
-  Refund(bytes);
+  memory_.LetGoOfMapping(bytes);
 }
 
 Time RingPool::Shrink(Time now, core::Urgency urgency) {

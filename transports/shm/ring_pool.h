@@ -6,7 +6,7 @@
 #include <cstddef>
 
 #include "core/base/list.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "core/memory/pools.h"
 
 namespace neap::transports::shm {
@@ -27,10 +27,10 @@ class Tenant {
 class RingPool final : public core::Pool {
  public:
   // `memory` must outlive the pool, and the pool all that it has charged for.
-  explicit RingPool(core::Memory& memory);
+  explicit RingPool(core::LinkMemory memory);
   ~RingPool() override { memory_.Withdraw(*this); }
 
-  core::PoolStats& stats() { return stats_; }
+  core::PoolCounters& stats() { return stats_; }
 
   // For what a link cannot do without.
   [[nodiscard]] bool ChargeBase(size_t bytes);
@@ -50,11 +50,9 @@ class RingPool final : public core::Pool {
 
  private:
   bool Charge(size_t bytes);
-  void Refund(size_t bytes);
 
-  core::Memory& memory_;
-  core::Budget& budget_;
-  core::PoolStats& stats_;
+  core::LinkMemory memory_;
+  core::PoolCounters& stats_;
   core::List<Tenant> tenants_;
   size_t base_ = 0;
   size_t elastic_ = 0;

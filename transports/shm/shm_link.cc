@@ -40,7 +40,10 @@ ShmLink::~ShmLink() {
 }
 
 core::LinkLimits ShmLink::limits() const {
-  return {.frame_size = kFrameSize, .fragment_size = kFragmentSize, .checksums = false};
+  return {.frame_size = kFrameSize,
+          .fragment_size = kFragmentSize,
+          .checksums = false,
+          .can_fail_silently = false};
 }
 
 core::Room ShmLink::room() const {
@@ -53,7 +56,7 @@ void ShmLink::Close() {
   HangUp(std::move(socket_));
   open_ = false;
   poll_hook.Unlink();
-  if (rest_ != nullptr) context_.memory.Unref(std::exchange(rest_, nullptr));
+  rest_.reset();
 }
 
 void ShmLink::OnReady(uint32_t events) {
@@ -102,7 +105,7 @@ bool ShmLink::Poll() {
     if (!duplex_->HasRecord()) handler()->OnClosed("closed by the other end");
   } else if (unblocked()) {
     blocked_ = false;
-    if (rest_ != nullptr) Write({});
+    if (rest_) Write({});
     if (!blocked_) handler()->OnWritable();
   }
   return true;
@@ -164,13 +167,12 @@ void ShmLink::Recycle() {
 size_t ShmLink::Write(std::span<const OutFrame> frames) {
   if (blocked_ || !open_) return 0;
   size_t total = 0;
-  size_t largest = rest_ != nullptr ? rest_->size() : 0;
+  size_t largest = rest_ ? rest_->size() : 0;
   for (const OutFrame& frame : frames) {
     total += frame.size + kLine;
     if (frame.body != nullptr) largest = std::max(largest, frame.body->size());
   }
-  const bool light =
-      rest_ == nullptr && total <= kLightWrite && duplex_->writer(kSmall).Fits(total);
+  const bool light = !rest_ && total <= kLightWrite && duplex_->writer(kSmall).Fits(total);
   const Lane best = largest > ShareOf(duplex_->writer(kMedium)) ? kLarge : kMedium;
   lane_ = light ? kSmall : duplex_->Acquire(best);
 
@@ -205,16 +207,15 @@ bool ShmLink::Push(RingWriter& ring, const OutFrame& frame) {
     return true;
   }
   std::memcpy(&rest_header_, frame.segments[0].data, sizeof rest_header_);
-  rest_ = frame.body;
-  ++rest_->references;
+  rest_ = core::BodyRef(*frame.body);
   if (PushRest(ring) || rest_header_.length != size) return true;
-  context_.memory.Unref(std::exchange(rest_, nullptr));
+  rest_.reset();
   return false;
 }
 
 // True if no rest is left.
 bool ShmLink::PushRest(RingWriter& ring) {
-  if (rest_ == nullptr) return true;
+  if (!rest_) return true;
   const size_t limit = std::min(kPieceSize, ShareOf(ring) / core::kPageSize * core::kPageSize);
   while (rest_header_.length != 0) {
     FrameHeader piece = rest_header_;
@@ -228,7 +229,7 @@ bool ShmLink::PushRest(RingWriter& ring) {
     rest_header_.size += piece.length;
     rest_header_.length -= piece.length;
   }
-  context_.memory.Unref(std::exchange(rest_, nullptr));
+  rest_.reset();
   return true;
 }
 

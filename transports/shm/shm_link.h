@@ -11,6 +11,7 @@
 #include "core/base/logger.h"
 #include "core/link/link.h"
 #include "transports/event_loop.h"
+#include "transports/kinds.h"
 #include "transports/shm/duplex.h"
 #include "transports/shm/rendezvous.h"
 #include "transports/shm/ring_pool.h"
@@ -21,7 +22,7 @@ class ShmLink;
 
 // What a node's shared-memory links share.
 struct ShmContext {
-  core::Memory& memory;
+  core::LinkMemory memory;
   EventLoop& loop;
   core::Logger& logger;
   core::TransportStats& stats;
@@ -43,7 +44,7 @@ class ShmLink final : public core::Link, private Watcher {
   // A dialler makes the memory and offers it. An acceptor waits for that.
   absl::Status Start();
 
-  core::TransportKind kind() const override { return core::TransportKind::kShm; }
+  core::TransportKind kind() const override { return kShm; }
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
@@ -97,7 +98,7 @@ class ShmLink final : public core::Link, private Watcher {
   uint32_t room_ = kSmallRingSize;
 
   // What is left of a fragment that is going out in pieces, as the header of a fragment.
-  core::Body* rest_ = nullptr;
+  core::BodyRef rest_;
   core::FrameHeader rest_header_;
 };
 

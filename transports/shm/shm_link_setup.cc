@@ -19,7 +19,7 @@ absl::Status ShmLink::Start() {
 }
 
 absl::Status ShmLink::Offer() {
-  core::Memory& memory = context_.memory;
+  const core::LinkMemory memory = context_.memory;
   Descriptor memfd;
   absl::StatusOr<SharedFile> file =
       SharedFile::Create(context_.ring_size, memory.factory(), memory.clock(), memfd);

@@ -1,6 +1,7 @@
 #include "transports/shm/shm_transport.h"
 
 #include "absl/strings/str_cat.h"
+#include "transports/kinds.h"
 #include "transports/listener.h"
 #include "transports/shm/rendezvous.h"
 #include "transports/shm/shm_link.h"
@@ -20,7 +21,7 @@ constexpr Duration kPollTime = 50 * core::kMillisecond;
 
 class ShmTransport final : public core::Transport {
  public:
-  ShmTransport(ShmOptions options, core::Memory& memory, EventLoop& loop, core::Logger& logger)
+  ShmTransport(ShmOptions options, core::LinkMemory memory, EventLoop& loop, core::Logger& logger)
       : context_{memory, loop, logger, memory.stats().transports[kind()],
                  options.ring_size / kRingSizeStep * kRingSizeStep},
         allowed_users_(std::move(options.allowed_users)) {
@@ -28,7 +29,8 @@ class ShmTransport final : public core::Transport {
   }
   ~ShmTransport() override { FreeOrphans(); }
 
-  core::TransportKind kind() const override { return core::TransportKind::kShm; }
+  core::TransportKind kind() const override { return kShm; }
+  const char* name() const override { return NameOf(kind()); }
 
   absl::StatusOr<Address> Listen(const Address& address, core::Acceptor& acceptor) override {
     absl::StatusOr<Binding> binding = Bind(address);
@@ -133,7 +135,7 @@ class ShmTransport final : public core::Transport {
 }  // namespace
 }  // namespace shm
 
-std::unique_ptr<core::Transport> NewShmTransport(ShmOptions options, core::Memory& memory,
+std::unique_ptr<core::Transport> NewShmTransport(ShmOptions options, core::LinkMemory memory,
                                                  EventLoop& loop, core::Logger& logger) {
   return std::make_unique<shm::ShmTransport>(std::move(options), memory, loop, logger);
 }

@@ -5,7 +5,7 @@
 
 #include "core/base/logger.h"
 #include "core/link/link.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "transports/event_loop.h"
 #include "transports/shm/options.h"
 
@@ -13,7 +13,7 @@ namespace neap::transports {
 
 // Links through shared memory, to nodes on this host. `memory`, `loop` and `logger` must outlive
 // it. Owner thread only.
-std::unique_ptr<core::Transport> NewShmTransport(ShmOptions options, core::Memory& memory,
+std::unique_ptr<core::Transport> NewShmTransport(ShmOptions options, core::LinkMemory memory,
                                                  EventLoop& loop, core::Logger& logger);
 
 }  // namespace neap::transports

@@ -16,11 +16,12 @@ constexpr Duration kPeriod = 250 * core::kMillisecond;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ReceiveWindow>> ReceiveWindow::Create(core::Memory& memory) {
+absl::StatusOr<std::unique_ptr<ReceiveWindow>> ReceiveWindow::Create(core::LinkMemory memory) {
   absl::StatusOr<std::unique_ptr<core::Ring>> ring =
       memory.factory().NewRing(memory.pages(), memory.chunks(), 0, kMaxSegments);
   if (!ring.ok()) return ring.status();
   std::unique_ptr<ReceiveWindow> window(new ReceiveWindow(memory, *std::move(ring)));
+  memory.Enroll(*window);
   window->Resize(1);
   if (window->capacity_ == 0) {
     return core::Fail(NEAP_NO_MEMORY,
@@ -30,20 +31,31 @@ absl::StatusOr<std::unique_ptr<ReceiveWindow>> ReceiveWindow::Create(core::Memor
   return window;
 }
 
-ReceiveWindow::~ReceiveWindow() { Resize(0); }
+ReceiveWindow::~ReceiveWindow() {
+  Resize(0);
+  memory_.Withdraw(*this);
+}
+
+size_t ReceiveWindow::posted_bytes(core::PoolKind pool) const {
+  if (segments_.empty()) return 0;
+  const bool in_chunks = memory_.FindChunkRegion(segments_[0].data) != nullptr;
+  return pool == (in_chunks ? core::PoolKind::kChunks : core::PoolKind::kPages) ? capacity_ : 0;
+}
 
 void ReceiveWindow::Resize(size_t depth) {
-  core::Budget& budget = memory_.budget();
-  core::Account& account = memory_.link_account();
   const size_t before = receives_.size();
   if (depth > before) {
-    receives_.resize(before + std::min(depth - before, budget.Room(account) / fragment_size()));
-    depth = before + ring_->Acquire(std::span(receives_).subspan(before));
-    budget.Charge(account, (depth - before) * fragment_size());
+    const size_t wanted = std::min(depth - before, memory_.room() / fragment_size());
+    receives_.resize(before + wanted);
+    const bool held = memory_.TryHold(wanted * fragment_size());
+    NEAP_ASSERT(held);
+    const size_t added = ring_->Acquire(std::span(receives_).subspan(before));
+    memory_.LetGo((wanted - added) * fragment_size());
+    depth = before + added;
   } else {
     ring_->Release(std::span(receives_).subspan(depth));
     ring_->DropCache();
-    budget.Refund(account, (before - depth) * fragment_size());
+    memory_.LetGo((before - depth) * fragment_size());
   }
   receives_.resize(depth);
   capacity_ = depth * fragment_size();
@@ -55,9 +67,6 @@ void ReceiveWindow::Resize(size_t depth) {
         segments_.push_back(segment);
     }
   }
-  const bool in_chunks = depth != 0 && memory_.chunk_arena().Find(segments_[0].data) != nullptr;
-  memory_.set_posted(core::PoolKind::kPages, in_chunks ? 0 : capacity_);
-  memory_.set_posted(core::PoolKind::kChunks, in_chunks ? capacity_ : 0);
 }
 
 size_t ReceiveWindow::Offer(size_t limit, std::span<Segment> out) const {

@@ -10,19 +10,19 @@
 #include <span>
 #include <vector>
 
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "core/memory/pools.h"
 #include "transports/stream_decoder.h"
 
 namespace neap::transports {
 
-class ReceiveWindow {
+class ReceiveWindow final : private core::PostedReceives {
  public:
   // The most entries that Offer() fills.
   static constexpr size_t kMaxSegments = 128;
 
   // Takes the first receive, which it keeps, so that a socket can always be read.
-  static absl::StatusOr<std::unique_ptr<ReceiveWindow>> Create(core::Memory& memory);
+  static absl::StatusOr<std::unique_ptr<ReceiveWindow>> Create(core::LinkMemory memory);
   ~ReceiveWindow();
 
   size_t fragment_size() const { return ring_->geometry().fragment_size; }
@@ -38,12 +38,13 @@ class ReceiveWindow {
   core::Time Maintain(core::Time now);
 
  private:
-  ReceiveWindow(core::Memory& memory, std::unique_ptr<core::Ring> ring)
+  ReceiveWindow(core::LinkMemory memory, std::unique_ptr<core::Ring> ring)
       : memory_(memory), ring_(std::move(ring)) {}
 
+  size_t posted_bytes(core::PoolKind pool) const override;
   void Resize(size_t depth);
 
-  core::Memory& memory_;
+  core::LinkMemory memory_;
   const std::unique_ptr<core::Ring> ring_;
   std::vector<core::Receive> receives_;
   std::vector<core::Segment> segments_;  // Theirs, with neighbours merged.

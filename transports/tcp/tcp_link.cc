@@ -101,7 +101,7 @@ void TcpLink::Close() {
   HangUp(std::move(socket_));
   decoder_.Stop();
   turn_.Unlink();
-  if (rest_ != nullptr) context_.memory.Unref(std::exchange(rest_, nullptr));
+  rest_.reset();
   if (context_.unfinished == this) context_.unfinished = nullptr;
   if (context_.latest == this) context_.latest = nullptr;
 }
@@ -126,7 +126,7 @@ void TcpLink::OnReady(uint32_t events) {
   if (write_error_ == 0) WriteRest();
   if (write_error_ != 0) {
     if ((events & EPOLLIN) == 0) Fail(write_error_);
-  } else if (rest_ == nullptr) {
+  } else if (!rest_) {
     AwaitRoom(false);
     handler()->OnWritable();
   }
@@ -245,14 +245,13 @@ void TcpLink::KeepRest(const OutFrame& frame, size_t written) {
   written += rest_header_size_;
   rest_size_ = frame.size - written;
   if (frame.body != nullptr) {
-    rest_ = frame.body;
-    ++rest_->references;
+    rest_ = core::BodyRef(*frame.body);
     rest_offset_ = frame.offset + written - kFrameHeaderSize;
     return;
   }
   rest_offset_ = 0;
-  rest_ = context_.memory.NewLinkBuffer(rest_size_);
-  if (rest_ != nullptr) {
+  rest_ = context_.memory.NewBuffer(rest_size_);
+  if (rest_) {
     core::CopySegments(rest_->segments(), 0, frame.segments, written, rest_size_);
     return;
   }
@@ -263,7 +262,7 @@ void TcpLink::KeepRest(const OutFrame& frame, size_t written) {
 }
 
 void TcpLink::WriteRest() {
-  if (rest_ == nullptr) return;
+  if (!rest_) return;
   std::array<Segment, 128> segments;  // NOLINT(*-member-init)
   size_t count = 0;
   segments[count++] = {rest_header_.end() - rest_header_size_, rest_header_size_};
@@ -276,7 +275,7 @@ void TcpLink::WriteRest() {
   rest_header_size_ -= of_header;
   rest_offset_ += written - of_header;
   rest_size_ -= written - of_header;
-  if (rest_header_size_ + rest_size_ == 0) context_.memory.Unref(std::exchange(rest_, nullptr));
+  if (rest_header_size_ + rest_size_ == 0) rest_.reset();
 }
 
 void TcpLink::AwaitRoom(bool wanted) {

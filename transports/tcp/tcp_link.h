@@ -11,6 +11,7 @@
 #include "core/base/list.h"
 #include "core/link/link.h"
 #include "transports/event_loop.h"
+#include "transports/kinds.h"
 #include "transports/stream_decoder.h"
 #include "transports/tcp/receive_window.h"
 
@@ -20,11 +21,11 @@ class TcpLink;
 
 // What a node's TCP links share.
 struct TcpContext {
-  core::Memory& memory;
+  core::LinkMemory memory;
   EventLoop& loop;
   core::TransportStats& stats;
   std::unique_ptr<ReceiveWindow> window;
-  core::BodyQueue spent;
+  StreamBuffers buffers{memory};
 
   // The link whose frames did not all fit the batch. No other is read until they have.
   TcpLink* unfinished = nullptr;
@@ -44,7 +45,7 @@ class TcpLink final : public core::Link, private Watcher {
 
   absl::Status Start();
 
-  core::TransportKind kind() const override { return core::TransportKind::kTcp; }
+  core::TransportKind kind() const override { return kTcp; }
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
@@ -77,16 +78,16 @@ class TcpLink final : public core::Link, private Watcher {
   bool connecting_;
   bool awaiting_room_ = false;
   bool short_queues_ = false;
+  uint8_t rest_header_size_ = 0;  // See below. Here it needs no padding.
   int write_error_ = 0;
   uint32_t old_window_ = 0;  // What is left to read before the receive buffer may shrink.
-  StreamDecoder decoder_{context_.memory, context_.spent};
+  StreamDecoder decoder_{context_.buffers};
   core::Hook<TcpLink> turn_{this};
 
   // The rest of a frame that the socket took a part of: some of its header, then a body's bytes.
-  core::Body* rest_ = nullptr;
+  core::BodyRef rest_;
   uint32_t rest_offset_ = 0;
   uint32_t rest_size_ = 0;
-  uint8_t rest_header_size_ = 0;
   std::array<std::byte, core::kFrameHeaderSize> rest_header_{};  // The rest is at its end.
 };
 

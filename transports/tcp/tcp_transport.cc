@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <vector>
 
+#include "transports/kinds.h"
 #include "transports/listener.h"
 #include "transports/tcp/tcp_link.h"
 
@@ -41,13 +42,14 @@ absl::Status ListenError(const Address& address, int error) {
 
 class TcpTransport final : public core::Transport {
  public:
-  TcpTransport(core::Memory& memory, EventLoop& loop, core::Logger& logger,
+  TcpTransport(core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
                std::unique_ptr<ReceiveWindow> window)
       : context_{memory, loop, memory.stats().transports[kind()], std::move(window)},
         logger_(logger) {}
   ~TcpTransport() override { FreeSpent(); }
 
-  core::TransportKind kind() const override { return core::TransportKind::kTcp; }
+  core::TransportKind kind() const override { return kTcp; }
+  const char* name() const override { return NameOf(kind()); }
 
   absl::StatusOr<Address> Listen(const Address& address, core::Acceptor& acceptor) override {
     Descriptor socket = OpenSocket(address);
@@ -122,9 +124,7 @@ class TcpTransport final : public core::Transport {
     return link;
   }
 
-  void FreeSpent() {
-    while (core::Body* body = context_.spent.Pop()) context_.memory.Unref(body);
-  }
+  void FreeSpent() { context_.buffers.spent.Clear(); }
 
   TcpContext context_;
   core::Logger& logger_;
@@ -133,7 +133,7 @@ class TcpTransport final : public core::Transport {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<core::Transport>> NewTcpTransport(core::Memory& memory,
+absl::StatusOr<std::unique_ptr<core::Transport>> NewTcpTransport(core::LinkMemory memory,
                                                                  EventLoop& loop,
                                                                  core::Logger& logger) {
   absl::StatusOr<std::unique_ptr<ReceiveWindow>> window = ReceiveWindow::Create(memory);

@@ -5,13 +5,13 @@
 
 #include "core/base/logger.h"
 #include "core/link/link.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "transports/event_loop.h"
 
 namespace neap::transports {
 
 // Links over non-blocking TCP sockets. The arguments must outlive it. Owner thread only.
-absl::StatusOr<std::unique_ptr<core::Transport>> NewTcpTransport(core::Memory& memory,
+absl::StatusOr<std::unique_ptr<core::Transport>> NewTcpTransport(core::LinkMemory memory,
                                                                  EventLoop& loop,
                                                                  core::Logger& logger);
 

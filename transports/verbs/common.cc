@@ -55,17 +55,17 @@ absl::Status PinFailure(const std::string& what, int error) {
                       what, limit / core::kKiB));
 }
 
-ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::Stats& stats) {
+ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::LinkMemory memory) {
   ibv_mr* mr = ibv_reg_mr_iova2(pd, region.data, region.size, region.address, access);
-  if (mr != nullptr) stats.registered_bytes.Add(region.size);
+  if (mr != nullptr) memory.OnPinned(region.size);
   return mr;
 }
 
-bool Unpin(ibv_mr* mr, core::Stats& stats) {
+bool Unpin(ibv_mr* mr, core::LinkMemory memory) {
   const size_t size = mr->length;
   // EIO says that the device was removed, and the kernel has let go of everything already.
   if (const int error = ibv_dereg_mr(mr); error != 0 && error != EIO) return false;
-  stats.registered_bytes.Set(stats.registered_bytes.get() - size);
+  memory.OnUnpinned(size);
   return true;
 }
 

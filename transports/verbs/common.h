@@ -13,8 +13,9 @@
 #include "core/base/base.h"
 #include "core/base/logger.h"
 #include "core/base/status.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "transports/event_loop.h"
+#include "transports/kinds.h"
 #include "transports/verbs/options.h"
 
 namespace neap::transports::verbs {
@@ -43,16 +44,14 @@ class Registry;
 
 // The node, as the transport sees it. All of it outlives the devices.
 struct Environment {
-  core::Memory& memory;
+  core::LinkMemory memory;
   EventLoop& loop;
   core::Logger& logger;
   Registry& registry;
   const VerbsOptions options;
 
   Time Now() const { return memory.clock().Now(); }
-  core::TransportStats& stats() const {
-    return memory.stats().transports[core::TransportKind::kVerbs];
-  }
+  core::TransportStats& stats() const { return memory.stats().transports[kVerbs]; }
 };
 
 template <auto Destroy>
@@ -104,10 +103,10 @@ inline core::Region RegionOf(core::Segment bytes) {
           .size = bytes.size};
 }
 
-// Null, with errno set, on failure. It counts in `stats` until Unpin().
-ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::Stats& stats);
+// Null, with errno set, on failure. It counts as registered until Unpin().
+ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::LinkMemory memory);
 // False if the device may still have the memory.
-[[nodiscard]] bool Unpin(ibv_mr* mr, core::Stats& stats);
+[[nodiscard]] bool Unpin(ibv_mr* mr, core::LinkMemory memory);
 
 // The exponent that stands for at least `timeout` in a queue pair's attributes.
 uint8_t AckTimeoutCode(Duration timeout);

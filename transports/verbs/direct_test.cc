@@ -51,8 +51,8 @@ class Direct : public Verbs {
   void TearDown() override {
     for (End& end : mover->ends) end.link->Close();
     for (core::Body* body : bodies_) {
-      EXPECT_EQ(body->references, 1);
-      mover->memory->Unref(body);
+      EXPECT_EQ(body->references(), 1);
+      mover->memory->bodies().Unref(body);
     }
     Verbs::TearDown();
   }
@@ -68,7 +68,7 @@ class Direct : public Verbs {
   }
   core::Body& Borrow(const std::vector<Segment>& local) {
     return *bodies_.emplace_back(
-        mover->memory->NewBorrowedBody(mover->memory->send_account(), 0, local));
+        mover->memory->bodies().NewBorrowed(mover->memory->send_account(), 0, local));
   }
   core::Body& Start(bool write, const std::vector<Segment>& local, RemoteKey remote) {
     core::Body& body = Borrow(local);
@@ -83,7 +83,7 @@ class Direct : public Verbs {
   std::optional<Moved> Move(bool write, const std::vector<Segment>& local, RemoteKey remote) {
     const core::Body& body = Start(write, local, remote);
     const std::optional<Moved> result = Finish();
-    EXPECT_EQ(body.references, 1);
+    EXPECT_EQ(body.references(), 1);
     return result;
   }
   // Writes these bytes and reads them back, both times cut into segments of the given sizes.
@@ -135,8 +135,8 @@ TEST_F(Direct, ReadsAndWritesEverySizeWithoutAFrame) {
     ExpectRoundTrip({size}, remote, Grant(All(remote)));
     far->link->direct()->Withdraw(exposure);
   }
-  EXPECT_EQ(owner->stats().transports[core::TransportKind::kVerbs].reads.get(), 0U);
-  const core::TransportStats& counts = mover->stats().transports[core::TransportKind::kVerbs];
+  EXPECT_EQ(owner->stats().transports[kVerbs].reads.get(), 0U);
+  const core::TransportStats& counts = mover->stats().transports[kVerbs];
   EXPECT_EQ(counts.writes.get(), adapter.pieces);
   EXPECT_EQ(counts.reads.get(), adapter.pieces);
   EXPECT_EQ(Extra(owner), 0U);
@@ -168,7 +168,7 @@ TEST_F(Direct, KeepsToWhatBothDevicesAllow) {
           std::tuple(dials ? owner : &modest, &pair.server, &pair.client)}) {
       remote = Noise(remote.size(), ++transfer);
       core::Body* body =
-          rig->memory->NewBorrowedBody(rig->memory->send_account(), 0, {&segment, 1});
+          rig->memory->bodies().NewBorrowed(rig->memory->send_account(), 0, {&segment, 1});
       const RemoteKey key = to->link->direct()->Grant(1, All(remote), NEAP_EXPOSE_READ).value();
       adapter.pieces = adapter.piece_bytes = 0;
       ASSERT_TRUE(from->link->direct()->Move(1, false, *body, key));
@@ -177,7 +177,7 @@ TEST_F(Direct, KeepsToWhatBothDevicesAllow) {
       const End& end = *from;
       EXPECT_TRUE(Until([&] { return end.moved.contains(1); }));
       EXPECT_TRUE(Same(local, remote));
-      rig->memory->Unref(body);
+      rig->memory->bodies().Unref(body);
     }
   }
 
@@ -336,7 +336,7 @@ TEST_F(Direct, AClosedLinkWritesNoMoreOfARead) {
     const core::Body& body = Start(false, {{sink.data(), way == 1 ? 200 * kKiB : 2 * kMiB}}, key);
     near->link->Close();
     std::ranges::fill(sink, std::byte{});
-    EXPECT_EQ(body.references, 1);
+    EXPECT_EQ(body.references(), 1);
     EXPECT_EQ(adapter.pieces_in_flight, 0U);
     EXPECT_TRUE(Until([&] { return !far->closed.empty(); }));
     EXPECT_TRUE(Same(sink, Bytes(sink.size()))) << way;
@@ -447,18 +447,19 @@ TEST_F(Direct, ABufferIsRegisteredWithALaterDeviceAtFirstUseAndGoesWithIt) {
   ASSERT_EQ(late.memory->buffers().Register(segment), NEAP_OK);
   const Pair pair = Connect(late, *owner);
   EXPECT_EQ(Extra(&late), 0U);
-  core::Body* body = late.memory->NewBorrowedBody(late.memory->send_account(), 0, {&segment, 1});
+  core::Body* body =
+      late.memory->bodies().NewBorrowed(late.memory->send_account(), 0, {&segment, 1});
   pair.client.Queue(*body);
   ASSERT_TRUE(Drain(pair.client, pair.server));
   EXPECT_EQ(Extra(&late), buffer.size());
   pair.client.link->Close();
   EXPECT_TRUE(Until([&] { return late.stats().registered_bytes.get() == 0; }));
-  late.memory->Unref(body);
+  late.memory->bodies().Unref(body);
   late.memory->buffers().Release(buffer.data());
 }
 
 TEST_F(Direct, AForwardedMessageUsesItsRegionsRegistration) {
-  core::Body* kept = mover->memory->NewBody(mover->memory->send_account(), 0, 64 * kKiB);
+  core::Body* kept = mover->memory->bodies().New(mover->memory->send_account(), 0, 64 * kKiB);
   const Segment chunk = kept->segments()[0];
   adapter.registrations = 0;
   for (int peer = 0; peer < 2; ++peer) {
@@ -466,11 +467,11 @@ TEST_F(Direct, AForwardedMessageUsesItsRegionsRegistration) {
     core::Body& body = Borrow({chunk});
     near->Queue(body);
     ASSERT_TRUE(Drain(*near, *far));
-    ASSERT_TRUE(Until([&] { return body.references == 1; }));
+    ASSERT_TRUE(Until([&] { return body.references() == 1; }));
     EXPECT_EQ(adapter.last_send_entry, reinterpret_cast<uintptr_t>(chunk.data) + 3 * kFrame);
   }
   EXPECT_EQ(Extra(mover), kMiB);
-  mover->memory->Unref(kept);
+  mover->memory->bodies().Unref(kept);
 }
 
 // The core would drop the link if the reader's finish overtook the completion.
@@ -481,7 +482,7 @@ TEST_F(Direct, ExposedBytesThatGoByFramesAreNotHeld) {
   near->Queue(body, core::kOfRead);
   near->Flush();
   EXPECT_EQ(near->queued(), 0U);
-  EXPECT_EQ(body.references, 1);
+  EXPECT_EQ(body.references(), 1);
   EXPECT_TRUE(Drain(*near, *far));
   mover->memory->buffers().Release(buffer.data());
 }

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "core/link/link.h"
+#include "transports/kinds.h"
 #include "transports/verbs/endpoint.h"
 
 namespace neap::transports::verbs {
@@ -17,7 +18,7 @@ class Endpoint::Link final : public core::Link, private core::DirectAccess {
   ~Link() override { Close(); }
 
   using core::Link::handler;
-  core::TransportKind kind() const override { return core::TransportKind::kVerbs; }
+  core::TransportKind kind() const override { return kVerbs; }
   core::LinkLimits limits() const override { return {frame_size, frame_size}; }
   core::Room room() const override {
     return {endpoint == nullptr ? 0 : endpoint->sends_.room(frame_size)};

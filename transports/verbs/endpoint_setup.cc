@@ -66,7 +66,7 @@ Endpoint::~Endpoint() { NEAP_ASSERT(link_ == nullptr); }
 // Takes the id only if it succeeds.
 absl::StatusOr<std::unique_ptr<Endpoint::Link>> Endpoint::Create(Device& device, IdHandle& id,
                                                                  State state) {
-  core::Memory& memory = device.environment().memory;
+  const core::LinkMemory memory = device.environment().memory;
   std::unique_ptr<Link> link = memory.New<Link>();
   std::unique_ptr<Endpoint> endpoint = memory.New<Endpoint>(device);
   if (!link || !endpoint) {

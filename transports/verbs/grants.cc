@@ -29,11 +29,11 @@ std::optional<core::RemoteKey> Grants::Add(uint64_t exposure, core::Segment rang
     // The place within the page must stay, and the end must not wrap.
     region.address = (random >> 1) / kPageSize * kPageSize + region.address % kPageSize;
 
-    core::Memory& memory = environment_.memory;
-    if (!memory.budget().TryCharge(memory.link_account(), kGrantCost)) return std::nullopt;
+    const core::LinkMemory memory = environment_.memory;
+    if (!memory.TryHold(kGrantCost)) return std::nullopt;
     ibv_mr* mr = environment_.registry.Expose(pd_, region, AccessFor(flags));
     if (mr == nullptr) {
-      memory.budget().Refund(memory.link_account(), kGrantCost);
+      memory.LetGo(kGrantCost);
       return std::nullopt;
     }
     found = grants_.emplace(exposure, Grant{mr, region.address}).first;
@@ -44,7 +44,7 @@ std::optional<core::RemoteKey> Grants::Add(uint64_t exposure, core::Segment rang
 bool Grants::Withdraw(uint64_t exposure) {
   const auto node = grants_.extract(exposure);
   if (node.empty()) return true;
-  environment_.memory.budget().Refund(environment_.memory.link_account(), kGrantCost);
+  environment_.memory.LetGo(kGrantCost);
   if (environment_.registry.Discard(node.mapped().mr)) return true;
   environment_.logger.Warn("the RDMA driver refuses to deregister a range that was exposed");
   return false;

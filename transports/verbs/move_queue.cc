@@ -33,7 +33,6 @@ bool MoveQueue::Add(uint64_t transfer, bool write, core::Body& local, core::Remo
   NEAP_ASSERT(local.size() != 0);
   Move* move = pool_.environment().memory.New<Move>(local).release();
   if (move == nullptr) return false;
-  ++local.references;
   move->remote = remote;
   move->transfer = transfer;
   move->write = write;
@@ -140,20 +139,15 @@ std::optional<MoveQueue::Ended> MoveQueue::TakeEnded() {
   Move* move = ended_.front();
   if (move == nullptr) return std::nullopt;
   const Ended ended{move->transfer, move->result};
-  Destroy(move);
+  delete move;
   return ended;
 }
 
 void MoveQueue::Clear() {
   EndLoan();
   for (core::List<Move>* list : {&unposted_, &posted_, &ended_}) {
-    while (Move* move = list->PopFront()) Destroy(move);
+    while (Move* move = list->PopFront()) delete move;
   }
-}
-
-void MoveQueue::Destroy(Move* move) {
-  pool_.environment().memory.Unref(&move->body);
-  delete move;
 }
 
 }  // namespace neap::transports::verbs

@@ -73,7 +73,7 @@ class MoveQueue {
   struct Move : core::SlabObject {
     explicit Move(core::Body& local) : body(local), posted(local), completed(local) {}
 
-    core::Body& body;
+    core::BodyRef body;
     Cursor posted;
     Cursor completed;
     core::RemoteKey remote;  // Of the next piece.
@@ -87,7 +87,6 @@ class MoveQueue {
   bool StageCopy(Move& move, size_t size, Send& send, ibv_send_wr& request);
   Registry::Entry* FindRegistration(const Move& move, core::Segment rest);
   void EndLoan();
-  void Destroy(Move* move);
 
   SendPool& pool_;
   SendQueue& sends_;

@@ -3,15 +3,13 @@
 #include <cerrno>
 #include <utility>
 
+#include "transports/kinds.h"
 #include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
 
 PinnedMemory::PinnedMemory(const Environment& environment, const Domain& domain)
-    : environment_(environment),
-      domain_(domain),
-      arena_(environment.memory.budget(), &environment.memory.link_account(),
-             environment.memory.mapper(), environment.memory.stats()) {
+    : environment_(environment), domain_(domain), arena_(environment.memory.NewArena()) {
   arena_.set_registrar(this);
 }
 
@@ -24,8 +22,8 @@ PinnedMemory::~PinnedMemory() {
 }
 
 absl::Status PinnedMemory::Open() {
-  core::Memory& memory = environment_.memory;
-  core::PoolStats& stats = memory.stats().pools[core::PoolKind::kVerbs];
+  const core::LinkMemory memory = environment_.memory;
+  core::PoolCounters& stats = memory.counters(kVerbsPool);
   auto pages = memory.factory().NewPagePool(*this, memory.clock(), stats, kUnitSize);
   if (!pages.ok()) return pages.status();
   // A ring's blocks are no larger than a region.
@@ -34,8 +32,8 @@ absl::Status PinnedMemory::Open() {
   if (!chunks.ok()) return chunks.status();
   pages_ = *std::move(pages);
   chunks_ = *std::move(chunks);
-  memory.Enroll(core::PoolKind::kVerbs, *pages_);
-  memory.Enroll(core::PoolKind::kVerbs, *chunks_);
+  memory.Enroll(kVerbsPool, *pages_);
+  memory.Enroll(kVerbsPool, *chunks_);
   return absl::OkStatus();
 }
 
@@ -49,22 +47,21 @@ ibv_sge PinnedMemory::Describe(const void* data, size_t size) const {
 
 neap_status PinnedMemory::Map(size_t size, size_t alignment, core::Region& region) {
   if (environment_.Now() < paused_until_) return refusal_ == NEAP_OK ? NEAP_NO_MEMORY : refusal_;
-  core::Memory& memory = environment_.memory;
-  const bool fits = size + margin_ <= memory.budget().Room(memory.link_account());
+  const core::LinkMemory memory = environment_.memory;
+  const bool fits = size + margin_ <= memory.room();
   refusal_ = fits ? arena_.Map(size, alignment, region) : neap_status{NEAP_BUDGET_FULL};
   return refusal_;
 }
 
 neap_status PinnedMemory::Register(core::Region& region) {
-  region.handle =
-      Pin(domain_.for_memory(), region, IBV_ACCESS_LOCAL_WRITE, environment_.memory.stats());
+  region.handle = Pin(domain_.for_memory(), region, IBV_ACCESS_LOCAL_WRITE, environment_.memory);
   if (region.handle != nullptr) return NEAP_OK;
   pin_error_ = errno;
   return NEAP_LOCKED_MEMORY;
 }
 
 neap_status PinnedMemory::Deregister(const core::Region& region) {
-  const bool done = Unpin(static_cast<ibv_mr*>(region.handle), environment_.memory.stats());
+  const bool done = Unpin(static_cast<ibv_mr*>(region.handle), environment_.memory);
   return done ? NEAP_OK : NEAP_SYSTEM_ERROR;
 }
 

@@ -26,21 +26,17 @@ ibv_sge Registry::Entry::Describe(const void* data, size_t size) const {
           .lkey = mr->lkey};
 }
 
-Registry::Registry(core::Memory& memory) : memory_(memory) {
-  memory_.chunk_arena().set_registrar(this);
-  memory_.buffers().set_observer(this);
-}
+Registry::Registry(core::LinkMemory memory) : memory_(memory) { memory_.AttachDevice(this, this); }
 
 Registry::~Registry() {
   NEAP_ASSERT(entries_.empty() && fences_.empty() && pinned_ == 0);
-  memory_.chunk_arena().set_registrar(nullptr);
-  memory_.buffers().set_observer(nullptr);
+  memory_.AttachDevice(nullptr, nullptr);
 }
 
 // What is registered as a whole for the sake of this byte. It is empty if there is no such thing.
 core::Region Registry::HomeOf(const void* data) const {
-  const core::Region* region = memory_.chunk_arena().Find(data);
-  return region != nullptr ? *region : RegionOf(memory_.buffers().Find(data));
+  const core::Region* region = memory_.FindChunkRegion(data);
+  return region != nullptr ? *region : RegionOf(memory_.FindBuffer(data));
 }
 
 Registry::Entry* Registry::Find(ibv_pd* pd, core::Segment bytes) {
@@ -113,14 +109,14 @@ bool Registry::Shed(size_t bytes) {
 }
 
 ibv_mr* Registry::CountedPin(ibv_pd* pd, const core::Region& region, unsigned access) {
-  ibv_mr* mr = Pin(pd, region, access, memory_.stats());
+  ibv_mr* mr = Pin(pd, region, access, memory_);
   if (mr != nullptr) pinned_ += PagesUnder(region.data, region.size);
   return mr;
 }
 
 bool Registry::CountedUnpin(ibv_mr* mr) {
   const size_t size = PagesUnder(mr->addr, mr->length);
-  if (!Unpin(mr, memory_.stats())) return false;
+  if (!Unpin(mr, memory_)) return false;
   pinned_ -= size;
   return true;
 }
@@ -147,7 +143,7 @@ void Registry::OnBufferAdded(core::Segment buffer) {
 }
 
 void Registry::OnBufferRemoved(core::Segment buffer) {
-  const core::Region* region = memory_.chunk_arena().Find(buffer.data);
+  const core::Region* region = memory_.FindChunkRegion(buffer.data);
   const uint64_t home = region != nullptr ? region->address : RegionOf(buffer).address;
   if (--homes_.at(home) == 0) homes_.erase(home);
   if (region != nullptr) {

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/link/link_memory.h"
 #include "core/memory/buffers.h"
 #include "core/memory/host_arena.h"
-#include "core/memory/memory.h"
 #include "transports/verbs/common.h"
 
 namespace neap::transports::verbs {
@@ -43,7 +43,7 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   // Below this, registering the application's bytes costs more than copying them.
   static constexpr size_t kMinLoan = 256 * core::kKiB;
 
-  explicit Registry(core::Memory& memory);
+  explicit Registry(core::LinkMemory memory);
   Registry(const Registry&) = delete;
   Registry& operator=(const Registry&) = delete;
   ~Registry();
@@ -89,7 +89,7 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   bool Drop(Entry& entry) { return entry.users == 0 && CountedUnpin(entry.mr); }
   bool Shed(size_t bytes);
 
-  core::Memory& memory_;
+  core::LinkMemory memory_;
   // The rest of the limit is for receives and queues, which cannot fall back to copying.
   const size_t allowance_ = LockedMemoryLimit() / 2;
   size_t pinned_ = 0;  // In whole pages, as the kernel counts.

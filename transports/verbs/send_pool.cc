@@ -76,7 +76,6 @@ void SendPool::Free(Send& send) {
   }
   if (send.block.size != 0) device_memory_.Free(send.block);
   if (send.registration != nullptr) environment_.registry.Release(*send.registration);
-  if (send.body != nullptr) environment_.memory.Unref(send.body);
   send = {.next = free_};
   free_ = &send;
   ++free_count_;

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "core/memory/body.h"
+#include "core/link/body_ref.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device_memory.h"
 #include "transports/verbs/domain.h"
@@ -21,7 +21,7 @@ class SendQueue;
 struct Send {
   SendQueue* queue = nullptr;  // Null while the slot is free.
   Send* next = nullptr;
-  core::Body* body = nullptr;  // Referenced, if the payload is sent from where it lies...
+  core::BodyRef body;                       // Set if the payload is sent from where it lies...
   Registry::Entry* registration = nullptr;  // ...under this registration.
   DeviceMemory::Block block;
   uint32_t ring_end = 0;  // How far the link's own page is free once this has completed.

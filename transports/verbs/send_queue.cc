@@ -52,14 +52,14 @@ void SendQueue::Bind(ibv_qp* qp, const ibv_qp_cap& capacity) {
 
 bool SendQueue::reads_bodies() const {
   for (const Send* send = oldest_; send != nullptr; send = send->next) {
-    if (send->body != nullptr) return true;
+    if (send->body) return true;
   }
   return false;
 }
 
 bool SendQueue::uses_application_bytes() const {
   for (const Send* send = oldest_; send != nullptr; send = send->next) {
-    if (send->body != nullptr && send->body->storage == core::Body::Storage::kBorrowed) return true;
+    if (send->body && send->body->storage == core::Body::Storage::kBorrowed) return true;
   }
   return piece_count_ != 0;
 }
@@ -100,7 +100,7 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
       break;
     }
     if (const core::OutFrame& frame = frames[taken];
-        lender_ != nullptr && frame.body == lender_ &&
+        lender_ && frame.body == lender_.get() &&
         frame.offset + frame.size - core::kFrameHeaderSize == lender_->size()) {
       EndLoan();
     }
@@ -197,8 +197,7 @@ bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv
     if (send.registration != nullptr) {
       ++send.registration->users;  // Before Copy(), which may evict what has none.
       if (!Copy(frame, core::kFrameHeaderSize, waiting, send, request)) return false;
-      send.body = frame.body;
-      ++send.body->references;
+      send.body = core::BodyRef(*frame.body);
       request.sg_list[request.num_sge++] = send.registration->Describe(rest.data, size);
       return true;
     }
@@ -208,20 +207,19 @@ bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv
 
 // One message at a time has a loan: two that took turns would be registered for each fragment.
 Registry::Entry* SendQueue::FindLoan(core::Body& body, core::Segment rest, size_t size) {
-  if (lender_ == &body && loan_->Covered(rest.data) < size) EndLoan();
+  if (lender_.get() == &body && loan_->Covered(rest.data) < size) EndLoan();
   if (loan_ == nullptr && rest.size >= Registry::kMinLoan) {
     loan_ = pool_.environment().registry.Borrow(pool_.pd(), rest, 0);
     if (loan_ == nullptr) return nullptr;
-    lender_ = &body;
-    ++body.references;
+    lender_ = core::BodyRef(body);
   }
-  return lender_ == &body ? loan_ : nullptr;
+  return lender_.get() == &body ? loan_ : nullptr;
 }
 
 void SendQueue::EndLoan() {
   if (loan_ == nullptr) return;
   pool_.environment().registry.Release(*std::exchange(loan_, nullptr));
-  pool_.environment().memory.Unref(std::exchange(lender_, nullptr));
+  lender_.reset();
 }
 
 // Copies the first `size` bytes of the frame to registered memory.
@@ -337,10 +335,9 @@ void SendQueue::Abandon() {
 void SendQueue::FenceBodies() {
   EndLoan();
   for (Send* send = oldest_; send != nullptr; send = send->next) {
-    if (send->body == nullptr) continue;
+    if (!send->body) continue;
     if (fence_ == core::kNoFence) fence_ = pool_.environment().registry.RaiseFence();
-    send->body->fence = std::max(send->body->fence, fence_);
-    pool_.environment().memory.Unref(std::exchange(send->body, nullptr));
+    send->body.ResetBehind(fence_);
   }
 }
 

@@ -103,7 +103,7 @@ class SendQueue {
 
   // The part of a borrowed message that is registered and not yet all posted. Both are counted.
   Registry::Entry* loan_ = nullptr;
-  core::Body* lender_ = nullptr;
+  core::BodyRef lender_;
 
   void* status_ = nullptr;  // The attachment's record.
   std::unique_ptr<core::Attachment> attachment_;

@@ -46,7 +46,7 @@ class Verbs : public testing::Test {
       }
       rig.ends.clear();
       rig.transport.reset();
-      rig.memory->ReleaseCached();
+      rig.memory->pools().ReleaseCached();
       EXPECT_EQ(rig.stats().registered_bytes.get(), 0U);
       EXPECT_EQ(rig.memory->link_account().used, 0U);
       EXPECT_EQ(rig.memory->budget().mapped(), 0U);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "plugins/test_pools.h"
+#include "transports/kinds.h"
 #include "transports/verbs/verbs_transport.h"
 
 namespace neap::transports::verbs {
@@ -119,7 +120,7 @@ Rig::Rig(const RigOptions& options)
                .value();
   VerbsOptions verbs = options.verbs;
   verbs.ack_timeout = 2 * core::kSecond;  // Nothing is lost here, but the machine may be busy.
-  auto made = NewVerbsTransport(*memory, *loop, logger, verbs);
+  auto made = NewVerbsTransport(core::LinkMemory(*memory), *loop, logger, verbs);
   status = made.status();
   if (made.ok()) transport = *std::move(made);
 }
@@ -146,7 +147,7 @@ core::Time Rig::Pass() {
   core::Time next = transport->Maintain(now);
   next = std::min(next, memory->Maintain(now));
 
-  const core::TransportStats& counts = stats().transports[core::TransportKind::kVerbs];
+  const core::TransportStats& counts = stats().transports[kVerbs];
   const uint64_t before = counts.reads.get() + counts.writes.get();
   pollfd events{.fd = loop->fd(), .events = POLLIN};
   const bool ready = poll(&events, 1, 0) == 1;

@@ -15,6 +15,7 @@
 #include "core/link/link.h"
 #include "core/memory/memory.h"
 #include "transports/event_loop.h"
+#include "transports/kinds.h"
 #include "transports/verbs/options.h"
 
 namespace neap::transports::verbs {
@@ -90,7 +91,7 @@ class Rig final : public core::Acceptor {
   core::Time Pass();
 
   core::Stats& stats() { return memory->stats(); }
-  core::PoolStats& pool() { return stats().pools[core::PoolKind::kVerbs]; }
+  core::PoolStats& pool() { return stats().pools[kVerbsPool]; }
 
   const std::shared_ptr<SystemClock> clock = std::make_shared<SystemClock>();
   core::Memory::Owner memory;

@@ -153,7 +153,7 @@ TEST_F(Verbs, ShortFramesGoInlineInChainsWithFewCompletions) {
   ASSERT_TRUE(Transfer(pair.client, pair.server, 640, 64));
   EXPECT_EQ(adapter.inline_sends, 640U);
   EXPECT_LE(adapter.send_chains, 640U / 8);
-  const core::TransportStats& counts = client.stats().transports[core::TransportKind::kVerbs];
+  const core::TransportStats& counts = client.stats().transports[kVerbs];
   EXPECT_EQ(counts.writes.get(), 640U);
   EXPECT_LE(counts.reads.get(), 640U / 8);
 }
@@ -262,7 +262,7 @@ TEST_F(Verbs, ChunksAreSentWhereTheyLieAndUnpinnedWhenIdle) {
   Rig& client = NewRig();
   const Pair pair = Connect(client, NewRig());
   const size_t idle = client.stats().registered_bytes.get();
-  core::Body* body = client.memory->NewBody(client.memory->send_account(), 0, 256 * kKiB);
+  core::Body* body = client.memory->bodies().New(client.memory->send_account(), 0, 256 * kKiB);
   const uint64_t last = reinterpret_cast<uintptr_t>(body->segments()[0].data) + 256 * kKiB - kFrame;
 
   adapter.fail_registration = true;
@@ -278,25 +278,26 @@ TEST_F(Verbs, ChunksAreSentWhereTheyLieAndUnpinnedWhenIdle) {
   ASSERT_TRUE(Drain(pair.client, pair.server));
   EXPECT_EQ(adapter.last_send_entry, last);
   EXPECT_TRUE(Until([&] { return client.stats().registered_bytes.get() == idle; }));
-  EXPECT_EQ(body->references, 1);
-  client.memory->Unref(body);
+  EXPECT_EQ(body->references(), 1);
+  client.memory->bodies().Unref(body);
 }
 
 TEST_F(Verbs, ChunksOfAClosedLinkStayHotUntilItsSendsAreOver) {
   Rig& client = NewRig();
   const Pair pair = Connect(client, NewRig());
   ASSERT_TRUE(Widen(pair));
-  core::Body* body = client.memory->NewBody(client.memory->send_account(), 0, 512 * kKiB);
+  core::Body* body = client.memory->bodies().New(client.memory->send_account(), 0, 512 * kKiB);
   pair.client.Queue(*body);  // More than the server, which does not run, has posted.
   pair.client.Flush();
   ASSERT_EQ(pair.client.queued(), 0U);
-  client.memory->Unref(body);
+  client.memory->bodies().Unref(body);
   EXPECT_NE(client.memory->send_account().used, 0U);
 
   pair.client.link->Close();
   EXPECT_EQ(client.memory->send_account().used, 0U);
-  EXPECT_EQ(client.memory->chunks().footprint().hot, 512 * kKiB);
-  EXPECT_TRUE(verbs::Run({&client}, [&] { return client.memory->chunks().footprint().hot == 0; }));
+  EXPECT_EQ(client.memory->pools().chunks().footprint().hot, 512 * kKiB);
+  EXPECT_TRUE(
+      verbs::Run({&client}, [&] { return client.memory->pools().chunks().footprint().hot == 0; }));
 }
 
 TEST_F(Verbs, ABorrowedBufferIsSentWhereItLiesAndUnpinnedWithItsLastSend) {
@@ -304,11 +305,12 @@ TEST_F(Verbs, ABorrowedBufferIsSentWhereItLiesAndUnpinnedWithItsLastSend) {
   const Pair pair = Connect(client, NewRig());
   std::vector<std::byte> buffer(kMiB + 256 * kKiB + 1);
   const core::Segment odd{&buffer[1], buffer.size() - 1};
-  core::Body* body = client.memory->NewBorrowedBody(client.memory->send_account(), 0, {&odd, 1});
+  core::Body* body =
+      client.memory->bodies().NewBorrowed(client.memory->send_account(), 0, {&odd, 1});
   const size_t idle = client.stats().registered_bytes.get();
   pair.client.Queue(*body);
   ASSERT_TRUE(Drain(pair.client, pair.server));
-  ASSERT_TRUE(Until([&] { return body->references == 1; }));
+  ASSERT_TRUE(Until([&] { return body->references() == 1; }));
   EXPECT_EQ(adapter.last_send_entry, reinterpret_cast<uintptr_t>(&buffer.back()) + 1 - kFrame);
   EXPECT_EQ(client.stats().registered_bytes.get(), idle);
 
@@ -318,8 +320,8 @@ TEST_F(Verbs, ABorrowedBufferIsSentWhereItLiesAndUnpinnedWithItsLastSend) {
   EXPECT_EQ(client.stats().registered_bytes.get(), idle + kMiB);
   pair.client.link->Close();
   EXPECT_EQ(client.stats().registered_bytes.get(), idle);
-  EXPECT_EQ(body->references, 1);
-  client.memory->Unref(body);
+  EXPECT_EQ(body->references(), 1);
+  client.memory->bodies().Unref(body);
 }
 
 // ---- Memory ----
@@ -381,14 +383,14 @@ TEST_F(Verbs, WhatCannotBeDeregisteredStaysMappedAndCounted) {
   Rig& client = NewRig();
   const Pair pair = Connect(client, NewRig());
   const size_t idle = client.stats().registered_bytes.get();
-  core::Body* body = client.memory->NewBody(client.memory->send_account(), 0, 64 * kKiB);
+  core::Body* body = client.memory->bodies().New(client.memory->send_account(), 0, 64 * kKiB);
   pair.client.Queue(16, kFrame);
   pair.client.Queue(*body);
   adapter.fail_deregistration = true;
   ASSERT_TRUE(Drain(pair.client, pair.server));
-  client.memory->Unref(body);
+  client.memory->bodies().Unref(body);
   RunFor(100 * kMillisecond);
-  client.memory->ReleaseCached();
+  client.memory->pools().ReleaseCached();
   const size_t registered = client.stats().registered_bytes.get();
   EXPECT_GT(registered, idle + kMiB);
   EXPECT_GE(client.memory->budget().mapped(), registered);
@@ -502,7 +504,7 @@ TEST_F(Verbs, DoorbellsComeFromTheRecordPoolAndGoBackBeforeTheirDomain) {
   Rig& server = NewRig();
   const Pair pair = Connect(client, server);
   EXPECT_EQ(adapter.doorbells, 2U * 3);  // A completion queue, a receive queue and a queue pair.
-  EXPECT_GE(server.memory->records().footprint().in_use, 3 * core::kRecordSize);
+  EXPECT_GE(server.memory->pools().records().footprint().in_use, 3 * core::kRecordSize);
   EXPECT_TRUE(ExchangeAllSizes(pair));
   ASSERT_TRUE(Deepen(pair, server, 32));
   EXPECT_TRUE(Until([&] { return server.pool().posted_bytes.get() == kReserve; }));

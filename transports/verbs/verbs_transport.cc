@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "transports/kinds.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device.h"
 #include "transports/verbs/endpoint.h"
@@ -68,18 +69,20 @@ absl::StatusOr<core::Address> SourceFor(const core::Address& address) {
   return core::Address::From(source).WithPort(0);
 }
 
-class VerbsTransport final : public core::Transport {
+class VerbsTransport final : public core::Transport, private core::PostedReceives {
  public:
-  VerbsTransport(core::Memory& memory, EventLoop& loop, core::Logger& logger,
+  VerbsTransport(core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
                  const VerbsOptions& options, ChannelHandle channel)
       : registry_(memory),
         environment_{memory, loop, logger, registry_, options},
-        channel_(std::move(channel)) {}
+        channel_(std::move(channel)) {
+    memory.Enroll(*this);
+  }
 
   ~VerbsTransport() override {
     environment_.loop.Remove(channel_->fd, event_alarm_);
     if (restart_timer_.valid()) environment_.loop.Remove(restart_timer_.get(), restart_alarm_);
-    environment_.memory.set_posted(core::PoolKind::kVerbs, 0);
+    environment_.memory.Withdraw(*this);
   }
 
   absl::Status Watch() {
@@ -87,7 +90,8 @@ class VerbsTransport final : public core::Transport {
     return environment_.loop.Add(channel_->fd, EPOLLIN, event_alarm_);
   }
 
-  core::TransportKind kind() const override { return core::TransportKind::kVerbs; }
+  core::TransportKind kind() const override { return kVerbs; }
+  const char* name() const override { return NameOf(kind()); }
 
   absl::StatusOr<core::Address> Listen(const core::Address& address,
                                        core::Acceptor& acceptor) override {
@@ -152,14 +156,17 @@ class VerbsTransport final : public core::Transport {
       if (open.close_at > now) next = std::min(next, open.close_at);
     }
     std::erase_if(devices_, [&](const OpenDevice& open) { return open.close_at <= now; });
-
-    size_t posted = 0;
-    for (const OpenDevice& open : devices_) posted += open.device->receives().posted_bytes();
-    environment_.memory.set_posted(core::PoolKind::kVerbs, posted);
     return next;
   }
 
  private:
+  size_t posted_bytes(core::PoolKind pool) const override {
+    if (pool != kVerbsPool) return 0;
+    size_t posted = 0;
+    for (const OpenDevice& open : devices_) posted += open.device->receives().posted_bytes();
+    return posted;
+  }
+
   struct Listener {
     core::Address address;
     core::Acceptor* acceptor = nullptr;
@@ -338,7 +345,7 @@ class VerbsTransport final : public core::Transport {
 }  // namespace
 }  // namespace verbs
 
-absl::StatusOr<std::unique_ptr<core::Transport>> NewVerbsTransport(core::Memory& memory,
+absl::StatusOr<std::unique_ptr<core::Transport>> NewVerbsTransport(core::LinkMemory memory,
                                                                    EventLoop& loop,
                                                                    core::Logger& logger,
                                                                    const VerbsOptions& options) {

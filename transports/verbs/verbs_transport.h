@@ -7,7 +7,7 @@
 #include "core/base/logger.h"
 #include "core/base/status.h"
 #include "core/link/link.h"
-#include "core/memory/memory.h"
+#include "core/link/link_memory.h"
 #include "transports/event_loop.h"
 #include "transports/verbs/options.h"
 
@@ -23,7 +23,8 @@ inline constexpr const char* kOrAddTcp = ", or add tcp to `transports`";
 //
 // Ownership: the references must outlive the transport. A node has at most one.
 absl::StatusOr<std::unique_ptr<core::Transport>> NewVerbsTransport(
-    core::Memory& memory, EventLoop& loop, core::Logger& logger, const VerbsOptions& options = {});
+    core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
+    const VerbsOptions& options = {});
 
 }  // namespace neap::transports
 

@@ -1,0 +1,151 @@
+#include "core/memory/body_store.h"
+
+#include <bit>
+#include <new>
+
+namespace neap::core {
+namespace {
+
+// Below this, pages waste less than chunks and are as quick.
+constexpr size_t kMinChunk = 32 * kKiB;
+
+constexpr size_t ShellSize(size_t header_size, size_t segment_count) {
+  return sizeof(Body) + segment_count * sizeof(Segment) + header_size;
+}
+
+constexpr bool TableFits(size_t header_size, size_t segment_count) {
+  return ShellSize(header_size, segment_count) <= Slab::kMaxSize;
+}
+
+constexpr bool PayloadFits(size_t header_size, size_t payload_size) {
+  return ShellSize(header_size, 1) + payload_size <= Slab::kMaxSize;
+}
+
+constexpr size_t MappedTableSize(size_t segment_count) {
+  return RoundUp(segment_count * sizeof(Segment), kPageSize);
+}
+
+}  // namespace
+
+size_t BodyStore::BorrowedCost(size_t header_size, size_t segment_count) {
+  return TableFits(header_size, segment_count) ? Slab::Cost(ShellSize(header_size, segment_count))
+                                               : kPageSize + MappedTableSize(segment_count);
+}
+
+size_t BodyStore::Cost(size_t header_size, size_t payload_size) {
+  if (PayloadFits(header_size, payload_size)) {
+    return Slab::Cost(ShellSize(header_size, 1) + payload_size);
+  }
+  // The table is charged for the worst case, in which no chunk can be had.
+  const size_t rounded = RoundUp(payload_size, kPageSize);
+  return rounded + BorrowedCost(header_size, rounded / kPageSize);
+}
+
+Body* BodyStore::New(Account& account, size_t header_size, size_t payload_size) {
+  Body* body = nullptr;
+  if (PayloadFits(header_size, payload_size)) {
+    const Segment segment{nullptr, payload_size};
+    body = NewShell(header_size, {&segment, payload_size == 0 ? 0U : 1U}, payload_size);
+  } else {
+    scratch_.clear();
+    if (TakePooled(payload_size)) body = NewShell(header_size, scratch_, 0);
+    if (body == nullptr) {
+      pools_.Free(scratch_, kNoFence);
+      return nullptr;
+    }
+    body->storage = Body::Storage::kPooled;
+  }
+  return Charged(body, account, Cost(header_size, payload_size));
+}
+
+Body* BodyStore::NewBorrowed(Account& account, size_t header_size, Segments payload) {
+  Body* body = NewShell(header_size, payload, 0);
+  if (body != nullptr) body->storage = Body::Storage::kBorrowed;
+  return Charged(body, account, BorrowedCost(header_size, payload.size()));
+}
+
+Body* BodyStore::Charged(Body* body, Account& account, size_t cost) {
+  if (body == nullptr) return nullptr;
+  body->account = &account;
+  body->cost = static_cast<uint32_t>(cost);
+  budget_.Charge(account, cost);
+  budget_.set_waste(slab_.waste());
+  return body;
+}
+
+// With an `inline_size`, the one segment is pointed at that many bytes behind the header.
+Body* BodyStore::NewShell(size_t header_size, Segments payload, size_t inline_size) {
+  const size_t inline_count = TableFits(header_size, payload.size()) ? payload.size() : 0;
+  void* slot = slab_.Allocate(ShellSize(header_size, inline_count) + inline_size);
+  if (slot == nullptr) return nullptr;
+  Body* body = new (slot) Body;
+  body->memory = &owner_;
+  auto* table = reinterpret_cast<Segment*>(body + 1);
+  auto* header = reinterpret_cast<std::byte*>(table + inline_count);
+
+  if (inline_count != payload.size()) {
+    table = reinterpret_cast<Segment*>(
+        pools_.MapAlone(PoolKind::kPages, MappedTableSize(payload.size())));
+    if (table == nullptr) {
+      Slab::Free(slot);
+      return nullptr;
+    }
+  }
+  size_t size = 0;
+  for (size_t index = 0; index < payload.size(); ++index) {
+    table[index] = payload[index];
+    size += payload[index].size;
+  }
+  if (inline_size != 0) table->data = header + header_size;
+
+  // Field by field: zeroing it first would take a string instruction, and as long as all the rest.
+  neap_event& event = body->event;
+  event.type = NEAP_EVENT_MESSAGE;
+  event.outcome = event.port = event.remote_port = 0;
+  event.cause = NEAP_OK;
+  event.peer = event.tag = 0;
+  event.header_size = static_cast<uint32_t>(header_size);
+  event.header = header;
+  event.payload = table;
+  event.segment_count = static_cast<uint32_t>(payload.size());
+  event.payload_size = static_cast<uint32_t>(size);
+  event.internal = body;
+  return body;
+}
+
+// Takes chunks of falling powers of two, so that only the rest of the last page is lost to
+// rounding. Pages stand in where no chunk can be had, so any memory that the accounts call free can
+// serve.
+bool BodyStore::TakePooled(size_t size) {
+  const size_t rounded = RoundUp(size, kPageSize);
+  size_t left = rounded;
+  while (left >= kMinChunk && pools_.chunks().max_size() >= kMinChunk) {
+    const size_t chunk = std::min(std::bit_floor(left), pools_.chunks().max_size());
+    std::byte* data = pools_.TakeChunk(chunk);
+    if (data == nullptr) break;
+    scratch_.push_back({data, chunk});
+    left -= chunk;
+  }
+  for (; left != 0; left -= kPageSize) {
+    std::byte* page = pools_.TakePage();
+    if (page == nullptr) return false;
+    scratch_.push_back({page, kPageSize});
+  }
+  scratch_.back().size -= rounded - size;
+  return true;
+}
+
+void BodyStore::Free(Body* body) {
+  if (body->storage == Body::Storage::kPooled) pools_.Free(body->segments(), body->fence);
+  if (body->event.payload != reinterpret_cast<Segment*>(body + 1)) {
+    pools_.UnmapAlone(PoolKind::kPages, body->event.payload,
+                      MappedTableSize(body->event.segment_count));
+  }
+  Account* account = body->account;
+  budget_.Refund(*account, body->cost);
+  Slab::Free(body);
+  budget_.set_waste(slab_.waste());
+  if (account->orphaned && account->used == 0) delete static_cast<PortAccount*>(account);
+}
+
+}  // namespace neap::core

@@ -1,0 +1,55 @@
+// Makes and frees bodies, and decides how each lies in slabs, pages and chunks.
+//
+// Ownership: it must outlive its bodies. Threading: owner thread only.
+#ifndef NEAP_CORE_MEMORY_BODY_STORE_H_
+#define NEAP_CORE_MEMORY_BODY_STORE_H_
+
+#include <cstddef>
+#include <vector>
+
+#include "core/memory/body.h"
+#include "core/memory/budget.h"
+#include "core/memory/pool_set.h"
+#include "core/memory/slab.h"
+
+namespace neap::core {
+
+// The account of a bound port. It lives on after the port while messages are kept against it.
+struct PortAccount : Account, SlabObject {};
+
+class BodyStore {
+ public:
+  // `owner` is only written into each body, for the thread that releases it.
+  BodyStore(Memory& owner, Budget& budget, PoolSet& pools)
+      : owner_(owner), budget_(budget), pools_(pools) {}
+
+  // The memory that such a body really holds.
+  static size_t Cost(size_t header_size, size_t payload_size);
+  static size_t BorrowedCost(size_t header_size, size_t segment_count);
+
+  // The caller has made sure that `account` has room for the cost, and gets the first reference.
+  // These return null if a plugin or the system refuses. The bytes are not initialised.
+  Body* New(Account& account, size_t header_size, size_t payload_size);
+  Body* NewBorrowed(Account& account, size_t header_size, Segments payload);
+
+  static void Ref(Body* body) { ++body->references_; }
+  void Unref(Body* body) {
+    if (--body->references_ == 0) Free(body);
+  }
+
+ private:
+  Body* NewShell(size_t header_size, Segments payload, size_t inline_size);
+  Body* Charged(Body* body, Account& account, size_t cost);
+  bool TakePooled(size_t size);
+  void Free(Body* body);
+
+  Memory& owner_;
+  Budget& budget_;
+  PoolSet& pools_;
+  Slab slab_{pools_};
+  std::vector<Segment> scratch_;  // The segments of the body that is being made.
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_BODY_STORE_H_

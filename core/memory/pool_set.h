@@ -1,0 +1,116 @@
+// A node's pools: its own four, and those that transports enroll. It hands out single pages and
+// chunks, makes the pools give back what is idle, and publishes their gauges. It charges no account
+// but that of the state pool: the caller charges for what it takes.
+//
+// Ownership: all that it is given must outlive it. Threading: owner thread only.
+#ifndef NEAP_CORE_MEMORY_POOL_SET_H_
+#define NEAP_CORE_MEMORY_POOL_SET_H_
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "core/base/stats.h"
+#include "core/memory/budget.h"
+#include "core/memory/host_arena.h"
+#include "core/memory/pools.h"
+#include "core/memory/slab.h"
+
+namespace neap::core {
+
+// A transport's receive buffers. A pool counts them as in use, and the gauges show them apart.
+class PostedReceives {
+ public:
+  virtual size_t posted_bytes(PoolKind pool) const = 0;
+
+ protected:
+  ~PostedReceives() = default;
+};
+
+class PoolSet final : public PageSource {
+ public:
+  // The step by which the state pool grows.
+  static constexpr size_t kStateUnit = 64 * kKiB;
+
+  PoolSet(Budget& budget, Account& state_account, Mapper& mapper, const Clock& clock, Stats& stats);
+  ~PoolSet() { FlushPageCache(); }
+
+  // Call it once, before anything else. The pools map nothing yet.
+  absl::Status Open(const PoolFactory& factory, RecordCallbacks callbacks);
+  void Retune(const PoolFactory& factory);
+
+  PagePool& pages() { return *pages_; }
+  ChunkPool& chunks() { return *chunks_; }
+  RecordPool& records() { return *records_; }
+  HostArena& chunk_arena() { return chunk_arena_; }
+  // Long-lived objects have a pool of their own, so that they do not pin the units of messages.
+  PageSource& state_pages() { return state_source_; }
+
+  std::byte* TakePage() override;
+  void GivePage(std::byte* page) override;
+  // `size` is a power of two that the chunk pool serves. Returns null if there is no memory.
+  std::byte* TakeChunk(size_t size);
+  // Frees pages and chunks. The chunks stay hot until `fence` has passed.
+  void Free(Segments segments, uint64_t fence);
+
+  // For what is too large for any pool. It counts in the gauges of `pool`, which is kPages or
+  // kChunks. `size` is whole pages. Returns null if there is no memory.
+  std::byte* MapAlone(PoolKind pool, size_t size);
+  void UnmapAlone(PoolKind pool, const void* data, size_t size);
+
+  // What is enrolled joins in shrinking and in the gauges, until it is withdrawn.
+  void Enroll(PoolKind kind, Pool& pool) { pools_.emplace_back(kind, &pool); }
+  void Withdraw(Pool& pool);
+  void Enroll(const PostedReceives& receives) { receives_.push_back(&receives); }
+  void Withdraw(const PostedReceives& receives) { std::erase(receives_, &receives); }
+
+  // Makes every pool give up its cached memory now. Returns whether that freed any.
+  bool ReleaseCached();
+  // Takes one step of routine shrinking, and publishes the gauges. Returns when to call again.
+  Time Maintain(Time now);
+  void PublishGauges();
+
+ private:
+  class StatePages final : public PageSource {
+   public:
+    explicit StatePages(PoolSet& pools) : pools_(pools) {}
+    std::byte* TakePage() override;
+    void GivePage(std::byte* page) override;
+
+   private:
+    PoolSet& pools_;
+  };
+
+  HostArena& ArenaOf(PoolKind pool) {
+    return pool == PoolKind::kPages ? page_arena_ : chunk_arena_;
+  }
+  void FlushPageCache();
+
+  Budget& budget_;
+  const Clock& clock_;
+  Stats& stats_;
+
+  HostArena page_arena_;
+  HostArena chunk_arena_;
+  HostArena state_arena_;
+  std::unique_ptr<PagePool> pages_;
+  std::unique_ptr<ChunkPool> chunks_;
+  std::unique_ptr<PagePool> state_pages_;
+  std::unique_ptr<RecordPool> records_;
+  StatePages state_source_{*this};
+
+  std::vector<std::pair<PoolKind, Pool*>> pools_;
+  std::vector<const PostedReceives*> receives_;
+  ByEnum<PoolKind, size_t> mapped_alone_{};
+
+  // The cache lets the plugin be called once for a batch of pages.
+  std::array<std::byte*, 64> page_cache_{};
+  size_t cached_pages_ = 0;
+  size_t chunk_pages_ = 0;  // Pages that came from the chunk pool because the page pool had none.
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_MEMORY_POOL_SET_H_

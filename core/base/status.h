@@ -11,7 +11,7 @@
 
 namespace neap::core {
 
-// `text` names the cause and the fix.
+// `text` names the cause and the fix. The result has the nearest of Abseil's codes.
 absl::Status Fail(neap_status code, const std::string& text);
 
 // NEAP_INTERNAL for an error that did not come from Fail().
@@ -20,7 +20,7 @@ neap_status CodeOf(const absl::Status& status);
 // strerror(), safe on any thread.
 std::string ErrnoText(int error);
 
-// At most `limit` bytes of a stranger's text, with all but printable ASCII replaced.
+// At most `limit` bytes of an untrusted text, with all but printable ASCII replaced.
 std::string Printable(std::string_view text, size_t limit);
 
 }  // namespace neap::core

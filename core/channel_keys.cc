@@ -64,7 +64,7 @@ bool Channel::SendHello(Hello hello) {
     const std::string bytes = Encode(hello);
     return StartChallenge(bytes) && SendHandshake(FrameType::kHello, bytes);
   }
-  if (key_ == nullptr) return SendHandshake(FrameType::kHello, Encode(ForStrangers(hello)));
+  if (key_ == nullptr) return SendHandshake(FrameType::kHello, Encode(Redacted(hello)));
   const std::string bytes = Encode(hello);
   const std::string proof =
       Prove(*key_, Prover::kListener, {challenge_->hello, challenge_->nonce, bytes});

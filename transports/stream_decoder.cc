@@ -55,7 +55,7 @@ Body* StreamDecoder::Sink(LinkHandler& handler, size_t& offset) {
   if (dropping_ || carry_) return carry_.get();
   Body* target = handler.Target(header_);
   dropping_ = target == nullptr;
-  offset += header_.size;
+  offset += core::OffsetOf(header_);
   return target;
 }
 

@@ -15,7 +15,7 @@
 #include "core/base/base.h"
 #include "core/base/stats.h"
 #include "core/link/link_memory.h"
-#include "core/wire/wire.h"
+#include "core/wire/frames.h"
 
 namespace neap::core {
 
@@ -58,7 +58,7 @@ class LinkHandler {
   // Copies kFrameHeaderSize bytes and checks them. False, with the link closed, if they are bad.
   // One of the last three calls follows for each good header.
   [[nodiscard]] virtual bool OnHeader(const std::byte* bytes, FrameHeader& header) = 0;
-  // Where a fragment's payload may be written directly, at offset `header.size`; null if it is not
+  // Where a fragment's payload may be written directly, from OffsetOf(header) on; null if it is not
   // wanted. Ask again after anything else has run.
   virtual Body* Target(const FrameHeader& header) = 0;
 

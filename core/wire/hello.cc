@@ -80,7 +80,7 @@ std::optional<Hello> DecodeHello(const std::string& bytes) {
                .transports = message.transports()};
 }
 
-Hello ForStrangers(const Hello& hello) {
+Hello Redacted(const Hello& hello) {
   return {.cluster = hello.cluster,
           .frame_size = hello.frame_size,
           .fragment_size = hello.fragment_size,

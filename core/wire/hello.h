@@ -46,8 +46,8 @@ std::string Encode(const Hello& hello);
 // The texts of the result are printable and of bounded length, whatever the bytes were.
 std::optional<Hello> DecodeHello(const std::string& bytes);
 
-// Just what explains a refusal to someone who has proven no key.
-Hello ForStrangers(const Hello& hello);
+// Keeps only what explains a refusal to someone who has proven no key.
+Hello Redacted(const Hello& hello);
 
 // Why the two cannot talk, with both sides' values; empty if they can.
 std::string FindConflict(const Hello& dialler, const Hello& acceptor);

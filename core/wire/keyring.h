@@ -16,12 +16,13 @@ class Keyring {
   explicit Keyring(const std::vector<Key>& keys) { Replace(keys); }
 
   const std::vector<const Key*>& current() const { return current_; }  // Best first.
+  bool empty() const { return current_.empty(); }
   // Null stands for no key, which is good only where there are none.
   bool Accepts(const Key* key) const {
     return key == nullptr ? current_.empty() : std::ranges::count(current_, key) != 0;
   }
 
-  // False if they are the same as before.
+  // Returns whether they differ from those before.
   bool Replace(const std::vector<Key>& keys) {
     std::vector<const Key*> current;
     for (const Key& key : keys) {

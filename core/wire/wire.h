@@ -12,44 +12,42 @@ namespace neap::core {
 
 static_assert(std::endian::native == std::endian::little, "headers are copied as they lie");
 
+// frames.h says what each type carries.
 enum class FrameType : uint8_t {
-  kHello = 1,     // `size` bytes of proof, then a Hello message. `sequence` is kMagic.
-  kPacked = 2,    // `count` whole messages from `sequence` on, each a RecordHeader and its bytes.
-  kBegin = 3,     // Opens message `sequence` of `size` bytes. The payload is its header.
-  kFragment = 4,  // Bytes of message `sequence` from offset `size` on.
-  kSkip = 5,      // The sender has given up `count` messages from `sequence` on.
-  kStatus =
-      6,  // The receiver expects `sequence` at offset `size`; `count` from there are rejected.
+  kHello = 1,
+  kPacked = 2,
+  kBegin = 3,
+  kFragment = 4,
+  kSkip = 5,
+  kStatus = 6,
   kSynced = 7,  // Every flow has been restated on this new link.
   kProbe = 8,
   kProbeReply = 9,
   kGoodbye = 10,  // The statuses before it are final.
-  // For one-sided transfers, which `sequence` numbers.
-  kAsk = 11,     // For `size` bytes of the range in its AskPayload. A reader has `count` already.
-  kAnswer = 12,  // `detail` is the Reply. A key is the payload.
-  kFinish = 13,  // All before `sequence` are over.
-  // Between the two hellos, if there are keys. `sequence` is kMagic.
-  kChallenge = 14,  // The listener's nonce.
-  kProof = 15,      // The dialler's, for each of its keys.
-  // Makes a trial link the connection's, as number `sequence`. `detail` is 1 for a failback.
+  kAsk = 11,
+  kAnswer = 12,
+  kFinish = 13,
+  kChallenge = 14,
+  kProof = 15,
   kPromote = 16,
 };
 
+// The low bits of a header's flags. What a bit means depends on the frame's type.
 enum FrameFlags : uint8_t {
-  // On data and skips.
-  kHasAck = 1,     // `ack_port` and `ack` acknowledge a flow in the other direction.
-  kAckWanted = 2,  // The sender is waiting for the ack, so it should not be put off.
-  // On a fragment that belongs to transfer `sequence` and to no flow, and the first on an ask.
+  // On the frames of a flow.
+  kHasAck = 1,
+  kAckWanted = 2,
+  // On the fragments of a transfer. An ask has the first too.
   kOfWrite = 4,
   kOfRead = 8,
   // On an ask.
   kKeyWanted = 1,
-  kReplyWanted = 2,  // A writer waits to hear where to go on.
+  kReplyWanted = 2,
   // On a status.
-  kPaused = 1,   // Finish the current message, but start no other.
-  kRefused = 2,  // Data is being dropped for lack of memory.
-  kResend = 4,   // Data was dropped: go back to the stated position.
-  kBegun = 8,    // The expected message has been admitted, and needs no second kBegin.
+  kPaused = 1,
+  kRefused = 2,
+  kResend = 4,
+  kBegun = 8,
 };
 
 // Flows to one port in different lanes are independent, so one can overtake the other.
@@ -79,11 +77,11 @@ enum class Verdict : uint16_t {
 };
 
 enum class Reply : uint16_t {
-  kFrames = 0,   // Use fragments. Of a write, `count` bytes are in place, which may be all.
+  kFrames = 0,   // Use fragments, unless all the bytes of a write are in place already.
   kKey = 1,      // Use the device.
-  kDenied = 2,   // Nothing was touched.
-  kRevoked = 3,  // After it had begun.
-  kClosing = 4,  // Nothing was touched.
+  kDenied = 2,   // The cookie does not allow it. Nothing was touched.
+  kRevoked = 3,  // The range was revoked after bytes had begun to move.
+  kClosing = 4,  // The owner is closing. Nothing was touched.
 };
 
 struct AskPayload {
@@ -97,6 +95,7 @@ struct KeyPayload {
   uint64_t key = 0;
 };
 
+// A header as it lies on the wire. Code reads and writes it through the views in frames.h.
 struct FrameHeader {
   // The high bits of `flags` hold the lanes: two for each of the two flows.
   FlowId flow() const { return {port, static_cast<Lane>(flags >> 4 & 3)}; }
@@ -115,12 +114,13 @@ struct FrameHeader {
   uint8_t flags = 0;
   uint16_t port = 0;    // The flow's destination port.
   uint32_t length = 0;  // Of the payload that follows.
+  // The meaning of these six depends on the type.
   uint64_t sequence = 0;
   uint32_t count = 0;
   uint32_t size = 0;
-  uint16_t detail = 0;  // kBegin: the source port. kStatus: the Verdict.
+  uint16_t detail = 0;
   uint16_t ack_port = 0;
-  uint32_t ack = 0;  // The low bits of the next number expected. kStatus: the flow's allowance.
+  uint32_t ack = 0;
   // Two checksums, so that a length is trusted before its bytes are awaited, placed or dropped.
   uint32_t payload_crc = 0;
   uint32_t header_crc = 0;

@@ -145,7 +145,8 @@ bool ShmLink::Deliver(const Record& record, bool& released) {
   }
   const bool in_place = header.type == FrameType::kPacked;
   if (in_place) context_.holding.PushBack(hold_hook);
-  const size_t cost = std::max<size_t>(in_place ? header.count : 0, record.size / kBytesPerQuota);
+  const size_t cost = std::max<size_t>(in_place ? core::PackedFrame::From(header).count : 0,
+                                       record.size / kBytesPerQuota);
   context_.quota -= std::min(context_.quota, std::max<size_t>(cost, 1));
   handler()->OnPayload(header, record.payload());
   if (!open_) return false;
@@ -218,16 +219,11 @@ bool ShmLink::PushRest(RingWriter& ring) {
   if (!rest_) return true;
   const size_t limit = std::min(kPieceSize, ShareOf(ring) / core::kPageSize * core::kPageSize);
   while (rest_header_.length != 0) {
-    FrameHeader piece = rest_header_;
-    if (piece.length > limit) {
-      piece.length = limit;
-      piece.flags &= ~core::kAckWanted;
-    }
+    const FrameHeader piece = core::FrontOf(rest_header_, limit);
     if (!Fits(ring, piece.length)) return false;
-    ring.Push(duplex_->TakeNumber(), &piece, rest_->segments(), piece.size, piece.length);
-    rest_header_.flags &= ~core::kHasAck;
-    rest_header_.size += piece.length;
-    rest_header_.length -= piece.length;
+    ring.Push(duplex_->TakeNumber(), &piece, rest_->segments(), core::OffsetOf(piece),
+              piece.length);
+    rest_header_ = core::RestOf(rest_header_, piece.length);
   }
   rest_.reset();
   return true;

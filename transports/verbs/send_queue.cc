@@ -31,7 +31,7 @@ core::Segment RestOfSegment(const core::OutFrame& frame) {
 bool IsOfExposure(const core::OutFrame& frame) {
   core::FrameHeader header;
   std::memcpy(static_cast<void*>(&header), frame.segments[0].data, sizeof header);
-  return (header.flags & core::kOfRead) != 0;
+  return core::IsOfTransfer(header) && !core::TransferFragment::From(header).write;
 }
 
 }  // namespace

@@ -46,10 +46,10 @@ core::Logger::Sink SinkOf(const neap_node_options& options) {
   return [options](int level, const char* line) { options.log(options.context, level, line); };
 }
 
-// Strangers get at most a quarter of the descriptors, or they could shut everyone else out.
+// Pending links get at most a quarter of the descriptors, or they could shut everyone else out.
 core::Config FitToProcess(core::Config config) {
   if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    config.max_strangers = std::clamp<rlim_t>(limit.rlim_cur / 4, 1, config.max_strangers);
+    config.max_pending_links = std::clamp<rlim_t>(limit.rlim_cur / 4, 1, config.max_pending_links);
   }
   return config;
 }
@@ -76,8 +76,9 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   std::vector<core::Transport*> transports;
   transports.reserve(node->transports_.size());
   for (const auto& transport : node->transports_) transports.push_back(transport.get());
-  auto engine = core::Engine::Create(FitToProcess(settings.core), *node->memory_, *node->logger_,
-                                     SystemRandom(), std::move(transports), transports::kPoolNames);
+  auto engine = core::Engine::Create(FitToProcess(settings.core),
+                                     {*node->memory_, *node->logger_, SystemRandom(),
+                                      std::move(transports), transports::kPoolNames});
   if (!engine.ok()) return engine.status();
   node->engine_ = *std::move(engine);
   if (auto* shared = reinterpret_cast<Metrics*>(options.metrics)) {
@@ -161,34 +162,34 @@ neap_status Node::StartThread(uint16_t peer_port) {
 }
 
 std::span<const neap_event> Node::Poll(Duration timeout) {
-  core::Engine& engine = *engine_;
+  core::Pass& pass = engine_->pass();
   loop_->StartPass(/*spinning=*/timeout == Duration::zero() && fd_state_ == FdState::kUnused);
-  engine.BeginPass();
-  const Time deadline = core::After(engine.now(), timeout);
+  pass.Begin();
+  const Time deadline = core::After(pass.now(), timeout);
   for (;;) {
     bool interrupted = false;
-    if (!loop_->MaySkipWait(engine.now())) {
+    if (!loop_->MaySkipWait(pass.now())) {
       Duration wait{};
-      if (engine.now() < deadline && engine.events().empty() &&
-          !woken_.load(std::memory_order_relaxed) && engine.Arm()) {
-        const Time until = std::min(deadline, engine.NextTimer());
-        wait = until == kNever ? core::kForever : std::max(until, engine.now()) - engine.now();
+      if (pass.now() < deadline && pass.events().empty() &&
+          !woken_.load(std::memory_order_relaxed) && pass.Arm()) {
+        const Time until = std::min(deadline, pass.NextTimer());
+        wait = until == kNever ? core::kForever : std::max(until, pass.now()) - pass.now();
       }
       interrupted = loop_->Wait(wait);
-      if (wait != Duration::zero()) engine.UpdateTime();
+      if (wait != Duration::zero()) pass.UpdateTime();
       loop_->Dispatch();
     }
-    engine.EndPass(/*hurry=*/loop_->spinning());
+    pass.End(loop_->spinning());
     if (woken_.load(std::memory_order_relaxed)) interrupted = woken_.exchange(false);
-    if (interrupted || !engine.events().empty() || engine.now() >= deadline) break;
-    engine.BeginPass();
+    if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
+    pass.Begin();
   }
   if (fd_state_ != FdState::kUnused) UpdateFd();
-  return engine.events();
+  return pass.events();
 }
 
 void Node::Flush() {
-  engine_->Flush();
+  engine_->pass().Flush();
   if (fd_state_ == FdState::kUnused) return;
   if (fd_state_ == FdState::kRaised) loop_->ClearWake();
   UpdateFd();
@@ -208,12 +209,12 @@ int Node::Fd() {
 }
 
 void Node::UpdateFd() {
-  if (woken_.load() || !engine_->Arm()) {
+  if (woken_.load() || !engine_->pass().Arm()) {
     fd_state_ = FdState::kRaised;
     loop_->Wake();
   } else {
     fd_state_ = FdState::kQuiet;
-    loop_->SetAlarm(engine_->NextTimer()).IgnoreError();  // Only the first can fail.
+    loop_->SetAlarm(engine_->pass().NextTimer()).IgnoreError();  // Only the first can fail.
   }
 }
 

@@ -11,7 +11,7 @@
 
 #include "api/metrics.h"
 #include "api/progress_thread.h"
-#include "core/engine.h"
+#include "core/engine/engine.h"
 #include "deploy/profile.h"
 #include "transports/event_loop.h"
 

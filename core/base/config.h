@@ -49,7 +49,7 @@ struct Config {
 
   // Accepted links that await their handshake. Beyond this the oldest makes way, so that silent
   // sockets cannot keep a real client out. A node lowers it where descriptors are few.
-  size_t max_strangers = 2048;
+  size_t max_pending_links = 2048;
 
   // No profile sets this: it lets a simulation start its flows where their numbers soon wrap.
   uint64_t first_sequence = 0;

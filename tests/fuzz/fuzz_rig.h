@@ -28,7 +28,7 @@ class FuzzRig {
             .flow_window = 64 * kKiB,
             .peer_window = 128 * kKiB,
             .max_flows = 4,
-            .max_strangers = 3};
+            .max_pending_links = 3};
   }
   static Hello GoodHello(uint64_t dialler_id) {
     return {.cluster = "neap",
@@ -43,7 +43,7 @@ class FuzzRig {
   FuzzRig(FuzzedDataProvider& input, const Config& config)
       : input_(input), node_(world_.Start(kHost, {config, 16 * kKiB, Pools()})) {
     world_.network.conditions.capacity = 8 * kKiB;
-    node_.hurries = OneIn(4);
+    node_.spins = OneIn(4);
     node_.on_event = [this](const neap_event& event) {
       Check(event);
       OnEvent(event);

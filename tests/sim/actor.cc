@@ -22,7 +22,7 @@ Actor::Actor(Stage& stage, uint16_t host, const NodeOptions& options)
       life_(++stage.lives),
       config_(options.config),
       node_(stage.world.Start(host, options)) {
-  node_.hurries = stage_.OneIn(2);
+  node_.spins = stage_.OneIn(2);
   node_.on_event = [this](const neap_event& event) { OnEvent(event); };
   BindAll();
 }

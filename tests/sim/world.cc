@@ -60,8 +60,8 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
   const auto random = [&network, dice = network.dice().Fork()]() mutable {
     return network.fixed_random != 0 ? network.fixed_random : dice.Next();
   };
-  engine_ = core::Engine::Create(options.config, *memory_, logger_, random, transports,
-                                 transports::kPoolNames)
+  engine_ = core::Engine::Create(options.config,
+                                 {*memory_, logger_, random, transports, transports::kPoolNames})
                 .value();
   memory_->set_waker([this] { woken_ = true; });
   const core::Address address = Network::AddressOf(host);
@@ -72,16 +72,16 @@ Node::~Node() { memory_->set_waker(nullptr); }
 
 Time Node::NextPass() {
   if (engine_->closed()) return core::kNever;
-  Time next = woken_ || !engine_->Arm() ? Time() : engine_->NextTimer();
+  Time next = woken_ || !engine_->pass().Arm() ? Time() : engine_->pass().NextTimer();
   for (const Transport& transport : transports_) next = std::min(next, transport.NextArrival());
   return std::max(next, frozen_until);
 }
 
 void Node::Pass() {
   woken_ = false;
-  engine_->BeginPass();
-  engine_->EndPass(/*hurry=*/hurries);
-  for (const neap_event& event : engine_->events()) {
+  engine_->pass().Begin();
+  engine_->pass().End(spins);
+  for (const neap_event& event : engine_->pass().events()) {
     if (on_event) on_event(event);
   }
 }

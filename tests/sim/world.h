@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/engine.h"
+#include "core/engine/engine.h"
 #include "tests/sim/network.h"
 #include "tests/sim/transport.h"
 
@@ -49,8 +49,8 @@ class Node {
   const std::shared_ptr<FlakyMapper> mapper = std::make_shared<FlakyMapper>();
   std::function<void(const neap_event&)> on_event;
   std::vector<std::string> log;
-  bool hurries = false;  // As a spinning owner does.
-  Time frozen_until{};   // As if stopped by a signal.
+  bool spins = false;   // Its owner polls without sleeping.
+  Time frozen_until{};  // As if stopped by a signal.
 
  private:
   bool woken_ = false;

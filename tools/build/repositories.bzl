@@ -30,7 +30,7 @@ _system_library = repository_rule(
 )
 
 _LIBRARIES = {
-    "absl": ["absl_flat_hash_map", "absl_statusor", "absl_str_format", "absl_strings"],
+    "absl": ["absl_btree", "absl_flat_hash_map", "absl_statusor", "absl_str_format", "absl_strings"],
     "cli11": ["CLI11"],
     "crypto": ["libcrypto"],
     "gtest": ["gmock_main"],

@@ -1,0 +1,322 @@
+#include "core/engine/engine.h"
+
+#include <utility>
+
+namespace neap::core {
+namespace {
+
+absl::Status Closing() { return Fail(NEAP_CLOSED, "the node is closing; open a new one"); }
+
+const void* EndOf(Segment bytes) { return static_cast<const std::byte*>(bytes.data) + bytes.size; }
+
+// Adds their sizes to `size`.
+neap_status CheckSegments(Segments segments, size_t limit, size_t& size) {
+  if (segments.size() > NEAP_MAX_SEND_SEGMENTS) return NEAP_INVALID_ARGUMENT;
+  for (const Segment& segment : segments) {
+    if (segment.size > limit - size) return NEAP_TOO_LARGE;
+    if (segment.data == nullptr && segment.size != 0) return NEAP_INVALID_ARGUMENT;
+    size += segment.size;
+  }
+  return NEAP_OK;
+}
+
+// Whether a send may take the fast path: it is valid, has no flags and no deadline, and its payload
+// is one segment that fits a queue entry.
+[[gnu::always_inline]] inline bool IsPlain(const Segments& payload,
+                                           const neap_send_options& options) {
+  return Likely(options.flags == 0) && Likely(options.deadline_ns == 0) &&
+         Likely(payload.size() == 1) && Likely(payload[0].data != nullptr) &&
+         Likely(options.header_size <= (options.header != nullptr ? NEAP_MAX_HEADER : 0)) &&
+         Likely(payload[0].size <= Entry::kMaxInline - options.header_size);
+}
+
+}  // namespace
+
+Engine::Engine(const Config& config, Wiring wiring)
+    : env_(config, wiring.memory, wiring.logger),
+      random_(std::move(wiring.random)),
+      keys_(config.keys),
+      transports_(std::move(wiring.transports)),
+      ping_service_({env_, ports_, peers_, wiring.pool_names}) {
+  senders_.Configure(config);
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Config& config, Wiring wiring) {
+  std::unique_ptr<Engine> engine(new Engine(config, std::move(wiring)));
+  if (absl::Status status = engine->ports_.BindPing(); !status.ok()) return status;
+  return engine;
+}
+
+Engine::~Engine() {
+  StopListening();
+  peers_.Clear();
+  admission_.DropAll();
+  pass_.EndBatch();
+  ports_.UnbindAll();
+}
+
+absl::StatusOr<std::vector<Address>> Engine::Listen(std::span<const Address> addresses) {
+  if (env_.closing) return Closing();
+  return transports_.Listen(addresses, env_.config.advertise, admission_);
+}
+
+// Listening goes on to the end, because a connection may need a new link to flush.
+void Engine::Close(Duration timeout) {
+  const Time deadline = After(pass_.UpdateTime(), timeout);
+  env_.closing = true;
+  ports_.UnpauseAll();
+  peers_.ForEach([&](Connection& connection) { connection.Close(deadline); });
+}
+
+absl::Status Engine::Reload(const Config& config, std::shared_ptr<const PoolFactory> factory) {
+  // All that can fail comes first.
+  const absl::StatusOr<size_t> port_reserves = ports_.ReservesUnder(config);
+  if (!port_reserves.ok()) return port_reserves.status();
+  if (absl::Status status = env_.memory.Reload(config, *port_reserves, std::move(factory));
+      !status.ok()) {
+    return status;
+  }
+
+  pass_.UpdateTime();
+  env_.Configure(config);
+  senders_.Configure(config);
+  ports_.Reload();
+  const bool new_keys = keys_.Replace(config.keys);
+  if (new_keys) admission_.DropAll();
+  peers_.ForEach([&](Connection& connection) { connection.OnReload(new_keys); });
+  pass_.MaintainAtOnce();
+  return absl::OkStatus();
+}
+
+void Engine::Trim() {
+  env_.memory.CollectReleased();
+  env_.memory.pools().ReleaseCached();
+  env_.memory.pools().PublishGauges();
+}
+
+absl::Status Engine::Bind(uint16_t& port, const neap_port_options& options) {
+  if (env_.closing) return Closing();
+  return ports_.Bind(port, options);
+}
+
+Port* Engine::FindBound(uint16_t port) {
+  return port == NEAP_PING_PORT ? nullptr : ports_.Find(port);
+}
+
+neap_status Engine::Unbind(uint16_t port) {
+  Port* bound = FindBound(port);
+  if (bound == nullptr) return NEAP_NOT_BOUND;
+  ports_.Unbind(*bound);
+  return NEAP_OK;
+}
+
+neap_status Engine::Pause(uint16_t port, bool paused) {
+  Port* bound = FindBound(port);
+  if (bound == nullptr) return NEAP_NOT_BOUND;
+  ports_.SetPaused(*bound, paused);
+  return NEAP_OK;
+}
+
+neap_status Engine::Drain(uint16_t port, bool draining) {
+  Port* bound = FindBound(port);
+  if (bound == nullptr) return NEAP_NOT_BOUND;
+  bound->draining = draining;
+  return NEAP_OK;
+}
+
+neap_status Engine::GetPortStats(uint16_t port, neap_port_stats& stats) {
+  Port* bound = FindBound(port);
+  if (bound == nullptr) return NEAP_NOT_BOUND;
+  stats.congested = ports_.IsHoldingBack(*bound) ? 1 : 0;
+  stats.held_bytes = bound->held();
+  return NEAP_OK;
+}
+
+absl::StatusOr<neap_peer> Engine::Connect(const Address& address) {
+  if (env_.closing) return Closing();
+  if (address.port() == 0) {
+    return Fail(NEAP_INVALID_ARGUMENT,
+                "cannot connect to " + address.ToString() + "; name the port that it listens on");
+  }
+  pass_.UpdateTime();
+  const Connection* connection =
+      peers_.Add(Connection::Dial(connections_, peers_.NextHandle(), address));
+  if (connection == nullptr) {
+    return Fail(NEAP_NO_MEMORY, "no memory for a peer; release messages, or raise memory.budget");
+  }
+  return connection->handle();
+}
+
+neap_status Engine::Disconnect(neap_peer peer, Duration timeout) {
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  connection->Close(After(pass_.UpdateTime(), timeout));
+  return NEAP_OK;
+}
+
+neap_status Engine::ResetLink(neap_peer peer) {
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  pass_.UpdateTime();
+  connection->CloseLink(LinkFault::kNone, "reset by the application");
+  return NEAP_OK;
+}
+
+neap_status Engine::GetPeerInfo(neap_peer peer, neap_peer_info& info) const {
+  const Connection* connection = peers_.Find(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  connection->GetInfo(info);
+  return NEAP_OK;
+}
+
+neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
+                         const Segments& payload, const neap_send_options& options) {
+  const Port* from = ports_.FindLatest(port);
+  Connection* connection = peers_.Find(peer);
+  if (Likely(from != nullptr) && Likely(port != NEAP_PING_PORT) && Likely(connection != nullptr) &&
+      Likely(!connection->closing()) && Likely(IsPlain(payload, options)) &&
+      Likely(connection->traffic().sender().TrySendPlain(
+          port, {remote_port, from->lane}, options.tag, {options.header, options.header_size},
+          payload[0]))) {
+    env_.stats.messages_sent.Add();
+    return NEAP_OK;
+  }
+  return CheckAndSend(port, peer, remote_port, payload, options);
+}
+
+neap_status Engine::CheckSend(uint16_t port, neap_peer peer, uint16_t remote_port, Segments payload,
+                              const neap_send_options& options, SendRequest& request) {
+  const Port* from = FindBound(port);
+  if (from == nullptr) [[unlikely]] {
+    return NEAP_NOT_BOUND;
+  }
+  const Connection* connection = peers_.Find(peer);
+  if (connection == nullptr || connection->closing()) [[unlikely]] {
+    return connection == nullptr || connection->ended() ? NEAP_NO_SUCH_PEER : NEAP_CLOSED;
+  }
+  if ((options.flags & ~(NEAP_SEND_REPORT | NEAP_SEND_BORROW)) != 0 || options.deadline_ns < 0 ||
+      options.header_size > NEAP_MAX_HEADER ||
+      (options.header == nullptr && options.header_size != 0)) [[unlikely]] {
+    return NEAP_INVALID_ARGUMENT;
+  }
+  const int flags = (options.flags != 0 ? Entry::kReport | Entry::kAckAwaited : 0) |
+                    (options.deadline_ns != 0 ? Entry::kAckAwaited : 0);
+  request = {.port = port,
+             .flow = {remote_port, from->lane},
+             .flags = static_cast<uint8_t>(flags),
+             .borrow = (options.flags & NEAP_SEND_BORROW) != 0,
+             .tag = options.tag,
+             .deadline = DeadlineOf(options.deadline_ns),
+             .header = {options.header, options.header_size},
+             .payload = payload};
+  return CheckSegments(payload, env_.config.max_message_size, request.payload_size);
+}
+
+[[gnu::noinline]] neap_status Engine::CheckAndSend(uint16_t port, neap_peer peer,
+                                                   uint16_t remote_port, const Segments& payload,
+                                                   const neap_send_options& options) {
+  SendRequest request;
+  neap_status status = CheckSend(port, peer, remote_port, payload, options, request);
+  if (status == NEAP_OK) status = peers_.Find(peer)->traffic().sender().Send(request);
+  if (status == NEAP_OK) env_.stats.messages_sent.Add();
+  return status;
+}
+
+neap_status Engine::Cancel(uint16_t port, neap_peer peer, uint64_t tag) {
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  if (port == NEAP_PING_PORT) return NEAP_NOT_FOUND;
+  return connection->traffic().Cancel(port, tag) ? NEAP_OK : NEAP_NOT_FOUND;
+}
+
+neap_status Engine::Keep(const neap_event* message, const neap_event*& kept) {
+  const std::span<neap_event> events = batch_.events();
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(message) - reinterpret_cast<uintptr_t>(events.data());
+  if (offset >= events.size_bytes() || offset % sizeof(neap_event) != 0) {
+    return NEAP_INVALID_ARGUMENT;
+  }
+  return ports_.Keep(events[offset / sizeof(neap_event)], kept);
+}
+
+neap_status Engine::AllocateBuffer(size_t size, void*& data) {
+  return env_.memory.buffers().Allocate(size, data);
+}
+
+neap_status Engine::RegisterBuffer(Segment buffer) {
+  return env_.memory.buffers().Register(buffer);
+}
+
+neap_status Engine::ReleaseBuffer(const void* data) {
+  const Segment buffer = env_.memory.buffers().Find(data);
+  if (buffer.size == 0 || buffer.data != data) return NEAP_NOT_FOUND;
+  // Ranges in it are revoked, or their cookies would open whatever lies there next. Only in the
+  // application's own memory can a range begin before the buffer and reach into it.
+  const ExposureIndex& index = one_sided_.index;
+  const bool registered = env_.memory.pools().chunk_arena().Find(data) == nullptr;
+  const auto last = index.lower_bound(EndOf(buffer));
+  std::vector<std::pair<neap_peer, neap_cookie>> overlapping;  // One revocation can cause others.
+  for (auto each = registered ? index.begin() : index.lower_bound(data); each != last; ++each) {
+    const Exposure& exposure = *each->second;
+    if (EndOf(exposure.range) > data) {
+      overlapping.emplace_back(exposure.peer, exposure.cookie);
+    }
+  }
+  for (const auto& [peer, cookie] : overlapping) Revoke(peer, cookie);
+  env_.memory.buffers().Release(data);
+  return NEAP_OK;
+}
+
+neap_status Engine::Expose(neap_peer peer, Segment range, uint32_t flags, neap_cookie& cookie) {
+  constexpr uint32_t kRights = NEAP_EXPOSE_READ | NEAP_EXPOSE_WRITE;
+  if (!IsRange(range) || (flags & kRights) == 0 || (flags & ~(kRights | NEAP_EXPOSE_ONCE)) != 0) {
+    return NEAP_INVALID_ARGUMENT;
+  }
+  // A range must not run past the end of a buffer, where other buffers and messages lie.
+  const Segment buffer = env_.memory.buffers().Find(range.data);
+  if (buffer.size != 0 && EndOf(range) > EndOf(buffer)) return NEAP_INVALID_ARGUMENT;
+
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  if (connection->closing()) return NEAP_CLOSED;
+  OneSided* one_sided = connection->traffic().MakeOneSided(one_sided_);
+  return one_sided != nullptr ? one_sided->exposures.Expose(range, flags, cookie) : NEAP_NO_MEMORY;
+}
+
+neap_status Engine::Revoke(neap_peer peer, const neap_cookie& cookie) {
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr || connection->traffic().one_sided() == nullptr) return NEAP_NOT_FOUND;
+  pass_.UpdateTime();  // It may close the link, which is timed.
+  return connection->traffic().one_sided()->exposures.Revoke(cookie) ? NEAP_OK : NEAP_NOT_FOUND;
+}
+
+neap_status Engine::Transfer(uint16_t port, neap_peer peer, bool write, const AskPayload& ask,
+                             Segments local, const neap_transfer_options& given) {
+  TransferRequest request{.write = write, .ask = ask, .local = local};
+  request.attach = (given.flags & NEAP_TRANSFER_ATTACH) != 0;
+  const neap_transfer_options options =
+      request.attach ? given
+                     : neap_transfer_options{.tag = given.tag, .deadline_ns = given.deadline_ns};
+  size_t size = 0;
+  if (const neap_status status = CheckSegments(local, NEAP_MAX_TRANSFER, size)) return status;
+  if (size == 0 || (given.flags & ~NEAP_TRANSFER_ATTACH) != 0 ||
+      (options.payload == nullptr && options.segment_count != 0)) {
+    return NEAP_INVALID_ARGUMENT;
+  }
+  if (const neap_status status =
+          CheckSend(port, peer, options.remote_port, {options.payload, options.segment_count},
+                    {.flags = NEAP_SEND_REPORT,
+                     .tag = options.tag,
+                     .deadline_ns = options.deadline_ns,
+                     .header = options.header,
+                     .header_size = options.header_size},
+                    request.datagram)) {
+    return status;
+  }
+  Connection& connection = *peers_.Find(peer);
+  OneSided* one_sided = connection.traffic().MakeOneSided(one_sided_);
+  return one_sided != nullptr ? one_sided->transfers.Start(request)
+                              : connection.traffic().sender().BlockInShortage(request.datagram);
+}
+
+}  // namespace neap::core

@@ -1,0 +1,112 @@
+// The protocol of one node, with no socket, thread or clock of its own. It owns the node's parts
+// and connects them, checks the application's calls, and passes each on. neap.h gives their
+// contracts.
+//
+// Ownership: the memory and the logger must outlive it, and so must the transports.
+// Threading: owner thread only.
+#ifndef NEAP_CORE_ENGINE_ENGINE_H_
+#define NEAP_CORE_ENGINE_ENGINE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/base/random.h"
+#include "core/engine/pass.h"
+#include "core/engine/ping_service.h"
+#include "core/session/admission.h"
+
+namespace neap::core {
+
+class Engine {
+ public:
+  struct Wiring {
+    Memory& memory;
+    Logger& logger;
+    Random random;
+    std::vector<Transport*> transports;  // Best first.
+    PoolNames pool_names;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(const Config& config, Wiring wiring);
+  ~Engine();
+
+  Pass& pass() { return pass_; }
+  bool closed() const { return pass_.closed(); }
+
+  // Listens on every address, or on none. Returns them with their real ports.
+  absl::StatusOr<std::vector<Address>> Listen(std::span<const Address> addresses);
+  void StopListening() { transports_.StopListening(); }
+  void Close(Duration timeout);
+  // `config` may differ from the last one only in the keys that a profile can reload.
+  absl::Status Reload(const Config& config, std::shared_ptr<const PoolFactory> factory);
+  void Trim();
+
+  absl::Status Bind(uint16_t& port, const neap_port_options& options);
+  bool IsBound(uint16_t port) { return FindBound(port) != nullptr; }
+  neap_status Unbind(uint16_t port);
+  neap_status Pause(uint16_t port, bool paused);
+  neap_status Drain(uint16_t port, bool draining);
+  neap_status GetPortStats(uint16_t port, neap_port_stats& stats);
+
+  absl::StatusOr<neap_peer> Connect(const Address& address);
+  neap_status Disconnect(neap_peer peer, Duration timeout);
+  neap_status ResetLink(neap_peer peer);
+  neap_status GetPeerInfo(neap_peer peer, neap_peer_info& info) const;
+
+  neap_status Send(uint16_t port, neap_peer peer, uint16_t remote_port, const Segments& payload,
+                   const neap_send_options& options);
+  neap_status Cancel(uint16_t port, neap_peer peer, uint64_t tag);
+  neap_status Keep(const neap_event* message, const neap_event*& kept);
+  // Gives each message memory of its own before it is acknowledged, so that no Keep() can fail.
+  void CopyEveryMessage() { ports_.CopyEveryMessage(); }
+  bool has_budget_waiters() const { return !senders_.budget_waiters.empty(); }
+
+  neap_status AllocateBuffer(size_t size, void*& data);
+  neap_status RegisterBuffer(Segment buffer);
+  neap_status ReleaseBuffer(const void* data);
+  neap_status Expose(neap_peer peer, Segment range, uint32_t flags, neap_cookie& cookie);
+  neap_status Revoke(neap_peer peer, const neap_cookie& cookie);
+  neap_status Transfer(uint16_t port, neap_peer peer, bool write, const AskPayload& ask,
+                       Segments local, const neap_transfer_options& given);
+
+ private:
+  Engine(const Config& config, Wiring wiring);
+
+  neap_status CheckAndSend(uint16_t port, neap_peer peer, uint16_t remote_port,
+                           const Segments& payload, const neap_send_options& options);
+  neap_status CheckSend(uint16_t port, neap_peer peer, uint16_t remote_port, Segments payload,
+                        const neap_send_options& options, SendRequest& request);
+  Port* FindBound(uint16_t port);
+
+  // From the lowest layer up. Each part is given only what it needs.
+  Env env_;
+  const Random random_;
+  Keyring keys_;
+  Scheduler scheduler_{env_};
+  Ports ports_{env_, batch_, keys_, peers_};
+  Sender::Shared senders_{env_, batch_};
+  Receiver::Shared receivers_{env_, batch_, ports_, ping_service_};
+  OneSided::Shared one_sided_{env_, batch_, random_};
+
+  TransportSet transports_;
+  Channel::Shared channels_{env_,        batch_, builder_, one_sided_,
+                            transports_, keys_,  random_,  RandomId(random_)};
+  Connection::Shared connections_{env_, scheduler_, batch_, channels_, senders_, receivers_};
+  PeerTable peers_;
+  Admission admission_{connections_, peers_};
+
+  PingService ping_service_;
+  Pass pass_{{env_, scheduler_, batch_, ports_, senders_.budget_waiters, peers_, admission_,
+              transports_, channels_}};
+
+  // These two are large and mostly untouched, so they come last.
+  Batch batch_;
+  FrameBuilder builder_;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_ENGINE_ENGINE_H_

@@ -1,0 +1,34 @@
+#include "core/engine/ping_service.h"
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+
+namespace neap::core {
+
+// A ping that cannot be answered now goes unanswered, as in RDS.
+void PingService::OnMessage(PeerState& from, const neap_event& ping, Lane lane) {
+  if (ping.remote_port == NEAP_PING_PORT) return;  // Two nodes would answer each other for ever.
+  Connection& asker = Connection::Of(from);
+  const std::string_view header(static_cast<const char*>(ping.header), ping.header_size);
+  const std::string info =
+      header == NEAP_INFO_HEADER && MayHaveInfo(asker) ? WriteInfo(sources_, asker) : "";
+  const Segment payload{info.data(), info.size()};
+  asker.traffic().sender().Send(
+      {.port = NEAP_PING_PORT,
+       .flow = {ping.remote_port, lane},
+       .flags = Entry::kInternal,
+       .essential = !info.empty(),  // It is wanted most when the budget is used up.
+       .header = {ping.header, ping.header_size},
+       .payload = {&payload, 1},
+       .payload_size = payload.size});
+}
+
+bool PingService::MayHaveInfo(const Connection& asker) const {
+  const Key* key = asker.key();
+  const bool listed =
+      key != nullptr && std::ranges::count(sources_.env.config.info_keys, key->name) != 0;
+  return listed || asker.IsSameUser();
+}
+
+}  // namespace neap::core

@@ -1,0 +1,43 @@
+// What every layer from here up needs of its node. It holds no peer, port or link, and must not
+// come to: a class that needs one of those is given it. Owner thread only.
+#ifndef NEAP_CORE_FLOW_ENV_H_
+#define NEAP_CORE_FLOW_ENV_H_
+
+#include "core/base/config.h"
+#include "core/base/logger.h"
+#include "core/base/stats.h"
+#include "core/memory/memory.h"
+
+namespace neap::core {
+
+struct Env {
+  Env(const Config& node_config, Memory& node_memory, Logger& logger)
+      : now(node_memory.clock().Now()),
+        memory(node_memory),
+        stats(node_memory.stats()),
+        log(logger) {
+    Configure(node_config);
+  }
+
+  void Configure(const Config& node_config) {
+    config = node_config;
+    config.keys.clear();
+  }
+
+  // Call it when an allocation fails although the accounts have room. Nothing announces the end of
+  // such a shortage, so those who wait for memory try again after a while.
+  void NoteShortage() { shortage_until = now + 2 * kMillisecond; }
+  bool in_shortage() const { return now < shortage_until; }
+
+  Time now;  // The clock is read once in a pass.
+  Memory& memory;
+  Stats& stats;
+  Logger& log;
+  Time shortage_until;
+  bool closing = false;  // The application has closed the node.
+  Config config;         // Without the keys, which only the Keyring has.
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_FLOW_ENV_H_

@@ -1,0 +1,47 @@
+// Turns one flow's queued messages into frames. It works on a copy of the flow's cursor, because
+// the link may not take them. Owner thread only.
+#ifndef NEAP_CORE_FLOW_FLOW_WRITER_H_
+#define NEAP_CORE_FLOW_FLOW_WRITER_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/flow/frame_builder.h"
+#include "core/flow/send_flow.h"
+
+namespace neap::core {
+
+class FlowWriter {
+ public:
+  FlowWriter() = default;
+  FlowWriter(SendFlow& flow, size_t window)
+      : flow_(&flow),
+        cursor_(flow.cursor),
+        window_(flow.allowance != 0 ? std::min<size_t>(flow.allowance, window) : window) {}
+
+  SendFlow& flow() const { return *flow_; }
+  const Cursor& cursor() const { return cursor_; }
+  bool at_end() const { return cursor_.at.sequence == flow_->queue.end_sequence(); }
+
+  // Moves past messages that were given up, and returns whether there is a frame to write.
+  bool Prepare();
+  // Fills the builder's open frame, and makes its header. Returns the body if it is a fragment.
+  Body* Write(FrameBuilder& builder, FrameHeader& header);
+
+ private:
+  uint64_t weight_limit() const;
+  void Pass();
+  FrameHeader WriteSkip();
+  FrameHeader WriteBegin(FrameBuilder& builder);
+  FrameHeader WriteFragment(FrameBuilder& builder);
+  FrameHeader WritePacked(FrameBuilder& builder);
+
+  SendFlow* flow_ = nullptr;
+  Cursor cursor_;
+  size_t window_ = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_FLOW_FLOW_WRITER_H_

@@ -1,0 +1,184 @@
+// Holds one flow's messages until they are acknowledged, so that a new link can resend them.
+//
+// Entries lie back to back in a chain of pages. Small messages lie in their entry; the others have
+// a Body, which the entry owns. Owner thread only.
+#ifndef NEAP_CORE_FLOW_SEND_QUEUE_H_
+#define NEAP_CORE_FLOW_SEND_QUEUE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <new>
+
+#include "core/base/base.h"
+#include "core/memory/body.h"
+#include "core/memory/slab.h"
+#include "core/wire/wire.h"
+
+namespace neap::core {
+
+// memcpy() for sizes at which the call would cost more than the copy.
+[[gnu::always_inline]] inline void CopyShort(std::byte* to, const void* source, size_t size) {
+  constexpr size_t kStep = 32;
+  const auto* from = static_cast<const std::byte*>(source);
+  if (size - kStep > 3 * kStep) {
+    if (size != 0) std::memcpy(to, from, size);
+    return;
+  }
+  // The pieces overlap in the middle.
+  std::memcpy(to, from, kStep);
+  if (size > 2 * kStep) std::memcpy(to + kStep, from + kStep, kStep);
+  if (size > 3 * kStep) std::memcpy(to + 2 * kStep, from + 2 * kStep, kStep);
+  std::memcpy(to + size - kStep, from + size - kStep, kStep);
+}
+
+struct Entry {
+  enum Flags : uint8_t {
+    // Set when it is queued.
+    kReport = 1,      // Success is reported too.
+    kAckAwaited = 2,  // Something waits for its ack, so the receiver is asked not to delay that.
+    kHasBody = 4,     // A Body pointer follows instead of the bytes. Cleared once that is freed.
+    kInternal = 8,    // The application hears nothing of it.
+    // It has an outcome other than delivery, and is skipped from now on.
+    kGivenUp = 16,
+    kUnreported = 32,  // The application has yet to hear that outcome.
+    // It waits for a transfer. That ends in kAfterTransfer if the data moved, and else in
+    // kInternal,
+    // since the transfer's own outcome then stands for both.
+    kGated = 64,
+    kAfterTransfer = 128,  // Data has moved, so if it is given up its outcome is unknown.
+  };
+  // Above this, copying into the entry would waste too much at the end of each page.
+  static constexpr size_t kMaxInline = kKiB;
+
+  static constexpr size_t SpanFor(size_t bytes) { return RoundUp(sizeof(Entry) + bytes, 8); }
+
+  void Replace(Flags old_flag, Flags new_flag) { flags = (flags & ~old_flag) | new_flag; }
+  std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
+  size_t size() const { return size_t{record.header_size} + record.payload_size; }
+  Body*& body() { return *reinterpret_cast<Body**>(this + 1); }
+
+  uint64_t tag;
+  Time deadline = kNever;
+  uint16_t span;  // To the next entry.
+  uint8_t flags;
+  uint8_t outcome;
+  neap_status cause;
+  RecordHeader record;  // Last, so that it and the bytes behind it are the record on the wire.
+};
+
+struct QueuePage {
+  static QueuePage& Of(Entry& entry) {
+    auto* bytes = reinterpret_cast<std::byte*>(&entry);
+    return *reinterpret_cast<QueuePage*>(bytes - reinterpret_cast<uintptr_t>(bytes) % kPageSize);
+  }
+
+  QueuePage* next = nullptr;
+  uint32_t end = sizeof(QueuePage);  // The offset behind the last entry.
+  bool plain = true;                 // No entry has a flag, so an ack can free it unread.
+  // Where the flow stands behind this page. Set once there is a next one.
+  uint64_t end_sequence = 0;
+  uint64_t end_weight = 0;
+};
+
+// A place in a queue: at an entry, or at its end.
+struct Position {
+  // Must not be called at the end.
+  Entry& entry() {
+    if (offset == page->end) {
+      page = page->next;
+      offset = sizeof(QueuePage);
+    }
+    return *reinterpret_cast<Entry*>(reinterpret_cast<std::byte*>(page) + offset);
+  }
+  void Pass(const Entry& entry) {
+    offset += entry.span;
+    weight += Weight(entry.size());
+    ++sequence;
+  }
+
+  QueuePage* page = nullptr;
+  size_t offset = 0;
+  uint64_t sequence = 0;
+  uint64_t weight = 0;  // Of all messages that the flow has ever had before this one.
+};
+
+// How far a flow has been transmitted on the current link. A new link, or a receiver that has
+// dropped data, moves it back. Always announced <= at.sequence.
+struct Cursor {
+  Position at;  // The next message to transmit.
+  // The receiver knows of all messages before this one. Those from here up to `at` were given up,
+  // and a skip is owed for them.
+  uint64_t announced = 0;
+  uint64_t asked = 0;   // The weight at which an ack was last asked for.
+  uint32_t offset = 0;  // How much of the payload at `at` has been transmitted. 0 unless `begun`.
+  bool begun = false;   // Its BeginFrame has been transmitted.
+};
+
+class SendQueue {
+ public:
+  explicit SendQueue(uint64_t first) : head_{.sequence = first}, end_sequence_(first) {}
+
+  bool empty() const { return head_.sequence == end_sequence_; }
+  Position& head() { return head_; }
+  uint64_t end_sequence() const { return end_sequence_; }
+  size_t weight() const { return end_weight_ - head_.weight; }
+
+  bool HasRoom(size_t span) const {
+    return Likely(tail_ != nullptr) && tail_->end + span <= kPageSize;
+  }
+  // Takes the page. If the queue was empty, positions other than head() must be set to it anew.
+  void AddPage(std::byte* memory) {
+    auto* page = new (memory) QueuePage;
+    if (tail_ == nullptr) {
+      head_.page = page;
+      head_.offset = page->end;
+    } else {
+      tail_->next = page;
+      tail_->end_sequence = end_sequence_;
+      tail_->end_weight = end_weight_;
+    }
+    tail_ = page;
+  }
+  // The caller fills in the entry.
+  Entry& Append(size_t span, size_t weight) {
+    auto* entry = reinterpret_cast<Entry*>(reinterpret_cast<std::byte*>(tail_) + tail_->end);
+    tail_->end += span;
+    end_weight_ += weight;
+    ++end_sequence_;
+    return *entry;
+  }
+
+  // Removes the entry at the head, and gives its page back if it was the last one there. Positions
+  // that are no further than the new head must be set to it anew.
+  void Pop(const Entry& entry, PageSource& pages) {
+    head_.Pass(entry);
+    if (head_.offset != head_.page->end) return;
+    QueuePage* page = head_.page;
+    head_.page = page->next;
+    head_.offset = sizeof(QueuePage);
+    if (page == tail_) tail_ = nullptr;
+    pages.GivePage(reinterpret_cast<std::byte*>(page));
+  }
+
+  // Likewise removes whole plain pages that lie before `sequence`, and counts their entries.
+  uint64_t PopPlainPages(uint64_t sequence, PageSource& pages) {
+    const uint64_t first = head_.sequence;
+    for (QueuePage* page = head_.page;
+         page != tail_ && page->plain && page->end_sequence <= sequence; page = head_.page) {
+      head_ = {page->next, sizeof(QueuePage), page->end_sequence, page->end_weight};
+      pages.GivePage(reinterpret_cast<std::byte*>(page));
+    }
+    return head_.sequence - first;
+  }
+
+ private:
+  Position head_;
+  QueuePage* tail_ = nullptr;
+  uint64_t end_sequence_;
+  uint64_t end_weight_ = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_FLOW_SEND_QUEUE_H_

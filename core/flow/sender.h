@@ -1,0 +1,210 @@
+// The sending half of a connection: it keeps each message until it has its one outcome.
+// Owner thread only.
+#ifndef NEAP_CORE_FLOW_SENDER_H_
+#define NEAP_CORE_FLOW_SENDER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/flow/batch.h"
+#include "core/flow/env.h"
+#include "core/flow/flow_list.h"
+#include "core/flow/owed_acks.h"
+#include "core/flow/peer_state.h"
+#include "core/flow/send_flow.h"
+
+namespace neap::core {
+
+struct SendRequest {
+  uint16_t port = 0;
+  FlowId flow;
+  uint8_t flags = 0;  // Entry::Flags
+  bool borrow = false;
+  bool essential = false;  // Its body is charged to the links' account, which has the headroom.
+  uint64_t tag = 0;
+  Time deadline = kNever;
+  Segment header{};
+  Segments payload;
+  size_t payload_size = 0;
+  size_t extra_cost = 0;  // What the caller is about to take from the budget as well.
+};
+
+class Sender final : private PageSource {
+ public:
+  // What all the senders of a node share.
+  struct Shared {
+    void Configure(const Config& config);
+
+    Env& env;
+    Batch& batch;
+    size_t flow_window = 0;
+    size_t peer_window = 0;
+    List<Sender> budget_waiters;  // Oldest first.
+    Time next_latency_sample;
+  };
+
+  // Names a gated message: one that holds its place in its flow, and holds the flow up, until a
+  // transfer has moved its data. It is good for one call of Open() or Discard().
+  struct Gate {
+    explicit operator bool() const { return flow != nullptr; }
+    SendFlow* flow = nullptr;
+    Entry* entry = nullptr;
+    uint64_t sequence = 0;
+  };
+
+  // Both must outlive it.
+  Sender(Shared& shared, PeerState& peer) : shared_(shared), peer_(peer) {}
+  ~Sender();
+
+  // The fast path, for a message that has no flags and fits the flow's current page. Returns false,
+  // with nothing done, if the message needs Send().
+  [[gnu::always_inline]] bool TrySendPlain(uint16_t port, FlowId id, uint64_t tag, Segment header,
+                                           Segment payload) {
+    SendFlow* flow = flows_.FindLatest(id);
+    const size_t span = Entry::SpanFor(header.size + payload.size);
+    if (!Likely(flow != nullptr) || !Likely(flow->queue.HasRoom(span)) ||
+        !Likely(flow->queue.weight() < shared_.flow_window) ||
+        !Likely(weight_ < shared_.peer_window)) {
+      return false;
+    }
+    const RecordHeader record{port, static_cast<uint16_t>(header.size),
+                              static_cast<uint32_t>(payload.size)};
+    std::byte* bytes = Append(*flow, span, tag, record).bytes();
+    if (header.size != 0) std::memcpy(bytes, header.data, header.size);
+    CopyShort(bytes + header.size, payload.data, payload.size);
+    return true;
+  }
+  // The request has been checked.
+  neap_status Send(const SendRequest& request) {
+    Gate unused;
+    return Enqueue(request, unused);
+  }
+  bool Cancel(uint16_t port, uint64_t tag);
+  // Gives every message without an outcome one. `certain` says that the peer's acks are final.
+  void GiveUpAll(neap_status cause, bool certain);
+  // Gives up those whose deadline has passed. Returns when to look again.
+  Time Expire();
+
+  // For transfers, which wait for memory as messages do.
+  neap_status SendGated(SendRequest request, Gate& gate) {
+    request.flags |= Entry::kGated;
+    return Enqueue(request, gate);
+  }
+  void Open(Gate gate);
+  void Discard(Gate gate);  // Without an outcome.
+  // These two are for a transfer without a datagram, and look only at `extra_cost`.
+  neap_status CheckBudget(const SendRequest& request);
+  neap_status BlockInShortage(const SendRequest& request);
+
+  PeerState& peer() const { return peer_; }
+  bool empty() const { return weight_ == 0; }
+  size_t flow_count() const { return flows_.size(); }
+  size_t waiter_count() const { return waiters_.size(); }
+  template <typename Visit>
+  void ForEachFlow(Visit&& visit) {
+    flows_.ForEach(visit);
+  }
+  void set_max_flows(uint32_t max_flows) { max_flows_ = max_flows; }
+
+  // These two close the link if the peer speaks of messages that were never sent. The first then
+  // returns false, since the frame that carried the ack cannot be believed either.
+  [[nodiscard]] bool OnAck(Ack ack);
+  void OnStatus(const StatusFrame& status, bool restating);
+  // Goes back to the last ack of each flow. The peer's statuses then say where to go on.
+  void OnNewLink();
+
+  // Adds data, urgent flows first and a frame per flow in turn, and offers `acks` a ride. False if
+  // the builder is full before all is added.
+  bool Build(FrameBuilder& builder, OwedAcks& acks);
+  void OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type);
+  bool may_overtake() const { return !urgent_.empty() && overtaken_ < kMaxOvertaking; }
+  bool has_bulk() const { return !bulk_.empty(); }
+  void OnBulkTurn() { overtaken_ = 0; }
+
+  // Frees what is settled, and adds outcomes and writable events. False if the batch is full first.
+  bool Report();
+  // For the engine, when the budget may have room again.
+  bool ReportWritable();
+  void ForgetWaiters();
+  // After a reload, when the room that a blocked send waits for may never come: lets each try
+  // again.
+  void RetryWaiters();
+
+ private:
+  // After this much urgent traffic, bulk gets a frame, so that it is never starved.
+  static constexpr size_t kMaxOvertaking = 256 * kKiB;
+
+  struct Waiter {
+    uint16_t port;
+    FlowId flow;
+    uint32_t weight;
+    uint32_t cost;
+  };
+
+  Env& env() const { return shared_.env; }
+
+  // Queueing.
+  neap_status Enqueue(const SendRequest& request, Gate& gate);
+  void WatchDeadline(SendFlow& flow, Time deadline);
+  neap_status Check(const SendFlow* flow, size_t weight, size_t cost) const;
+  neap_status CheckEssential(const SendFlow* flow, size_t cost) const;
+  neap_status Block(const SendRequest& request, neap_status cause, size_t weight, size_t cost);
+  [[gnu::always_inline]] Entry& Append(SendFlow& flow, size_t span, uint64_t tag,
+                                       RecordHeader record) {
+    const size_t weight = Weight(size_t{record.header_size} + record.payload_size);
+    weight_ += weight;
+    Entry& entry = flow.queue.Append(span, weight);
+    entry = {.tag = tag, .span = static_cast<uint16_t>(span), .record = record};
+    if (!flow.active_hook.linked()) [[unlikely]]
+      Activate(flow);
+    return entry;
+  }
+  Body* MakeBody(const SendRequest& request, bool borrow);
+  std::byte* TakePage() override;
+  void GivePage(std::byte* page) override;
+
+  // Acks and outcomes.
+  bool Acknowledge(SendFlow& flow, uint64_t sequence);
+  void Rewind(SendFlow& flow);
+  void Activate(SendFlow& flow);
+  void RequestReport(SendFlow& flow);
+  void GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status cause, bool certain);
+  bool AwaitsLink(SendFlow& flow, Entry& entry);
+  void FreeBody(Entry& entry);
+  void AddOutcome(const SendFlow& flow, const Entry& entry);
+  bool Retire(SendFlow& flow);
+
+  // Frames.
+  bool BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& builder, OwedAcks& acks);
+  List<SendFlow>& TurnsOf(const SendFlow& flow) {
+    return flow.id.lane() == Lane::kUrgent ? urgent_ : bulk_;
+  }
+
+  Shared& shared_;
+  PeerState& peer_;
+  FlowList<SendFlow> flows_;
+  uint32_t max_flows_ = env().config.max_flows;
+  bool has_turn_ = false;  // It has waited for the budget, and need not queue again.
+  size_t weight_ = 0;  // Of all queues.
+
+  // Those that may have something to transmit, in the order of their turns.
+  List<SendFlow> urgent_;
+  List<SendFlow> bulk_;
+  size_t overtaken_ = 0;  // The urgent weight transmitted since bulk last had a turn.
+  List<SendFlow> reporting_;
+
+  std::vector<Waiter> waiters_;  // Sends that would have blocked.
+  Hook<Sender> budget_hook_{this};
+  size_t budget_claim_ = 0;  // What the first of them needs from the budget.
+
+  // The first page of queue stays attached while the connection is active.
+  uint64_t* status_ = nullptr;
+  std::unique_ptr<Attachment> attachment_;
+  std::byte* attached_page_ = nullptr;  // Null unless a queue uses it.
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_FLOW_SENDER_H_

@@ -1,0 +1,358 @@
+#include "core/session/channel.h"
+
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace neap::core {
+
+Channel::Channel(Shared& shared, std::unique_ptr<Link> link, const Address& address,
+                 Handshake::Role role, ChannelOwner& owner)
+    : shared_(shared),
+      link_(std::move(link)),
+      owner_(&owner),
+      path_{link_->kind()},
+      address_(address),
+      deadline_(After(env().now, env().config.link_timeout)),
+      handshake_(role) {
+  const LinkLimits limits = link_->limits();
+  can_fail_silently_ = limits.can_fail_silently;
+  terms_ = {.checksums = limits.checksums, .header_checksums = limits.checksums};
+  max_frame_size_ = limits.frame_size;
+  max_fragment_size_ = limits.fragment_size;
+  link_->set_handler(this);
+}
+
+Channel::~Channel() {
+  env().memory.budget().Refund(env().memory.link_account(), handshake_.heap_bytes());
+}
+
+ChannelPtr Channel::Create(Shared& shared, std::unique_ptr<Link> link, const Address& address,
+                           Handshake::Role role, ChannelOwner& owner) {
+  shared.link_activity = true;
+  Link& raw = *link;  // New() leaves its arguments alone if it fails.
+  ChannelPtr channel(
+      shared.env.memory.New<Channel>(shared, std::move(link), address, role, owner).release());
+  if (!channel) {
+    shared.env.stats.links_dropped_for_memory.Add();
+    raw.Close();
+  }
+  return channel;
+}
+
+absl::StatusOr<ChannelPtr> Channel::Dial(Shared& shared, const Route& route, ChannelOwner& owner) {
+  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Dial(route.address);
+  if (!link.ok()) return link.status();
+  ChannelPtr channel =
+      Create(shared, *std::move(link), route.address, Handshake::Role::kDialler, owner);
+  if (!channel) return Fail(NEAP_NO_MEMORY, "no memory for a link");
+  channel->path_ = route.id;
+  return channel;
+}
+
+ChannelPtr Channel::Accept(Shared& shared, std::unique_ptr<Link> link, const Address& from,
+                           ChannelOwner& owner) {
+  return Create(shared, std::move(link), from, Handshake::Role::kListener, owner);
+}
+
+void Channel::Stop() {
+  shared_.link_activity = true;
+  if (std::exchange(state_, State::kClosed) != State::kClosed) link_->Close();
+}
+
+void Channel::Close(LinkFault fault, const std::string& cause) {
+  if (state_ == State::kClosed) return;
+  loss_ = std::make_unique<LinkLoss>(LinkLoss{cause, env().now});
+  Stop();
+  shared_.teardown.AddClosed(*this);
+  if (fault == LinkFault::kViolation) {
+    env().stats.protocol_errors.Add();
+    env().log.Warn(absl::StrCat("closing the ", transport_name(), " link with ",
+                                address_.ToString(), ": ", cause));
+  } else if (fault == LinkFault::kNoMemory) {
+    env().stats.links_dropped_for_memory.Add();
+    loss_->cause = absl::StrCat("no memory for ", cause, "; raise memory.budget");
+  }
+}
+
+void Channel::Enter(State state, Duration limit) {
+  if (state_ == State::kClosed) return;
+  state_ = state;
+  deadline_ = After(env().now, limit);
+}
+
+Hello Channel::MakeHello() const {
+  const Config& config = env().config;
+  return {.cluster = config.cluster,
+          .name = config.name,
+          .incarnation = shared_.incarnation,
+          .frame_size = max_frame_size_,
+          .fragment_size = max_fragment_size_,
+          .max_flows = config.max_flows,
+          .checksums = config.checksums};
+}
+
+void Channel::SendHello(const Hello& ours) {
+  const Handshake::Self self{shared_.keys, shared_.random, ours};
+  const size_t before = handshake_.heap_bytes();
+  const Handshake::Message message = dialled() ? handshake_.Greet(self) : handshake_.Answer(self);
+  // The link stays until the dialler has read a refusal and closes it, or the deadline passes.
+  if (ours.refusal != Refusal::kNone) state_ = State::kRefused;
+  if (ChargeHandshake(before)) Send(message);
+}
+
+Channel::Greeting Channel::ContinueHandshake(const FrameHeader& header, Segments payload,
+                                             const Hello& ours, const Key* last_key) {
+  Handshake::Message message{HandshakeFrame::From(header), std::string(header.length, '\0')};
+  const Segment to{message.payload.data(), header.length};
+  CopySegments({&to, 1}, 0, payload, 0, header.length);
+
+  const size_t before = handshake_.heap_bytes();
+  Handshake::Result result =
+      handshake_.Receive(message, {shared_.keys, shared_.random, ours, last_key});
+  if (!ChargeHandshake(before)) return {};
+  if (auto* theirs = std::get_if<Hello>(&result)) return std::move(*theirs);
+  if (auto* distrust = std::get_if<Handshake::Distrust>(&result)) return std::move(*distrust);
+  if (const auto* violation = std::get_if<Handshake::Violation>(&result)) {
+    OnViolation(violation->cause);
+  } else {
+    Send(std::get<Handshake::Message>(result));
+  }
+  return {};
+}
+
+// Keeps the charge equal to what the handshake holds. If it has outgrown the room, the link is
+// closed, the result is false, and the charge goes with the channel.
+bool Channel::ChargeHandshake(size_t before) {
+  Budget& budget = env().memory.budget();
+  Account& account = env().memory.link_account();
+  const size_t after = handshake_.heap_bytes();
+  const bool fits = after <= before + budget.Room(account);
+  budget.Refund(account, before);
+  budget.Charge(account, after);
+  if (!fits) Close(LinkFault::kNoMemory, "the handshake");
+  return fits;
+}
+
+void Channel::Send(const Handshake::Message& message) {
+  if (!WriteControl(message.frame.ToHeader(), message.payload))
+    Close(LinkFault::kNone, "the link takes no handshake");
+}
+
+void Channel::Agree(const Hello& theirs) {
+  if (!dialled()) path_.address = theirs.address_number;
+  terms_.frame_size = std::min(max_frame_size_, theirs.frame_size);
+  terms_.fragment_size = std::min(max_fragment_size_, theirs.fragment_size);
+  terms_.checksums = terms_.header_checksums && (env().config.checksums || theirs.checksums);
+}
+
+// The limit is long, because the dialler paces its probes by its own profile, which may be slower.
+void Channel::BeginTrial() { Enter(State::kTrial, env().config.peer_timeout); }
+
+void Channel::SendOnTrial(FrameType type) {
+  unsent_ = WriteControl({.type = type}) ? FrameType{} : type;
+}
+
+void Channel::Open(Multiplexer& traffic) {
+  traffic_ = &traffic;
+  Enter(State::kSyncing, env().config.link_timeout);
+}
+
+size_t Channel::Write(std::span<const OutFrame> frames) {
+  const size_t taken = link_->Write(frames);
+  size_t bytes = 0;
+  for (const OutFrame& frame : frames.first(taken)) bytes += frame.size;
+  env().stats.transports[path_.kind].sent_bytes.Add(bytes);
+  blocked_ = taken < frames.size();
+  return taken;
+}
+
+bool Channel::WriteControl(const FrameHeader& header, std::string_view payload) {
+  if (blocked_ || state_ == State::kClosed) return false;
+  FrameBuilder& builder = shared_.builder;
+  builder.Reset(terms_, {});
+  builder.Open();
+  payload.copy(reinterpret_cast<char*>(builder.Stage(payload.size())), payload.size());
+  builder.Finish(header);
+  return Write(builder.frames()) == 1;
+}
+
+Channel::Flushed Channel::Flush() {
+  shared_.link_activity = true;
+  Flushed result;
+  if (blocked_) return result;
+  FrameBuilder& builder = shared_.builder;
+  builder.Reset(terms_, link_->room());
+  const bool complete = traffic_->Build(builder, synced());
+  const size_t taken = builder.empty() ? 0 : Write(builder.frames());
+  for (size_t index = 0; index < taken; ++index) {
+    const Receipt& receipt = builder.receipts()[index];
+    if (receipt.flow != nullptr) NoteLane(receipt.flow->id.lane());
+    traffic_->OnTaken(receipt, builder.frames()[index]);
+  }
+  result.traffic = taken != 0 && !Multiplexer::IsSignal(builder.receipts()[taken - 1].type);
+  if (!complete && !blocked_) {
+    traffic_->peer().RequestFlush();
+    for (const OutFrame& frame : builder.frames()) result.continued += frame.size;
+  }
+  return result;
+}
+
+void Channel::NoteLane(Lane lane) {
+  if (lane != Lane::kUrgent || short_queues_) return;
+  short_queues_ = true;
+  link_->KeepQueuesShort();
+}
+
+void Channel::OnWritable() {
+  blocked_ = false;
+  if (state_ == State::kTrial && unsent_ != FrameType{}) SendOnTrial(unsent_);
+  if (open()) traffic_->peer().RequestFlush();
+}
+
+bool Channel::HeaderIsIntact(const FrameHeader& header) const {
+  return !terms_.header_checksums || header.header_crc == HeaderCrc(header);
+}
+
+const char* Channel::FindFaultBeforeOpen(const FrameHeader& header) const {
+  if (state_ != State::kTrial) {
+    const bool good = handshaking() && HandshakeFrame::Matches(header) &&
+                      header.length <= kMaxHelloSize && HeaderIsIntact(header);
+    return good ? nullptr : "it does not start with a Neap handshake; is that the right address?";
+  }
+  if (!HeaderIsIntact(header)) return "a frame's header fails its checksum";
+  const bool expected =
+      dialled() ? header.type == FrameType::kProbeReply
+                : header.type == FrameType::kProbe || header.type == FrameType::kPromote;
+  return expected && header.length == 0 ? nullptr : "a trial link carries more than probes";
+}
+
+const char* Channel::FindFault(const FrameHeader& header) const {
+  if (!open()) return FindFaultBeforeOpen(header);
+  if (!HeaderIsIntact(header)) return "a frame's header fails its checksum";
+  if (header.flow().lane() > kLastLane) return "a frame is in no known lane";
+  size_t limit = 0;
+  switch (header.type) {
+    case FrameType::kPacked:
+      if (PackedFrame::From(header).count > kMaxPackedCount)
+        return "a frame holds too many messages";
+      [[fallthrough]];
+    case FrameType::kBegin:
+      limit = max_frame_size_;
+      break;
+    case FrameType::kFragment:
+      if (header.length == 0) return "a fragment is empty";
+      limit = max_fragment_size_;
+      break;
+    case FrameType::kAsk:
+    case FrameType::kAnswer:
+      limit = kMaxTransferPayload;
+      break;
+    case FrameType::kSkip:
+    case FrameType::kFinish:
+      break;
+    case FrameType::kStatus:
+    case FrameType::kSynced:
+    case FrameType::kProbe:
+    case FrameType::kProbeReply:
+    case FrameType::kGoodbye:
+      return header.length == 0 ? nullptr : "a control frame has a payload";
+    default:
+      return "a frame is of no known type";
+  }
+  if (!synced()) return "it sends data before it has restated its flows";
+  return header.length <= limit ? nullptr : "a frame is longer than agreed";
+}
+
+bool Channel::OnHeader(const std::byte* bytes, FrameHeader& header) {
+  std::memcpy(&header, bytes, sizeof header);
+  asm("" : "+m"(header));  // In shared memory only the copy may be trusted.
+  if (const char* fault = FindFault(header)) [[unlikely]] {
+    OnViolation(fault);
+    return false;
+  }
+  env().stats.transports[path_.kind].received_bytes.Add(kFrameHeaderSize + header.length);
+  shared_.link_activity = true;
+  liveness_.OnHeard(env().now);
+  return true;
+}
+
+// Returns false, with the link closed, if the payload fails its checksum.
+bool Channel::Verify(const FrameHeader& header, Segments segments, size_t offset) {
+  if (!terms_.checksums || header.length == 0) return true;
+  Crc crc;
+  ForEachPiece(segments, offset, header.length,
+               [&](const std::byte* data, size_t size) { crc.Add(data, size); });
+  if (crc.value() == header.payload_crc) return true;
+  OnViolation("a frame's payload fails its checksum");
+  return false;
+}
+
+void Channel::OnPayload(const FrameHeader& header, Segments payload) {
+  if (header.type == FrameType::kFragment) {
+    Body* body = Target(header);
+    if (body == nullptr) return OnDropped(header);
+    CopySegments(body->segments(), OffsetOf(header), payload, 0, header.length);
+    return OnPlaced(header);
+  }
+  if (!Verify(header, payload, 0)) return;
+  if (header.type == FrameType::kPacked || header.type == FrameType::kBegin ||
+      header.type == FrameType::kSkip) [[likely]] {
+    NoteLane(header.flow().lane());
+    traffic_->OnFlowFrame(header, payload);
+  } else {
+    OnOtherFrame(header, payload);
+  }
+}
+
+// FindFault() has made sure that the frame fits the state.
+void Channel::OnOtherFrame(const FrameHeader& header, Segments payload) {
+  switch (header.type) {
+    case FrameType::kStatus:
+      return traffic_->sender().OnStatus(StatusFrame::From(header), /*restating=*/!synced());
+    case FrameType::kAsk:
+    case FrameType::kAnswer:
+    case FrameType::kFinish:
+      if (OneSided* one_sided = traffic_->MakeOneSided(shared_.one_sided))
+        return one_sided->OnFrame(header, payload);
+      return OnDropped(header);
+    case FrameType::kProbe:
+      if (open()) return traffic_->Raise(Multiplexer::Signal::kProbeReply);
+      BeginTrial();  // This renews the deadline.
+      return SendOnTrial(FrameType::kProbeReply);
+    case FrameType::kProbeReply:
+      if (open()) return;  // It has done its job by being heard.
+      break;
+    case FrameType::kSynced:
+      if (synced()) return;
+      state_ = State::kSynced;
+      break;
+    default:
+      break;
+  }
+  owner_->OnLinkFrame(*this, header, payload);
+}
+
+void Channel::OnPlaced(const FrameHeader& header) {
+  // The message may have been given up since its bytes began to come.
+  Body* body = Target(header);
+  if (body == nullptr) return OnDropped(header);
+  if (!Verify(header, body->segments(), OffsetOf(header))) return;
+  if (!IsOfTransfer(header)) NoteLane(header.flow().lane());
+  traffic_->OnPlaced(header);
+}
+
+void Channel::OnDropped(const FrameHeader& header) {
+  if (!open()) return Close(LinkFault::kNoMemory, "the handshake");
+  if (!IsOfTransfer(header)) NoteLane(header.flow().lane());
+  traffic_->OnDropped(header);
+}
+
+void Channel::OnMoved(uint64_t transfer, Moved result) {
+  shared_.link_activity = true;
+  if (result != Moved::kUnable) liveness_.OnHeard(env().now);
+  traffic_->one_sided()->transfers.OnMoved(transfer, result);
+}
+
+}  // namespace neap::core

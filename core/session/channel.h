@@ -1,0 +1,208 @@
+// The core's end of one link. It checks every frame against the link's state, and passes it on:
+// those about the link itself to its owner, and the rest to a connection's Multiplexer.
+//
+//   kHandshake --> kRefused      a listener has said no, and waits for the dialler to hang up
+//      |   '-----> kTrial        it carries only probes, until the dialler promotes it
+//      v             |
+//   kSyncing <-------'           the peer restates its flows
+//      v
+//   kSynced                      data may go
+//
+// Any state can lead to kClosed. A closed channel may still be called, and then does nothing.
+//
+// Ownership: it owns its link. One ChannelPtr owns it at a time: Admission's or the Dialler's
+// during
+//   the handshake, the Dialler's or HeldTrials' on trial, and then the Connection's.
+// Threading: owner thread only.
+#ifndef NEAP_CORE_SESSION_CHANNEL_H_
+#define NEAP_CORE_SESSION_CHANNEL_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "core/flow/batch.h"
+#include "core/link/link.h"
+#include "core/session/liveness.h"
+#include "core/session/multiplexer.h"
+#include "core/session/route.h"
+#include "core/session/teardown.h"
+#include "core/session/transport_set.h"
+#include "core/wire/handshake.h"
+
+namespace neap::core {
+
+struct LinkLoss {
+  std::string cause;
+  Time time;
+};
+
+// The owner may let go of the channel in any of these calls.
+class ChannelOwner {
+ public:
+  virtual void OnDialled(Channel& /*channel*/) {}  // A dialled link can now take the first hello.
+  // A handshake frame, a reply or a promotion on a trial link, kSynced or kGoodbye.
+  virtual void OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) = 0;
+  // The channel was closed earlier, and the owner has to let go of it now. Only Teardown calls
+  // this.
+  virtual void OnLost(Channel& channel, const LinkLoss& loss) = 0;
+
+ protected:
+  ~ChannelOwner() = default;
+};
+
+class Channel final : public SlabObject, private LinkHandler {
+ public:
+  // What all the channels of a node share.
+  struct Shared {
+    Env& env;
+    const Batch& batch;
+    FrameBuilder& builder;
+    OneSided::Shared& one_sided;
+    const TransportSet& transports;
+    const Keyring& keys;
+    const Random& random;
+    const uint64_t incarnation;
+    Teardown teardown;
+    // Set when a link is made, used or closed. The transports then have upkeep to do.
+    bool link_activity = false;
+  };
+
+  static absl::StatusOr<ChannelPtr> Dial(Shared& shared, const Route& route, ChannelOwner& owner);
+  // Returns null, with the link closed, if there is no memory.
+  static ChannelPtr Accept(Shared& shared, std::unique_ptr<Link> link, const Address& from,
+                           ChannelOwner& owner);
+
+  Channel(Shared& shared, std::unique_ptr<Link> link, const Address& address, Handshake::Role role,
+          ChannelOwner& owner);
+  ~Channel();
+
+  // Call it with each move of the ChannelPtr.
+  void set_owner(ChannelOwner& owner) { owner_ = &owner; }
+  // Stops the link at once. The owner hears of it later in the pass. With LinkFault::kNoMemory,
+  // `cause` says what the memory was for.
+  void Close(LinkFault fault, const std::string& cause);
+  const LinkLoss* loss() const { return loss_.get(); }  // Null before Close().
+
+  bool handshaking() const { return state_ == State::kHandshake; }
+  bool open() const { return state_ == State::kSyncing || state_ == State::kSynced; }
+  bool synced() const { return state_ == State::kSynced; }
+
+  PathId path() const { return path_; }
+  const char* transport_name() const { return shared_.transports.NameOf(path_.kind); }
+  const Address& address() const { return address_; }
+  const Handshake& handshake() const { return handshake_; }
+  bool can_fail_silently() const { return can_fail_silently_; }
+  bool IsSameUser() const { return link_->IsSameUser(); }
+  int PeerProcess() const { return link_->PeerProcess(); }
+  DirectAccess* direct() const { return open() ? link_->direct() : nullptr; }
+  Liveness& liveness() { return liveness_; }
+
+  // When the peer must have taken the next step: finished the handshake, restated its flows, or on
+  // a trial link sent another probe. The owner enforces it.
+  Time deadline() const { return deadline_; }
+  void Shorten(Time deadline) { deadline_ = std::min(deadline_, deadline); }
+
+  // The handshake, which the owner leads.
+
+  // This end's hello, without what it says of a connection.
+  Hello MakeHello() const;
+  // Sends the dialler's first hello, or the listener's answer.
+  void SendHello(const Hello& ours);
+  // Takes a frame of the handshake, and deals with it if it can. Otherwise it returns the peer's
+  // hello, or why the peer is not believed.
+  using Greeting = std::variant<std::monostate, Hello, Handshake::Distrust>;
+  Greeting ContinueHandshake(const FrameHeader& header, Segments payload, const Hello& ours,
+                             const Key* last_key = nullptr);
+  // Settles the sizes of frames, once both ends have accepted. BeginTrial() or Open() follows.
+  void Agree(const Hello& theirs);
+
+  void BeginTrial();
+  void ProbeTrial() { SendOnTrial(FrameType::kProbe); }
+  // Returns false if the link takes nothing now.
+  [[nodiscard]] bool SendPromotion(const PromoteFrame& promotion) {
+    return WriteControl(promotion.ToHeader());
+  }
+
+  // Makes it a connection's link. `traffic` must stay until the channel is closed.
+  void Open(Multiplexer& traffic);
+  struct Flushed {
+    bool traffic = false;  // The write ended in something other than a signal.
+    size_t continued = 0;  // The size of the write, if there is more and the link would take it.
+  };
+  // Makes one write of what the Multiplexer has. The channel must be open.
+  Flushed Flush();
+
+ private:
+  friend class Teardown;
+  friend struct ReleaseChannel;
+
+  enum class State : uint8_t { kHandshake, kRefused, kTrial, kSyncing, kSynced, kClosed };
+
+  static ChannelPtr Create(Shared& shared, std::unique_ptr<Link> link, const Address& address,
+                           Handshake::Role role, ChannelOwner& owner);
+
+  void OnOpen() override { owner_->OnDialled(*this); }
+  void OnWritable() override;
+  void OnClosed(const std::string& cause) override { Close(LinkFault::kNone, cause); }
+  void OnViolation(const std::string& cause) override { Close(LinkFault::kViolation, cause); }
+  // A peer that is killed, or that moves to another link, cuts a frame short without breaking a
+  // rule.
+  void OnTruncated(const std::string& cause) override {
+    Close(synced() ? LinkFault::kNone : LinkFault::kViolation, cause);
+  }
+  bool CanReceive() const override { return shared_.batch.HasRoomForFrame(); }
+  bool OnHeader(const std::byte* bytes, FrameHeader& header) override;
+  Body* Target(const FrameHeader& header) override {
+    return synced() ? traffic_->Target(header) : nullptr;
+  }
+  void OnPayload(const FrameHeader& header, Segments payload) override;
+  void OnPlaced(const FrameHeader& header) override;
+  void OnDropped(const FrameHeader& header) override;
+  void OnMoved(uint64_t transfer, Moved result) override;
+
+  Env& env() const { return shared_.env; }
+  bool dialled() const { return handshake_.role() == Handshake::Role::kDialler; }
+  void Stop();
+  void Enter(State state, Duration limit);
+
+  bool HeaderIsIntact(const FrameHeader& header) const;
+  const char* FindFault(const FrameHeader& header) const;
+  const char* FindFaultBeforeOpen(const FrameHeader& header) const;
+  bool Verify(const FrameHeader& header, Segments segments, size_t offset);
+  void OnOtherFrame(const FrameHeader& header, Segments payload);
+  void NoteLane(Lane lane);
+
+  size_t Write(std::span<const OutFrame> frames);
+  bool WriteControl(const FrameHeader& header, std::string_view payload = {});
+  void SendOnTrial(FrameType type);
+  void Send(const Handshake::Message& message);
+  bool ChargeHandshake(size_t before);
+
+  Shared& shared_;
+  const std::unique_ptr<Link> link_;
+  ChannelOwner* owner_;
+  Multiplexer* traffic_ = nullptr;
+  State state_ = State::kHandshake;
+  bool blocked_ = false;  // The link has left frames untaken, and OnWritable() has not come yet.
+  bool short_queues_ = false;
+  bool can_fail_silently_;
+  FrameType unsent_{};  // The probe or reply that a blocked trial link still has to send.
+  PathId path_;
+  Terms terms_;              // For what this end sends.
+  uint32_t max_frame_size_;  // For what it receives.
+  uint32_t max_fragment_size_;
+  const Address address_;
+  Liveness liveness_;
+  Time deadline_;
+  Handshake handshake_;
+  std::unique_ptr<LinkLoss> loss_;
+  Hook<Channel> teardown_hook_{this};
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_SESSION_CHANNEL_H_

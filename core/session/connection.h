@@ -1,0 +1,143 @@
+// The state that two nodes share. It outlives its links: the end that dialled dials again, and each
+// new link takes up where the last one stopped. PeerState has the phases of its life, and this is
+// the state of its link:
+//
+//              a handshake, or a promotion             the peer has restated its flows
+//   kDown ----------------------------------> kSyncing -------------------------------> kUp
+//     ^                                        |    ^                                    |
+//     |    closed, or not synced in time       |    '------ a newer link replaces it ----|
+//     '----------------------------------------'                                         |
+//     '------------------------------- closed, or silent --------------------------------'
+//
+// kFailingBack is kSyncing for a link that was promoted because its path is a better one. Outside
+// of kUp, the connection ends when its time to give up comes. Links that are still in their
+// handshake or on trial belong to the Dialler, to Admission or to HeldTrials, and do not show here.
+//
+// Ownership: the PeerTable owns it, until the pass after its PEER_DOWN.
+// Threading: owner thread only.
+#ifndef NEAP_CORE_SESSION_CONNECTION_H_
+#define NEAP_CORE_SESSION_CONNECTION_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "core/flow/peer_state.h"
+#include "core/session/channel.h"
+#include "core/session/dialler.h"
+#include "core/session/held_trials.h"
+#include "core/session/identity.h"
+#include "core/session/multiplexer.h"
+
+namespace neap::core {
+
+class Connection final : public SlabObject, public PeerState, private Dialler::Client {
+ public:
+  // What all the connections of a node share.
+  struct Shared {
+    Env& env;
+    Scheduler& scheduler;
+    Batch& batch;
+    Channel::Shared& channels;
+    Sender::Shared& senders;
+    Receiver::Shared& receivers;
+  };
+
+  // These return null if the budget is used up.
+  static std::unique_ptr<Connection> Dial(Shared& shared, neap_peer handle, const Address& address);
+  static std::unique_ptr<Connection> Accept(Shared& shared, neap_peer handle, const Channel& first,
+                                            const Hello& theirs);
+  static Connection& Of(PeerState& peer) { return static_cast<Connection&>(peer); }
+
+  Connection(Shared& shared, neap_peer handle, const Address& address);
+  ~Connection();
+
+  Multiplexer& traffic() { return traffic_; }
+  const Identity& identity() const { return identity_; }
+  bool dialled() const { return dialler_ != nullptr; }
+  bool linked() const override {
+    return link_state_ == LinkState::kUp && channel_->loss() == nullptr;
+  }
+  bool IsSameUser() const { return channel_ && channel_->IsSameUser(); }
+  int PeerProcess() const { return channel_ ? channel_->PeerProcess() : 0; }
+  void GetInfo(neap_peer_info& info) const;
+
+  // Takes no more messages, flushes until `deadline`, and says goodbye.
+  void Close(Time deadline);
+  void CloseLink(LinkFault fault, const std::string& cause) override;
+  DirectAccess* direct() const override { return channel_ ? channel_->direct() : nullptr; }
+  void OnReload(bool new_keys);
+
+  // Each takes a link whose handshake is over.
+  void Attach(ChannelPtr channel, const Hello& theirs) override;
+  void HoldTrial(ChannelPtr trial);
+
+  // Its turns in a pass.
+
+  // Makes one write. If there is more, it asks for another turn and returns the size of this write.
+  size_t Flush();
+  enum class Reported : uint8_t {
+    kAll,
+    kBatchFull,
+    kDown,  // Its last event is out, and it is to be removed once the batch is over.
+  };
+  Reported Report();
+  void OnTimer();
+
+ private:
+  enum class LinkState : uint8_t { kDown, kSyncing, kFailingBack, kUp };
+
+  // Why there is no link, or in the end why the connection is down.
+  struct Trouble {
+    std::string details;
+    neap_status cause = NEAP_OK;
+    bool reported = false;
+  };
+
+  static std::unique_ptr<Connection> Create(Shared& shared, neap_peer handle,
+                                            const Address& address);
+
+  void OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) override;
+  void OnLost(Channel& channel, const LinkLoss& loss) override;
+  void TakeOver(ChannelPtr trial, const PromoteFrame& promotion) override;
+  void NoteTrouble(const char* transport, const std::string& cause) override;
+  void End(neap_status cause, const std::string& details) override;
+
+  Env& env() const { return shared_.env; }
+  bool has_open_link() const { return channel_ && channel_->open(); }
+
+  // The transitions of the link's state.
+  void StartLink(ChannelPtr channel, LinkState state);
+  void OnSynced();
+  void LoseLink(const LinkLoss& loss);
+
+  void LogLoss(const LinkLoss& loss) const;
+  void ReportMove();
+  Time WatchLink();
+  Time AwaitLink();
+  Time WatchTrials();
+  void LeaveIfFlushed();
+  void Leave();
+  void ReleaseLinks();
+
+  Shared& shared_;
+  ChannelPtr channel_;                       // Null exactly in kDown.
+  std::unique_ptr<Dialler> dialler_;         // Only at the end that dialled.
+  std::unique_ptr<HeldTrials> held_trials_;  // Only at the other end, while it has any.
+  std::unique_ptr<Trouble> trouble_;
+  [[no_unique_address]] Multiplexer traffic_;
+
+  LinkState link_state_ = LinkState::kDown;
+  // These two are of the latest link that was up. Before the first, the address is the one dialled.
+  PathId path_;
+  Address address_;
+  Identity identity_;
+  uint64_t links_up_ = 0;  // The application has been told of the connection once this is not 0.
+  Time give_up_time_;      // Applies unless the link is up.
+  Time close_time_ = kNever;
+  std::string name_;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_SESSION_CONNECTION_H_

@@ -1,0 +1,77 @@
+// Puts a connection's messages, acks, transfers and signals on one link, and takes them off again.
+// It owns the parts that outlive links, and knows nothing of how links come and go.
+//
+// Threading: owner thread only.
+#ifndef NEAP_CORE_SESSION_MULTIPLEXER_H_
+#define NEAP_CORE_SESSION_MULTIPLEXER_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "core/flow/receiver.h"
+#include "core/flow/sender.h"
+#include "core/one_sided/one_sided.h"
+
+namespace neap::core {
+
+class Multiplexer {
+ public:
+  // Frames that consist of their type. Each is a bit, and is sent once however often it is raised.
+  enum class Signal : uint8_t { kSynced = 1, kProbe = 2, kProbeReply = 4, kGoodbye = 8 };
+
+  // All must outlive it.
+  Multiplexer(Sender::Shared& senders, Receiver::Shared& receivers, PeerState& peer)
+      : sender_(senders, peer), receiver_(receivers, peer) {}
+
+  PeerState& peer() const { return sender_.peer(); }
+  Sender& sender() { return sender_; }
+  Receiver& receiver() { return receiver_; }
+  OneSided* one_sided() { return one_sided_.get(); }  // Null until either end has used it.
+  OneSided* MakeOneSided(OneSided::Shared& shared);   // Null if there is no memory.
+  // Whether the peer owes an answer to something that the application has started.
+  bool busy() const { return !sender_.empty() || (one_sided_ && !one_sided_->transfers.empty()); }
+
+  // Frames from the link, whose headers and checksums the Channel has checked. LinkHandler explains
+  // the calls.
+  void OnFlowFrame(const FrameHeader& header, Segments payload);
+  Body* Target(const FrameHeader& header);
+  void OnPlaced(const FrameHeader& header);
+  void OnDropped(const FrameHeader& header);
+
+  void Raise(Signal signal) {
+    signals_ |= static_cast<uint8_t>(signal);
+    peer().RequestFlush();
+  }
+  static bool IsSignal(FrameType type) {
+    return type >= FrameType::kSynced && type <= FrameType::kGoodbye;
+  }
+  // Adds all that is due, but data only if the link is `synced`. Returns false if there is more
+  // than the builder takes.
+  bool Build(FrameBuilder& builder, bool synced);
+  void OnTaken(const Receipt& receipt, const OutFrame& frame);
+
+  // Has every flow and transfer restated, and then the peer told that they have been.
+  void OnNewLink();
+  // Adds outcomes and writable events. Returns false if the batch is full first.
+  bool Report() { return (!one_sided_ || one_sided_->transfers.Report()) && sender_.Report(); }
+  // Acts on the deadlines that have passed. Returns when to look again.
+  Time Expire();
+  bool Cancel(uint16_t port, uint64_t tag);
+
+  // From now on nothing is delivered, and no blocked send is woken.
+  void StopTaking();
+  // Gives everything an outcome. `certain` says that the peer's acks are final.
+  void GiveUpAll(neap_status cause, bool certain);
+
+ private:
+  ReceiveFlow* Acknowledge(const FrameHeader& header);
+
+  Sender sender_;
+  Receiver receiver_;
+  std::unique_ptr<OneSided> one_sided_;
+  uint8_t signals_ = 0;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_SESSION_MULTIPLEXER_H_

@@ -1,0 +1,64 @@
+// Owns a node's connections, and finds them by handle or by id. Owner thread only.
+#ifndef NEAP_CORE_SESSION_PEER_TABLE_H_
+#define NEAP_CORE_SESSION_PEER_TABLE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "core/session/connection.h"
+
+namespace neap::core {
+
+// A handle is a slot's index in its low half and the count of that slot's uses in its high half, so
+// no handle is used twice.
+class PeerTable final : public PeerDirectory {
+ public:
+  Connection* Find(neap_peer peer) const {
+    const auto index = static_cast<uint32_t>(peer);
+    return Likely(index < slots_.size()) && Likely(slots_[index].peer == peer)
+               ? slots_[index].connection.get()
+               : nullptr;
+  }
+  PeerState* FindPeer(neap_peer handle) const override { return Find(handle); }
+  // These two pass over a connection that has ended.
+  Connection* FindLive(neap_peer peer) const;
+  Connection* FindAccepted(uint64_t dialler_id) const;
+
+  template <typename Visit>
+  void ForEach(Visit&& visit) const {
+    for (const Slot& slot : slots_) {
+      if (slot.connection) visit(*slot.connection);
+    }
+  }
+
+  // The handle that the next connection must be made with.
+  neap_peer NextHandle() const;
+  Connection* Add(std::unique_ptr<Connection> connection);  // Passes null through.
+
+  // A connection that has been reported down stays while the batch points into it.
+  void MarkDown(neap_peer peer) { down_.push_back(peer); }
+  bool has_down() const { return !down_.empty(); }
+  bool all_down() const { return size_ == down_.size(); }
+  void RemoveDown();
+  void Clear();
+
+ private:
+  struct Slot {
+    neap_peer peer;
+    std::unique_ptr<Connection> connection;
+  };
+
+  std::vector<Slot> slots_;
+  std::vector<neap_peer> free_;  // The next handle of each free slot.
+  size_t size_ = 0;
+  std::vector<neap_peer> down_;
+  // By the dialler's half of the id. Unlike a hash table, a tree shrinks after a crowd has gone.
+  absl::btree_map<uint64_t, Connection*> accepted_;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_SESSION_PEER_TABLE_H_

@@ -1,0 +1,27 @@
+#include "core/session/teardown.h"
+
+#include "core/session/channel.h"
+
+namespace neap::core {
+
+void ReleaseChannel::operator()(Channel* channel) const {
+  channel->Stop();
+  channel->shared_.teardown.AddReleased(*channel);
+}
+
+void Teardown::AddClosed(Channel& channel) { closed_.PushBack(channel.teardown_hook_); }
+
+void Teardown::AddReleased(Channel& channel) {
+  channel.teardown_hook_.Unlink();
+  released_.PushBack(channel.teardown_hook_);
+}
+
+void Teardown::TellOwners() {
+  while (Channel* channel = closed_.PopFront()) channel->owner_->OnLost(*channel, *channel->loss_);
+}
+
+void Teardown::DestroyReleased() {
+  while (Channel* channel = released_.PopFront()) delete channel;
+}
+
+}  // namespace neap::core

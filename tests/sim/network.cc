@@ -52,6 +52,7 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
 void Network::Push(Pipe& pipe, std::string bytes) {
   Time arrival = now() + conditions.delay + pipe.dice.Below(conditions.delay + Duration(1));
   if (!pipe.packets.empty()) arrival = std::max(arrival, pipe.packets.back().arrival);
+  ++packets_;
   pipe.size += bytes.size();
   pipe.packets.push_back({arrival, std::move(bytes)});
 }

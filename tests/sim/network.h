@@ -112,6 +112,7 @@ class Network {
   // How many links have been dialled on a path, and how many of them neither end has closed.
   size_t dials(Path path) { return dials_[path]; }
   size_t open_links(Path path) const;
+  uint64_t packets() const { return packets_; }  // How many have been sent so far.
 
   // For transports, and for tests that play a peer by hand.
   std::shared_ptr<Wire> Connect(uint16_t from, uint16_t to) { return Connect(from, Path{to}); }
@@ -126,6 +127,7 @@ class Network {
 
   Dice dice_;
   Dice wire_dice_;
+  uint64_t packets_ = 0;
   std::shared_ptr<FakeClock> clock_ = std::make_shared<FakeClock>();
   std::map<std::pair<uint16_t, core::TransportKind>, Transport*> listeners_;
   std::vector<std::weak_ptr<Wire>> wires_;

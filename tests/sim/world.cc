@@ -10,8 +10,10 @@
 namespace neap::sim {
 namespace {
 
-// What a pass costs, so that time moves on even while a node always has work.
+// What a pass costs if it reports or sends anything. Others are free, so that a core which makes
+// one more of those gives a seed the same run. But a node that never rests must not stop the clock.
 constexpr Duration kPassTime = 2 * core::kMicrosecond;
+constexpr size_t kMaxFreePasses = 8;
 
 // Regions that nodes have given back, by size. Page faults would take a third of a run.
 std::vector<std::byte*>& Spares(size_t size) {
@@ -94,15 +96,21 @@ Node& World::Start(uint16_t host, const NodeOptions& options) {
 bool World::RunUntil(const std::function<bool()>& done, Duration limit) {
   FakeClock& clock = *network.clock();
   const Time end = core::After(clock.Now(), limit);
+  size_t free_passes = 0;
   while (!done()) {
     if (clock.Now() >= end) return false;
     Time next = end;
     for (const auto& [host, node] : nodes_) next = std::min(next, node->NextPass());
+    if (next > clock.Now()) free_passes = 0;
     clock.AdvanceTo(next);
     for (const auto& [host, node] : nodes_) {
       if (node->NextPass() > clock.Now()) continue;
+      const uint64_t packets = network.packets();
       node->Pass();
       ++passes_;
+      const bool idle = network.packets() == packets && node->engine().pass().events().empty();
+      if (idle && ++free_passes <= kMaxFreePasses * nodes_.size()) continue;
+      free_passes = 0;
       clock.AdvanceTo(clock.Now() + kPassTime);
     }
   }

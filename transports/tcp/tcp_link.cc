@@ -5,9 +5,9 @@
 #include <sys/socket.h>
 #include <sys/uio.h>
 
+#include <array>
 #include <cerrno>
 #include <climits>
-#include <cstring>
 
 #include "transports/tcp/local_user.h"
 
@@ -240,11 +240,9 @@ size_t TcpLink::Write(std::span<const OutFrame> frames) {
 }
 
 void TcpLink::KeepRest(const OutFrame& frame, size_t written) {
-  rest_header_size_ = kFrameHeaderSize - std::min(written, kFrameHeaderSize);
-  std::memcpy(rest_header_.data(), frame.segments[0].data, kFrameHeaderSize);
-  written += rest_header_size_;
   rest_size_ = frame.size - written;
-  if (frame.body != nullptr) {
+  // A fragment is copied only in the rare case that the socket stopped inside its header.
+  if (frame.body != nullptr && written >= kFrameHeaderSize) {
     rest_ = core::BodyRef(*frame.body);
     rest_offset_ = frame.offset + written - kFrameHeaderSize;
     return;
@@ -265,17 +263,14 @@ void TcpLink::WriteRest() {
   if (!rest_) return;
   std::array<Segment, 128> segments;  // NOLINT(*-member-init)
   size_t count = 0;
-  segments[count++] = {rest_header_.end() - rest_header_size_, rest_header_size_};
   core::ForEachPiece(rest_->segments(), rest_offset_, rest_size_,
                      [&](const std::byte* data, size_t size) {
                        if (count < segments.size()) segments[count++] = {data, size};
                      });
   const size_t written = Transmit({segments.data(), count});
-  const size_t of_header = std::min<size_t>(written, rest_header_size_);
-  rest_header_size_ -= of_header;
-  rest_offset_ += written - of_header;
-  rest_size_ -= written - of_header;
-  if (rest_header_size_ + rest_size_ == 0) rest_.reset();
+  rest_offset_ += written;
+  rest_size_ -= written;
+  if (rest_size_ == 0) rest_.reset();
 }
 
 void TcpLink::AwaitRoom(bool wanted) {

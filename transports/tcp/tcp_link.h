@@ -3,7 +3,6 @@
 #ifndef NEAP_TRANSPORTS_TCP_TCP_LINK_H_
 #define NEAP_TRANSPORTS_TCP_TCP_LINK_H_
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -78,17 +77,15 @@ class TcpLink final : public core::Link, private Watcher {
   bool connecting_;
   bool awaiting_room_ = false;
   bool short_queues_ = false;
-  uint8_t rest_header_size_ = 0;  // See below. Here it needs no padding.
   int write_error_ = 0;
   uint32_t old_window_ = 0;  // What is left to read before the receive buffer may shrink.
   StreamDecoder decoder_{context_.buffers};
   core::Hook<TcpLink> turn_{this};
 
-  // The rest of a frame that the socket took a part of: some of its header, then a body's bytes.
+  // The rest of a frame that the socket took a part of.
   core::BodyRef rest_;
   uint32_t rest_offset_ = 0;
   uint32_t rest_size_ = 0;
-  std::array<std::byte, core::kFrameHeaderSize> rest_header_{};  // The rest is at its end.
 };
 
 }  // namespace neap::transports

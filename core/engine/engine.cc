@@ -84,6 +84,7 @@ absl::Status Engine::Reload(const Config& config, std::shared_ptr<const PoolFact
   const bool new_keys = keys_.Replace(config.keys);
   if (new_keys) admission_.DropAll();
   peers_.ForEach([&](Connection& connection) { connection.OnReload(new_keys); });
+  channels_.teardown.TellOwners();
   pass_.MaintainAtOnce();
   return absl::OkStatus();
 }
@@ -159,6 +160,7 @@ neap_status Engine::ResetLink(neap_peer peer) {
   if (connection == nullptr) return NEAP_NO_SUCH_PEER;
   pass_.UpdateTime();
   connection->CloseLink(LinkFault::kNone, "reset by the application");
+  channels_.teardown.TellOwners();
   return NEAP_OK;
 }
 
@@ -287,7 +289,9 @@ neap_status Engine::Revoke(neap_peer peer, const neap_cookie& cookie) {
   Connection* connection = peers_.FindLive(peer);
   if (connection == nullptr || connection->traffic().one_sided() == nullptr) return NEAP_NOT_FOUND;
   pass_.UpdateTime();  // It may close the link, which is timed.
-  return connection->traffic().one_sided()->exposures.Revoke(cookie) ? NEAP_OK : NEAP_NOT_FOUND;
+  const bool found = connection->traffic().one_sided()->exposures.Revoke(cookie);
+  channels_.teardown.TellOwners();
+  return found ? NEAP_OK : NEAP_NOT_FOUND;
 }
 
 neap_status Engine::Transfer(uint16_t port, neap_peer peer, bool write, const AskPayload& ask,

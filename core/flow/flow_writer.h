@@ -1,5 +1,6 @@
 // Turns one flow's queued messages into frames. It works on a copy of the flow's cursor, because
-// the link may not take them. Owner thread only.
+// the link may not take them. Only the Sender uses it, and is compiled with it, so the hot members
+// are inlined there. Owner thread only.
 #ifndef NEAP_CORE_FLOW_FLOW_WRITER_H_
 #define NEAP_CORE_FLOW_FLOW_WRITER_H_
 
@@ -25,9 +26,9 @@ class FlowWriter {
   bool at_end() const { return cursor_.at.sequence == flow_->queue.end_sequence(); }
 
   // Moves past messages that were given up, and returns whether there is a frame to write.
-  bool Prepare();
+  [[gnu::always_inline]] inline bool Prepare();
   // Fills the builder's open frame, and makes its header. Returns the body if it is a fragment.
-  Body* Write(FrameBuilder& builder, FrameHeader& header);
+  [[gnu::always_inline]] inline Body* Write(FrameBuilder& builder, FrameHeader& header);
 
  private:
   uint64_t weight_limit() const;
@@ -35,7 +36,7 @@ class FlowWriter {
   FrameHeader WriteSkip();
   FrameHeader WriteBegin(FrameBuilder& builder);
   FrameHeader WriteFragment(FrameBuilder& builder);
-  FrameHeader WritePacked(FrameBuilder& builder);
+  [[gnu::always_inline]] inline FrameHeader WritePacked(FrameBuilder& builder);
 
   SendFlow* flow_ = nullptr;
   Cursor cursor_;

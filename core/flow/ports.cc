@@ -207,7 +207,7 @@ void Ports::ChargeBatch(Port& port, size_t cost) {
   charged_.PushBack(port.charged_hook);
 }
 
-void Ports::ReleaseBatch() {
+void Ports::ReleaseBatchSlowly() {
   while (Port* port = charged_.PopFront()) {
     env_.memory.budget().Refund(*port->account, std::exchange(port->batch_cost, 0));
   }

@@ -114,7 +114,10 @@ class Ports {
 
   // For the engine.
 
-  void ReleaseBatch();
+  // Refunds what was charged in advance, and frees the ports that were unbound.
+  void ReleaseBatch() {
+    if (!charged_.empty() || !unbound_.empty()) ReleaseBatchSlowly();
+  }
   // Moves queued messages to the batch, and resumes the flows for which there is room.
   void Report() {
     if (!ready_.empty() || !holding_.empty()) ReportSlowly();
@@ -130,6 +133,7 @@ class Ports {
   void Restrain(Port& port, ReceiveFlow& flow, ReceiveFlow::Hold hold, List<ReceiveFlow>& list);
   bool UpdateCongestion(Port& port);
   void Resume(Port& port);
+  void ReleaseBatchSlowly();
   void ReportSlowly();
   Body* Dequeue(Port& port);
 

@@ -97,8 +97,8 @@ void Connection::HoldTrial(ChannelPtr trial) {
   const TransportSet& transports = shared_.channels.transports;
   const size_t paths = std::popcount(transports.listening()) * (1 + transports.advertised().size());
   trial->set_owner(*this);
-  trial->BeginTrial();
   Schedule(trial->deadline());
+  trial->BeginTrial();
   if (!held_trials_) held_trials_ = std::make_unique<HeldTrials>();
   held_trials_->Add(std::move(trial), paths);
 }

@@ -109,6 +109,7 @@ void Dialler::CloseAttempt(LinkFault fault, const std::string& cause) {
 void Dialler::OnAttemptLost(const LinkLoss& loss) {
   client_.NoteTrouble(attempt_->transport_name(), loss.cause);
   attempt_.reset();
+  if (peer_.closing()) peer_.RequestReport();
   OnLinkLost(/*was_up=*/false, loss.time);
 }
 

@@ -2,7 +2,8 @@
 //
 //   1. Channel::Close() stops the link at once, from any depth, and changes nothing else.
 //   2. TellOwners() runs at one point of the pass, with no other call under way. Each owner then
-//      lets go of its channel, and redials or gives up.
+//      lets go of its channel, and redials or gives up. Between passes, a call of the application
+//      that closes a link takes this step last, since the next pass may be a long way off.
 //   3. DestroyReleased() runs at the start of the next pass, outside of the transports' callbacks.
 //
 // An owner that lets go of a channel by itself skips the second step.

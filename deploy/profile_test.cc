@@ -474,7 +474,7 @@ TEST(Profile, TheShippedOnesLoadAndStayOnLoopback) {
 TEST(Profile, TheStorageOneFailsOverWellWithinASecond) {
   const absl::StatusOr<Settings> settings = Load("deploy/profiles/storage-server.yaml");
   ASSERT_TRUE(settings.ok()) << settings.status();
-  // core/failover_test.cc shows that delivery resumes after 9/8 of it.
+  // core/session/failover_test.cc shows that delivery resumes after 9/8 of it.
   EXPECT_LT(settings->core.path_timeout * 9 / 8, core::kSecond / 2);
 }
 

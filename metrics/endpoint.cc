@@ -147,7 +147,7 @@ class HttpEndpoint final : public Endpoint {
                std::unique_ptr<prometheus::Exposer> exposer)
       : address_(address.WithPort(exposer->GetListeningPorts().at(0))),
         socket_(FindListener(address_)),
-        heirloom_(socket_),
+        inherited_fd_(socket_),
         source_(std::move(source)),
         exposer_(std::move(exposer)) {
     exposer_->RegisterCollectable(source_);
@@ -158,12 +158,12 @@ class HttpEndpoint final : public Endpoint {
   ~HttpEndpoint() override { shutdown(socket_, SHUT_RDWR); }
 
   const core::Address& address() const override { return address_; }
-  void CloseInherited() override { heirloom_.CloseInChild(); }
+  void CloseInherited() override { inherited_fd_.CloseInChild(); }
 
  private:
   const core::Address address_;
   const int socket_;  // The exposer's.
-  transports::Heirloom heirloom_;
+  transports::InheritedFd inherited_fd_;
   const std::shared_ptr<prometheus::Collectable> source_;
   std::unique_ptr<prometheus::Exposer> exposer_;
 };

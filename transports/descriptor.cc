@@ -28,9 +28,9 @@ ino_t InodeOfSocketOrDevice(int fd) {
 
 void HangUp(Descriptor socket) { shutdown(socket.get(), SHUT_RDWR); }
 
-Heirloom::Heirloom(int fd) : fd_(fd), inode_(InodeOfSocketOrDevice(fd)) {}
+InheritedFd::InheritedFd(int fd) : fd_(fd), inode_(InodeOfSocketOrDevice(fd)) {}
 
-void Heirloom::CloseInChild() {
+void InheritedFd::CloseInChild() {
   if (inode_ != 0 && InodeOfSocketOrDevice(fd_) == inode_) close(fd_);
   inode_ = 0;  // A grandchild inherits this too.
 }

@@ -38,10 +38,10 @@ class Descriptor {
 void HangUp(Descriptor socket);
 
 // Remembers a descriptor that it does not own, so that a child of fork() can close its copy.
-class Heirloom {
+class InheritedFd {
  public:
-  Heirloom() = default;
-  explicit Heirloom(int fd);
+  InheritedFd() = default;
+  explicit InheritedFd(int fd);
 
   // Only a socket or a device, and only if the child has not put the number to another use.
   void CloseInChild();

@@ -50,7 +50,7 @@ absl::Status EventLoop::Add(int fd, uint32_t events, Watcher& watcher) {
   if (!Watch(epoll_.get(), EPOLL_CTL_ADD, fd, events, &watcher)) {
     return SystemError("watch a descriptor", errno);
   }
-  watcher.watched_ = Heirloom(fd);
+  watcher.watched_ = InheritedFd(fd);
   watcher.place_ = &watchers_;
   watcher.next_ = watchers_.load();
   if (Watcher* next = watcher.next_) next->place_ = &watcher.next_;

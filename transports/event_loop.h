@@ -35,7 +35,7 @@ class Watcher {
   // Not a core::List: another thread may fork at any moment, and the child then walks forwards.
   std::atomic<Watcher*> next_ = nullptr;
   std::atomic<Watcher*>* place_ = nullptr;  // What points here.
-  Heirloom watched_;
+  InheritedFd watched_;
 };
 
 class EventLoop {

@@ -7,7 +7,7 @@
 namespace neap::transports {
 namespace {
 
-// So that a crowd at the door does not hold up the peers inside.
+// The limit keeps a burst of new connections from holding up the established ones.
 constexpr int kAcceptsPerPass = 32;
 
 }  // namespace

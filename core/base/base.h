@@ -22,8 +22,8 @@ namespace neap::core {
   std::abort();
 }
 
-// For each test in a long chain. Without, the compiler multiplies its guesses, takes the end of the
-// chain for cold, and compiles that for size.
+// Wrap each test of a long chain in this. Otherwise the compiler multiplies its guesses, takes the
+// end of the chain for cold, and optimises that for size.
 [[gnu::always_inline]] inline bool Likely(bool condition) {
   return __builtin_expect_with_probability(static_cast<long>(condition), 1, 0.999) != 0;
 }
@@ -43,7 +43,7 @@ inline size_t SizeOf(Segments segments) {
   return size;
 }
 
-// Not null, not empty, and not wrapping around the address space.
+// Whether it is neither null nor empty, and does not wrap around the address space.
 inline bool IsRange(Segment segment) {
   const auto start = reinterpret_cast<uintptr_t>(segment.data);
   return start != 0 && start + segment.size > start;

@@ -24,18 +24,17 @@ struct Key {
 // What the core takes from a profile. Each comment starts with the profile's key.
 struct Config {
   std::string name;              // name: shown to peers; at most 63 printable characters
-  std::string cluster = "neap";  // cluster: must equal the peer's; likewise
+  std::string cluster = "neap";  // cluster: has the same limits, and must equal the peer's
 
   std::vector<Address> advertise;  // advertise: more paths to this node; port 0 is the first bound
   std::vector<Key> keys;           // security.key_file: best first; with none, anyone gets in
-  std::vector<std::string>
-      info_keys;  // security.info_keys: names of those that may ask for a report
+  std::vector<std::string> info_keys;  // security.info_keys: the keys that may ask for `neap info`
 
   size_t budget = 256 * kMiB;  // memory.budget
 
   size_t max_message_size = 16 * kMiB;  // limits.message_size: 1 KiB to 1 GiB
   size_t flow_window = 4 * kMiB;        // limits.flow_window: unacknowledged; 64 KiB to 1 GiB
-  size_t peer_window = 16 * kMiB;       // limits.peer_window: likewise; at least flow_window
+  size_t peer_window = 16 * kMiB;       // limits.peer_window: over all flows; at least flow_window
   uint32_t max_flows = 256;             // limits.flows_per_peer: each way; 1 to 65536
 
   Duration connect_timeout = 10 * kSecond;  // timeouts.connect: until the first link is up

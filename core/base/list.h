@@ -31,7 +31,7 @@ class Hook {
   T* const owner_;
 };
 
-// Owns nothing.
+// It does not own its elements.
 template <typename T>
 class List {
  public:

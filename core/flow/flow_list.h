@@ -18,7 +18,9 @@ class FlowList {
   FlowList(const FlowList&) = delete;
   FlowList& operator=(const FlowList&) = delete;
   ~FlowList() {
-    while (first_) first_ = std::move(first_->next);  // Not by recursion: it may be long.
+    while (first_)
+      first_ =
+          std::move(first_->next);  // A long list would overflow the stack if it went by recursion.
   }
 
   size_t size() const { return size_; }

@@ -32,8 +32,8 @@ struct Receipt {
   bool one_sided =
       false;  // A transfer's frame. Its header says what to change, and the rest is unused.
   ReceiveFlow* acked = nullptr;  // The flow whose ack or status the frame carries.
-  SendFlow* flow = nullptr;      // The flow whose data it carries...
-  Cursor cursor;                 // ...and where that stands after it.
+  SendFlow* flow = nullptr;      // The flow whose data it carries.
+  Cursor cursor;                 // Where that flow stands after the frame.
 };
 
 // The arrays are left uninitialised, so that a quiet node never touches most of them.

@@ -35,9 +35,9 @@ struct Port : SlabObject {
   size_t held() const { return account->used - batch_cost; }
 
   uint16_t number = 0;
-  Lane lane = Lane::kBulk;  // Of what it sends.
+  Lane lane = Lane::kBulk;  // The lane of the messages that it sends.
   bool aligned = false;
-  bool copies = false;
+  bool copies = false;  // Every message gets memory of its own.
   bool paused = false;
   bool draining = false;
   bool congested = false;

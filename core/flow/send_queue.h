@@ -60,7 +60,7 @@ struct Entry {
 
   uint64_t tag;
   Time deadline = kNever;
-  uint16_t span;  // To the next entry.
+  uint16_t span;  // The distance to the next entry.
   uint8_t flags;
   uint8_t outcome;
   neap_status cause;
@@ -100,7 +100,7 @@ struct Position {
   QueuePage* page = nullptr;
   size_t offset = 0;
   uint64_t sequence = 0;
-  uint64_t weight = 0;  // Of all messages that the flow has ever had before this one.
+  uint64_t weight = 0;  // The sum over all the earlier messages of the flow.
 };
 
 // How far a flow has been transmitted on the current link. A new link, or a receiver that has
@@ -161,7 +161,8 @@ class SendQueue {
     pages.GivePage(reinterpret_cast<std::byte*>(page));
   }
 
-  // Likewise removes whole plain pages that lie before `sequence`, and counts their entries.
+  // Removes whole plain pages that lie before `sequence`, and returns how many entries they had.
+  // Positions must be set anew as after Pop().
   uint64_t PopPlainPages(uint64_t sequence, PageSource& pages) {
     const uint64_t first = head_.sequence;
     for (QueuePage* page = head_.page;

@@ -187,7 +187,7 @@ class Sender final : private PageSource {
   FlowList<SendFlow> flows_;
   uint32_t max_flows_ = env().config.max_flows;
   bool has_turn_ = false;  // It has waited for the budget, and need not queue again.
-  size_t weight_ = 0;  // Of all queues.
+  size_t weight_ = 0;      // The sum over all its queues.
 
   // Those that may have something to transmit, in the order of their turns.
   List<SendFlow> urgent_;

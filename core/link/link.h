@@ -48,9 +48,8 @@ class LinkHandler {
   virtual void OnWritable() = 0;
   virtual void OnClosed(const std::string& cause) = 0;
   virtual void OnViolation(const std::string& cause) = 0;  // The peer broke the link's rules.
-  virtual void OnTruncated(const std::string& cause) {
-    OnViolation(cause);
-  }  // Closed in mid-frame.
+  // The other end has closed the link in the middle of a frame.
+  virtual void OnTruncated(const std::string& cause) { OnViolation(cause); }
 
   // False once the batch is full. Hold the next frame back until after Transport::Recycle().
   virtual bool CanReceive() const = 0;
@@ -84,10 +83,10 @@ struct LinkLimits {
   bool can_fail_silently = true;
 };
 
-// What is worth preparing for the next Write().
+// How much is worth preparing for the next Write().
 struct Room {
-  size_t bytes = 0;                   // Roughly. At least one frame is offered.
-  size_t frame_size = kMaxFrameSize;  // For now, if less than agreed. At least kMinFrameSize.
+  size_t bytes = 0;                   // An estimate. The core offers at least one frame anyway.
+  size_t frame_size = kMaxFrameSize;  // May lower the agreed size for this write, to kMinFrameSize.
 };
 
 // The part of a link that moves bytes between two nodes' memory without frames. Whatever it cannot

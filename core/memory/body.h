@@ -66,7 +66,7 @@ class Body {
   // A short table of segments, the header and an inline payload follow.
 };
 
-// A queue of bodies through `next`. Owns nothing.
+// A queue of bodies, linked through `next`. It holds no references of its own.
 class BodyQueue {
  public:
   bool empty() const { return head_ == nullptr; }

@@ -30,7 +30,7 @@ class Arena {
  public:
   virtual ~Arena() = default;
 
-  // `alignment` is a wish: the region may come back with less, though host memory is always
+  // `alignment` is a hint: the region may come back with less, though host memory is always
   // page-aligned. On failure nothing is held, and the code gives the real cause.
   virtual neap_status Map(size_t size, size_t alignment, Region& region) = 0;
   // On failure the region stays mapped and charged.

@@ -29,7 +29,7 @@ class Slab {
 
   explicit Slab(PageSource& source) : source_(source) {}
 
-  // Aligned to 16 bytes, or null.
+  // The result is aligned to 16 bytes. It is null if there is no page.
   void* Allocate(size_t size);
   static void Free(void* object);
 

@@ -94,7 +94,7 @@ void Exposures::Stop() {
   NEAP_ASSERT(free);
 }
 
-// Null if there is no memory, and then the cookie is not used up.
+// Returns null, without using the cookie up, if there is no memory.
 std::unique_ptr<Exposures::Service> Exposures::Admit(const AskFrame& ask, const AskPayload& range) {
   Memory& memory = env_.memory;
   std::unique_ptr<Service> service = memory.New<Service>();

@@ -224,6 +224,9 @@ struct TransferFragment {
 // Where in its body the payload of a fragment belongs.
 inline uint32_t OffsetOf(const FrameHeader& fragment) { return fragment.size; }
 
+// Whether the payload of a fragment lies in a range that its sender has exposed.
+inline bool IsOfRead(const FrameHeader& fragment) { return HasFlag(fragment, kOfRead); }
+
 // The header for at most `limit` bytes from the front of a fragment. Only the last piece asks for
 // an ack. The checksums are not renewed, so this is for links that have none.
 inline FrameHeader FrontOf(FrameHeader fragment, size_t limit) {

@@ -74,12 +74,12 @@ class RingRig {
   uint32_t UpTo(uint32_t most) { return input_.ConsumeIntegralInRange<uint32_t>(0, most); }
 
   void Write(Side writer) {
-    const auto lane = static_cast<Lane>(UpTo(kLarge));
-    const size_t size = UpTo(1) == 0 ? UpTo(255) : UpTo(LaneSize(lane, kMinRingSize) / 2);
+    const auto tier = static_cast<Tier>(UpTo(kLarge));
+    const size_t size = UpTo(1) == 0 ? UpTo(255) : UpTo(TierSize(tier, kMinRingSize) / 2);
     std::string bytes = std::to_string(++pushes_);
     bytes.resize(kHeadSize + size, static_cast<char>(pushes_ | 1));
-    if (sides_[writer].Push(lane, bytes)) unread_[writer].push_back(bytes);
-    for (const Lane each : {kSmall, kMedium, kLarge}) {
+    if (sides_[writer].Push(tier, bytes)) unread_[writer].push_back(bytes);
+    for (const Tier each : {kSmall, kMedium, kLarge}) {
       const RingWriter& ring = sides_[writer].duplex().writer(each);
       NEAP_ASSERT(ring.held() < ring.capacity());
     }
@@ -121,17 +121,17 @@ class RingRig {
   // Aims at the words that matter: those of the records, and those where a record may start.
   void Scribble(Side side) {
     scribbled_ = true;
-    const auto lane = static_cast<Lane>(UpTo(kLarge));
-    const RingWriter& ring = sides_[side].duplex().writer(lane);
+    const auto tier = static_cast<Tier>(UpTo(kLarge));
+    const RingWriter& ring = sides_[side].duplex().writer(tier);
     uint64_t word = UpTo(1) == 0 ? UpTo(3) : input_.ConsumeIntegral<uint64_t>();
     size_t offset = 0;
     if (UpTo(1) == 0) {
-      offset = setup_.records[side][UpTo(kRecordsPerSide - 1)] + lane * sizeof word;
+      offset = setup_.records[side][UpTo(kRecordsPerSide - 1)] + tier * sizeof word;
     } else {
       const uint64_t position = UpTo(1) == 0
                                     ? sides_[Other(side)].duplex().latest_reader().position()
                                     : ring.position() + UpTo(255) * kLine;
-      offset = LaneOffset(side, lane, kMinRingSize) + position % ring.capacity();
+      offset = TierOffset(side, tier, kMinRingSize) + position % ring.capacity();
       if (UpTo(3) != 3) word = numbers_[side] << 32 | 1U << 31 | UpTo(ring.capacity() + kLine);
     }
     NEAP_ASSERT(pwrite(memfd_.get(), &word, sizeof word, static_cast<off_t>(offset)) > 0);

@@ -63,37 +63,37 @@ Duplex::Duplex(RingPool& pool, SharedFile file, Side side)
 
 // A peer that is stopped keeps the file alive, so all that it will not read is freed.
 Duplex::~Duplex() {
-  for (const Lane lane : {kMedium, kLarge}) {
-    if (read_leases_[lane].watched) Detach(read_leases_[lane], readers_[lane]);
-    if (write_leases_[lane].watched) ReclaimWritten(lane);
-    if (write_leases_[lane].charged) pool_.RefundElastic(writers_[lane].capacity());
+  for (const Tier tier : {kMedium, kLarge}) {
+    if (read_leases_[tier].watched) Detach(read_leases_[tier], readers_[tier]);
+    if (write_leases_[tier].watched) ReclaimWritten(tier);
+    if (write_leases_[tier].charged) pool_.RefundElastic(writers_[tier].capacity());
   }
   pool_.RefundBase(base_size());
 }
 
 void Duplex::Start(size_t ring_size) {
   const Side peer = Other(side_);
-  for (const Lane lane : {kSmall, kMedium, kLarge}) {
-    writers_[lane] = {file_.lane(side_, lane, ring_size),
-                      file_.record<ReleaseRecord>(peer, kReleaseRecord).released[lane]};
-    readers_[lane] = {file_.lane(peer, lane, ring_size),
-                      file_.record<ReleaseRecord>(side_, kReleaseRecord).released[lane]};
+  for (const Tier tier : {kSmall, kMedium, kLarge}) {
+    writers_[tier] = {file_.tier(side_, tier, ring_size),
+                      file_.record<ReleaseRecord>(peer, kReleaseRecord).released[tier]};
+    readers_[tier] = {file_.tier(peer, tier, ring_size),
+                      file_.record<ReleaseRecord>(side_, kReleaseRecord).released[tier]};
   }
 }
 
-uint64_t* Duplex::read_status(Lane lane) const {
-  return &file_.record<StatusRecord>(Other(side_), kStatusRecord).status[lane];
+uint64_t* Duplex::read_status(Tier tier) const {
+  return &file_.record<StatusRecord>(Other(side_), kStatusRecord).status[tier];
 }
 
-Lane Duplex::Acquire(Lane best) {
+Tier Duplex::Acquire(Tier best) {
   if (TryAcquire(best)) return best;
-  const Lane second = best == kLarge ? kMedium : kLarge;
+  const Tier second = best == kLarge ? kMedium : kLarge;
   return TryAcquire(second) ? second : kSmall;
 }
 
-bool Duplex::TryAcquire(Lane lane) {
-  Lease& lease = write_leases_[lane];
-  uint64_t* status = write_status(lane);
+bool Duplex::TryAcquire(Tier tier) {
+  Lease& lease = write_leases_[tier];
+  uint64_t* status = write_status(tier);
   if (!lease.charged && !(lease.watched && LooksAttached(status))) return false;
   const int seen = neap_attach_lock(status, kLockTries);
   if (seen == NEAP_ATTACH_LOCKED) {
@@ -105,17 +105,17 @@ bool Duplex::TryAcquire(Lane lane) {
     pool_.stats().fast_attaches.Add();
     return true;
   }
-  if (attached && Attach(lease, writers_[lane])) return true;
-  if (!attached) Detach(lease, writers_[lane]);
+  if (attached && Attach(lease, writers_[tier])) return true;
+  if (!attached) Detach(lease, writers_[tier]);
   neap_attach_unlock(status, attached);
   return false;
 }
 
-void Duplex::Release(Lane lane) {
-  if (lane != kSmall) neap_attach_unlock(write_status(lane), true);
+void Duplex::Release(Tier tier) {
+  if (tier != kSmall) neap_attach_unlock(write_status(tier), true);
 }
 
-void Duplex::Ask(Lane best) {
+void Duplex::Ask(Tier best) {
   if (best == kLarge && !pool_.Affords(writers_[kLarge].capacity())) best = kMedium;
   if (best == kMedium && !pool_.Affords(writers_[kMedium].capacity())) return;
   // The reader may grant less, and may stop running right after.
@@ -125,8 +125,8 @@ void Duplex::Ask(Lane best) {
 }
 
 bool Duplex::HasRecord() const {
-  for (const Lane lane : {kSmall, kMedium, kLarge}) {
-    if (readable(lane) && readers_[lane].Has(read_)) return true;
+  for (const Tier tier : {kSmall, kMedium, kLarge}) {
+    if (readable(tier) && readers_[tier].Has(read_)) return true;
   }
   return false;
 }
@@ -142,13 +142,13 @@ void Duplex::GrantWish() {
   if (wanted != kLarge || !Grant(kLarge)) Grant(kMedium);
 }
 
-bool Duplex::Grant(Lane lane) {
-  Lease& lease = read_leases_[lane];
-  uint64_t* status = read_status(lane);
+bool Duplex::Grant(Tier tier) {
+  Lease& lease = read_leases_[tier];
+  uint64_t* status = read_status(tier);
   if (lease.charged && LooksAttached(status)) return true;
   if (neap_attach_lock(status, kLockTries) == NEAP_ATTACH_LOCKED) return false;
   // If it is still charged, the writer has taken the pages away since.
-  const bool attached = Attach(lease, readers_[lane]);
+  const bool attached = Attach(lease, readers_[tier]);
   neap_attach_unlock(status, attached);
   return attached;
 }
@@ -193,35 +193,35 @@ Time Duplex::Reclaim(Time now, core::Urgency urgency) {
     }
     if (lease.watched) next = std::min(next, lease.expiry);
   };
-  for (const Lane lane : {kMedium, kLarge}) {
-    if (write_leases_[lane].charged) writers_[lane].Refresh();
-    age(write_leases_[lane], writers_[lane], [&] { ReclaimWritten(lane); });
-    age(read_leases_[lane], readers_[lane], [&] { ReclaimRead(lane); });
+  for (const Tier tier : {kMedium, kLarge}) {
+    if (write_leases_[tier].charged) writers_[tier].Refresh();
+    age(write_leases_[tier], writers_[tier], [&] { ReclaimWritten(tier); });
+    age(read_leases_[tier], readers_[tier], [&] { ReclaimRead(tier); });
   }
   return next;
 }
 
-void Duplex::ReclaimWritten(Lane lane) {
-  const int seen = neap_attach_lock(write_status(lane), 1);
+void Duplex::ReclaimWritten(Tier tier) {
+  const int seen = neap_attach_lock(write_status(tier), 1);
   if (seen == NEAP_ATTACH_LOCKED) return;
-  const bool needed = seen == NEAP_ATTACH_ATTACHED && writers_[lane].Refresh() != 0;
+  const bool needed = seen == NEAP_ATTACH_ATTACHED && writers_[tier].Refresh() != 0;
   if (needed) {
-    PunchFreePart(writers_[lane]);  // The reader has stopped, with records unread or in use.
+    PunchFreePart(writers_[tier]);  // The reader has stopped, with records unread or in use.
   } else {
     peer_bell_.wanted.store(0, std::memory_order_relaxed);
-    Detach(write_leases_[lane], writers_[lane]);
+    Detach(write_leases_[tier], writers_[tier]);
   }
-  neap_attach_unlock(write_status(lane), needed);
+  neap_attach_unlock(write_status(tier), needed);
 }
 
-void Duplex::ReclaimRead(Lane lane) {
-  const RingReader& reader = readers_[lane];
+void Duplex::ReclaimRead(Tier tier) {
+  const RingReader& reader = readers_[tier];
   if (reader.held() != 0) return;
-  const int seen = neap_attach_lock(read_status(lane), 1);
+  const int seen = neap_attach_lock(read_status(tier), 1);
   if (seen == NEAP_ATTACH_LOCKED) return;
   const bool needed = seen == NEAP_ATTACH_ATTACHED && !reader.empty();
-  if (!needed) Detach(read_leases_[lane], reader);
-  neap_attach_unlock(read_status(lane), needed);
+  if (!needed) Detach(read_leases_[tier], reader);
+  neap_attach_unlock(read_status(tier), needed);
 }
 
 void Duplex::Await(uint64_t awaited) {

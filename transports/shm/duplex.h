@@ -24,7 +24,7 @@
 
 namespace neap::transports::shm {
 
-class Duplex final : public core::SlabObject, private Tenant {
+class Duplex final : public core::SlabObject, private RingHolder {
  public:
   // Null if the budget or the system has no room for the small rings.
   static std::unique_ptr<Duplex> Create(core::LinkMemory memory, RingPool& pool, SharedFile file,
@@ -36,22 +36,22 @@ class Duplex final : public core::SlabObject, private Tenant {
   void Start(size_t ring_size);
 
   // Writing.
-  RingWriter& writer(Lane lane) { return writers_[lane]; }
+  RingWriter& writer(Tier tier) { return writers_[tier]; }
   uint32_t TakeNumber() { return written_++; }
-  // Locks and returns `best`, or else the other elastic lane, or else returns kSmall.
-  Lane Acquire(Lane best);
-  void Release(Lane lane);
+  // Locks and returns `best`, or else the other elastic tier, or else returns kSmall.
+  Tier Acquire(Tier best);
+  void Release(Tier tier);
   // Asks the reader for `best`, or for less if this side cannot afford that.
-  void Ask(Lane best);
+  void Ask(Tier best);
 
   // Reading. A record stays as it is until ReleaseRead() or ReleaseAllRead().
   RingReader::Found Pop(Record& record) {
-    for (const Lane lane : {kSmall, kMedium, kLarge}) {
-      if (!readable(lane)) continue;
-      const RingReader::Found found = readers_[lane].Pop(read_, record);
+    for (const Tier tier : {kSmall, kMedium, kLarge}) {
+      if (!readable(tier)) continue;
+      const RingReader::Found found = readers_[tier].Pop(read_, record);
       if (found == RingReader::Found::kNothing) continue;
       ++read_;
-      latest_ = lane;
+      latest_ = tier;
       return found;
     }
     return RingReader::Found::kNothing;
@@ -82,21 +82,21 @@ class Duplex final : public core::SlabObject, private Tenant {
     core::Time expiry = core::kNever;  // Applies if the position has not moved by then.
   };
 
-  bool readable(Lane lane) const { return lane == kSmall || read_leases_[lane].charged; }
+  bool readable(Tier tier) const { return tier == kSmall || read_leases_[tier].charged; }
   size_t base_size() const { return file_.record_pages().size() + file_.small_rings().size(); }
-  uint64_t* write_status(Lane lane) const { return &write_status_.status[lane]; }
-  uint64_t* read_status(Lane lane) const;
+  uint64_t* write_status(Tier tier) const { return &write_status_.status[tier]; }
+  uint64_t* read_status(Tier tier) const;
 
-  bool TryAcquire(Lane lane);
+  bool TryAcquire(Tier tier);
   void GrantWish();
-  bool Grant(Lane lane);
+  bool Grant(Tier tier);
   void Watch(Lease& lease);
   bool Attach(Lease& lease, const RingEnd& ring);
   void Detach(Lease& lease, const RingEnd& ring);
 
   core::Time Reclaim(core::Time now, core::Urgency urgency) override;
-  void ReclaimWritten(Lane lane);
-  void ReclaimRead(Lane lane);
+  void ReclaimWritten(Tier tier);
+  void ReclaimRead(Tier tier);
 
   RingPool& pool_;
   const SharedFile file_;
@@ -104,13 +104,13 @@ class Duplex final : public core::SlabObject, private Tenant {
   BellRecord& peer_bell_;
   StatusRecord& write_status_;
   const Side side_;
-  Lane latest_ = kSmall;
+  Tier latest_ = kSmall;
   uint32_t written_ = 0;
   uint32_t read_ = 0;
-  std::array<RingWriter, kLaneCount> writers_;
-  std::array<RingReader, kLaneCount> readers_;
-  std::array<Lease, kLaneCount> write_leases_;
-  std::array<Lease, kLaneCount> read_leases_;
+  std::array<RingWriter, kTierCount> writers_;
+  std::array<RingReader, kTierCount> readers_;
+  std::array<Lease, kTierCount> write_leases_;
+  std::array<Lease, kTierCount> read_leases_;
 };
 
 }  // namespace neap::transports::shm

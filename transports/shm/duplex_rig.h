@@ -36,14 +36,14 @@ class DuplexRig {
   size_t charged() const { return pool_.footprint().in_use; }
 
   // As a link does it: asks for `best` if it gets less. `bytes` is a head and a payload.
-  bool Push(Lane best, const std::string& bytes) {
+  bool Push(Tier best, const std::string& bytes) {
     const Segment payload{bytes.data() + kHeadSize, bytes.size() - kHeadSize};
-    const Lane lane = best == kSmall ? kSmall : duplex_->Acquire(best);
-    RingWriter& ring = duplex_->writer(lane);
+    const Tier tier = best == kSmall ? kSmall : duplex_->Acquire(best);
+    RingWriter& ring = duplex_->writer(tier);
     const bool fits = ring.Fits(payload.size);
     if (fits) ring.Push(duplex_->TakeNumber(), bytes.data(), {&payload, 1}, 0, payload.size);
-    duplex_->Release(lane);
-    if (lane < best) duplex_->Ask(best);
+    duplex_->Release(tier);
+    if (tier < best) duplex_->Ask(best);
     return fits;
   }
   static std::string BytesOf(const Record& record) {

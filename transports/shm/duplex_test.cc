@@ -141,7 +141,7 @@ TEST(Duplex, TwoThreadsLoseNothingWhileBothTakeRingsAway) {
     Duplex& duplex = rig.duplex();
     for (size_t written = 0, read = 0; written < kCount || read < kCount;) {
       while (written < kCount && random() % 8 != 0 &&
-             rig.Push(static_cast<Lane>(random() % kLaneCount), nth(written))) {
+             rig.Push(static_cast<Tier>(random() % kTierCount), nth(written))) {
         ++written;
       }
       duplex.TakeBell(kData);

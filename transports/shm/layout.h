@@ -18,8 +18,8 @@ enum Side : uint8_t { kDialler, kAcceptor };
 constexpr Side Other(Side side) { return side == kDialler ? kAcceptor : kDialler; }
 
 // Each direction has three rings. The small one is always there; the others come and go.
-enum Lane : uint8_t { kSmall, kMedium, kLarge };
-inline constexpr size_t kLaneCount = 3;
+enum Tier : uint8_t { kSmall, kMedium, kLarge };
+inline constexpr size_t kTierCount = 3;
 
 // Each side has these three records, a cache line each, because different parties write them at
 // different rates.
@@ -30,13 +30,13 @@ enum Awaited : uint8_t { kData = 1, kRoom = 2 };
 
 struct BellRecord {
   Word awaited;  // What this side sleeps on. Whoever clears it owes a byte on the socket.
-  Word wanted;   // The lane that the other side would like to write to, or 0.
+  Word wanted;   // The tier that the other side would like to write to, or 0.
 };
 struct ReleaseRecord {
-  std::array<Word, kLaneCount> released;  // Of the rings that this side reads.
+  std::array<Word, kTierCount> released;  // Of the rings that this side reads.
 };
 struct StatusRecord {
-  std::array<uint64_t, kLaneCount> status;  // The lock and attached bits of those that it writes.
+  std::array<uint64_t, kTierCount> status;  // The lock and attached bits of those that it writes.
 };
 
 // The first packet each way. The dialler's comes with the memfd.
@@ -61,17 +61,17 @@ inline constexpr size_t kMaxRingSize = 16 * core::kMiB;
 constexpr bool IsRingSize(size_t size) {
   return size >= kMinRingSize && size <= kMaxRingSize && size % kRingSizeStep == 0;
 }
-constexpr size_t LaneSize(Lane lane, size_t ring_size) {
-  if (lane == kSmall) return kSmallRingSize;
-  return lane == kMedium ? ring_size / 4 : ring_size;
+constexpr size_t TierSize(Tier tier, size_t ring_size) {
+  if (tier == kSmall) return kSmallRingSize;
+  return tier == kMedium ? ring_size / 4 : ring_size;
 }
-constexpr size_t LaneOffset(Side writer, Lane lane, size_t ring_size) {
-  if (lane == kSmall) return kRecordAreaSize + writer * kSmallRingSize;
-  const size_t medium = LaneSize(kMedium, ring_size);
-  return kElasticStart + writer * (medium + ring_size) + (lane == kLarge ? medium : 0);
+constexpr size_t TierOffset(Side writer, Tier tier, size_t ring_size) {
+  if (tier == kSmall) return kRecordAreaSize + writer * kSmallRingSize;
+  const size_t medium = TierSize(kMedium, ring_size);
+  return kElasticStart + writer * (medium + ring_size) + (tier == kLarge ? medium : 0);
 }
 constexpr size_t FileSize(size_t ring_size) {
-  return LaneOffset(kAcceptor, kLarge, ring_size) + ring_size;
+  return TierOffset(kAcceptor, kLarge, ring_size) + ring_size;
 }
 
 }  // namespace neap::transports::shm

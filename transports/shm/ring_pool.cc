@@ -77,17 +77,17 @@ void RingPool::RefundElastic(size_t bytes) {
 
 Time RingPool::Shrink(Time now, core::Urgency urgency) {
   if (urgency == core::Urgency::kNow) frugal_until_ = now + kFrugalTime;
-  if (tenants_.empty()) return core::kNever;
+  if (holders_.empty()) return core::kNever;
   const Time start = memory_.clock().Now();
   const size_t before = elastic_;
   Time next = core::kNever;
-  for (Tenant& tenant : tenants_) {
+  for (RingHolder& holder : holders_) {
     if (urgency == core::Urgency::kRoutine && before - elastic_ >= kShrinkStep) {
       next = now + kStepInterval;
       break;
     }
-    const Time again = tenant.Reclaim(now, urgency);
-    if (again == core::kNever) tenant.tenancy.Unlink();
+    const Time again = holder.Reclaim(now, urgency);
+    if (again == core::kNever) holder.pool_hook.Unlink();
     next = std::min(next, again);
   }
   if (const size_t released = before - elastic_; released != 0) {

@@ -12,16 +12,16 @@
 namespace neap::transports::shm {
 
 // A holder of medium or large rings.
-class Tenant {
+class RingHolder {
  public:
   // Gives back the rings that have been idle, or with kNow all that are empty. Returns when to call
   // again, or kNever if it has none left.
   virtual core::Time Reclaim(core::Time now, core::Urgency urgency) = 0;
 
-  core::Hook<Tenant> tenancy{this};
+  core::Hook<RingHolder> pool_hook{this};
 
  protected:
-  ~Tenant() = default;
+  ~RingHolder() = default;
 };
 
 class RingPool final : public core::Pool {
@@ -41,8 +41,8 @@ class RingPool final : public core::Pool {
   [[nodiscard]] bool ChargeElastic(size_t bytes);
   void RefundElastic(size_t bytes);
 
-  // Calls the tenant's Reclaim() from now on, until that has no more to do.
-  void Watch(Tenant& tenant) { tenants_.PushBack(tenant.tenancy); }
+  // Calls the holder's Reclaim() from now on, until that has no more to do.
+  void Watch(RingHolder& holder) { holders_.PushBack(holder.pool_hook); }
 
   core::Time Shrink(core::Time now, core::Urgency urgency) override;
   core::Footprint footprint() const override { return {.in_use = base_ + elastic_}; }
@@ -53,7 +53,7 @@ class RingPool final : public core::Pool {
 
   core::LinkMemory memory_;
   core::PoolCounters& stats_;
-  core::List<Tenant> tenants_;
+  core::List<RingHolder> holders_;
   size_t base_ = 0;
   size_t elastic_ = 0;
   core::Time frugal_until_{};  // After the budget was short.

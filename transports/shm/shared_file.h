@@ -28,9 +28,9 @@ class SharedFile {
   T& record(Side side, RecordKind kind) const {
     return *reinterpret_cast<T*>(data_ + setup_.records[side][kind]);
   }
-  // The front of that lane's place, which is what is used if the sides agree on `ring_size`.
-  std::span<std::byte> lane(Side writer, Lane lane, size_t ring_size) const {
-    return {data_ + LaneOffset(writer, lane, setup_.ring_size), LaneSize(lane, ring_size)};
+  // The front of that tier's place, which is what is used if the sides agree on `ring_size`.
+  std::span<std::byte> tier(Side writer, Tier tier, size_t ring_size) const {
+    return {data_ + TierOffset(writer, tier, setup_.ring_size), TierSize(tier, ring_size)};
   }
 
   // The pages that stay for as long as the link does.

@@ -174,16 +174,16 @@ size_t ShmLink::Write(std::span<const OutFrame> frames) {
     if (frame.body != nullptr) largest = std::max(largest, frame.body->size());
   }
   const bool light = !rest_ && total <= kLightWrite && duplex_->writer(kSmall).Fits(total);
-  const Lane best = largest > ShareOf(duplex_->writer(kMedium)) ? kLarge : kMedium;
-  lane_ = light ? kSmall : duplex_->Acquire(best);
+  const Tier best = largest > ShareOf(duplex_->writer(kMedium)) ? kLarge : kMedium;
+  tier_ = light ? kSmall : duplex_->Acquire(best);
 
-  RingWriter& ring = duplex_->writer(lane_);
+  RingWriter& ring = duplex_->writer(tier_);
   size_t taken = 0;
   if (PushRest(ring)) {
     while (taken < frames.size() && !blocked_ && Push(ring, frames[taken])) ++taken;
   }
-  duplex_->Release(lane_);
-  if (blocked_ && lane_ < best) duplex_->Ask(best);
+  duplex_->Release(tier_);
+  if (blocked_ && tier_ < best) duplex_->Ask(best);
   Notify(kData);
   if (!light) room_ = ShareOf(ring);
   Unpark();  // For the answer, or for room.

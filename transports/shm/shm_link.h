@@ -81,7 +81,7 @@ class ShmLink final : public core::Link, private Watcher {
   bool Push(RingWriter& ring, const core::OutFrame& frame);
   bool PushRest(RingWriter& ring);
   bool Fits(RingWriter& ring, size_t size);
-  bool unblocked() { return blocked_ && duplex_->writer(lane_).Fits(awaited_size_); }
+  bool unblocked() { return blocked_ && duplex_->writer(tier_).Fits(awaited_size_); }
 
   ShmContext& context_;
   Descriptor socket_;
@@ -93,7 +93,7 @@ class ShmLink final : public core::Link, private Watcher {
   bool caught_up_ = false;  // The last poll found nothing.
 
   bool blocked_ = false;
-  Lane lane_ = kSmall;         // That of the last write...
+  Tier tier_ = kSmall;         // That of the last write...
   uint32_t awaited_size_ = 0;  // ...and the payload that did not fit it.
   uint32_t room_ = kSmallRingSize;
 

@@ -44,11 +44,11 @@ class ShmTransport final : public core::Transport {
                                       if (link.ok()) acceptor.Accept(*std::move(link), from);
                                     });
     if (!listener.ok()) return listener.status();
-    doors_.push_back({*std::move(listener), std::move(binding->port_claim)});
+    listening_.push_back({*std::move(listener), std::move(binding->port_claim)});
     return binding->address;
   }
 
-  void StopListening() override { doors_.clear(); }
+  void StopListening() override { listening_.clear(); }
 
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address) override {
     absl::StatusOr<Descriptor> socket = Connect(address);
@@ -100,7 +100,7 @@ class ShmTransport final : public core::Transport {
   }
 
  private:
-  struct Door {
+  struct Listening {
     std::unique_ptr<Listener> listener;
     Descriptor port_claim;
   };
@@ -127,7 +127,7 @@ class ShmTransport final : public core::Transport {
 
   ShmContext context_;
   const std::vector<uid_t> allowed_users_;
-  std::vector<Door> doors_;
+  std::vector<Listening> listening_;
   core::Hook<ShmLink> mark_{nullptr};
   Time next_sweep_{};
 };

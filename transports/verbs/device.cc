@@ -226,9 +226,9 @@ void Device::OnArrival(Endpoint& endpoint, const ibv_wc& completion, Time now) {
   Arrival arrival{&endpoint, SlotOf(completion.wr_id), completion.byte_len};
   receives_->Complete(arrival.slot, arrival.size);
   if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
-    const Report report = Report::Decode(completion.imm_data);
-    endpoint.OnReport(report, now);
-    arrival.asks = report.asks;
+    const WindowUpdate update = WindowUpdate::Decode(completion.imm_data);
+    endpoint.OnUpdate(update, now);
+    arrival.asks = update.asks;
   }
   if (arrival.asks) {
     shares_.Count(endpoint.mark_);
@@ -272,7 +272,7 @@ void Device::Progress() {
 
 bool Device::Arm() {
   if (delivered_ == 0) Answer();
-  // With its receives or its reports held by the current batch, the queue might never complete
+  // With its receives or its updates held by the current batch, the queue might never complete
   // anything again.
   const bool holding = delivered_ != 0 && (receives_->low() || !owing_.empty());
   if (failed_ || has_work() || holding) return false;

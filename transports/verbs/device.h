@@ -78,7 +78,7 @@ class Device {
     Endpoint* endpoint = nullptr;  // Null if its link has been closed since.
     uint32_t slot = 0;
     uint32_t size = 0;
-    bool asks = false;  // For a report.
+    bool asks = false;  // For an update.
   };
 
   explicit Device(const Environment& environment);

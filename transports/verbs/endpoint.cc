@@ -60,14 +60,14 @@ void Endpoint::PostMoves(bool may_yield) {
 
 bool Endpoint::Answer() {
   if (state_ != State::kOpen || !window_.owes()) return true;
-  const SendQueue::Result result = sends_.PostReport(Grant());
+  const SendQueue::Result result = sends_.PostUpdate(Grant());
   if (result.error != 0) Break("cannot post a SEND: " + core::ErrnoText(result.error));
   return result.taken != 0;
 }
 
-void Endpoint::OnReport(const Report& report, Time now) {
-  // Frames that have arrived stay outstanding until they are reported, hence twice the queue.
-  window_.OnReport(report, 2 * sends_.depth(), now);
+void Endpoint::OnUpdate(const WindowUpdate& update, Time now) {
+  // Frames that have arrived stay outstanding until an update covers them, hence twice the queue.
+  window_.OnUpdate(update, 2 * sends_.depth(), now);
   if (blocked_ && window_.room() != 0) device_.Schedule(*this);
 }
 

@@ -72,10 +72,10 @@ class Endpoint final : public core::SlabObject {
   void OnSent(const Send& send, ibv_wc_status status);
   // A receive has completed on its queue pair. True if it is wanted: Deliver() must then follow.
   bool OnReceived(ibv_wc_status status);
-  void OnReport(const Report& report, Time now);
+  void OnUpdate(const WindowUpdate& update, Time now);
   bool CanReceive() const;
   void Deliver(core::Segments buffer, size_t size, bool asks);
-  // Sends the report that the peer has asked for, unless a frame has. False if that has to wait.
+  // Sends the update that the peer has asked for, unless a frame has. False if that has to wait.
   bool Answer();
 
   // The link is of no more use. The handler hears of it after the frames that came before.

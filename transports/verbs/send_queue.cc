@@ -31,7 +31,7 @@ core::Segment RestOfSegment(const core::OutFrame& frame) {
 bool IsOfExposure(const core::OutFrame& frame) {
   core::FrameHeader header;
   std::memcpy(static_cast<void*>(&header), frame.segments[0].data, sizeof header);
-  return core::IsOfTransfer(header) && !core::TransferFragment::From(header).write;
+  return core::IsOfRead(header);
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
     frame_bytes_ += send->size;
     unsignalled_bytes_ += send->size;
     Append(*send, request, signal_due());
-    AddReport(request, grant, window_.Spend());
+    AddUpdate(request, grant, window_.Spend());
     holds = unsignalled_ != 0 && (holds || (request.send_flags & IBV_SEND_INLINE) == 0);
   }
   if (ring_head_ == ring_tail_) ReleaseOwnPage();
@@ -121,12 +121,12 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
   return {taken, Ring(scratch.requests.data(), taken)};
 }
 
-SendQueue::Result SendQueue::PostReport(uint8_t grant) {
+SendQueue::Result SendQueue::PostUpdate(uint8_t grant) {
   Send* send = count_ < depth_ ? pool_.TakeSlot(*this) : nullptr;
   if (send == nullptr) return {};
   ibv_send_wr request{};
   Append(*send, request, signal_due() || !pool_.slots_plentiful());
-  AddReport(request, grant, false);
+  AddUpdate(request, grant, false);
   return {1, Ring(&request, 1)};
 }
 
@@ -277,10 +277,10 @@ void SendQueue::ReleaseOwnPage() {
   if (std::exchange(own_page_, nullptr) != nullptr) attachment_->Release(pool_.environment().Now());
 }
 
-void SendQueue::AddReport(ibv_send_wr& request, uint8_t grant, bool asks) {
+void SendQueue::AddUpdate(ibv_send_wr& request, uint8_t grant, bool asks) {
   request.opcode = IBV_WR_SEND_WITH_IMM;
-  request.imm_data = Report{window_.delivered(), grant, asks}.Encode();
-  window_.OnReported();
+  request.imm_data = WindowUpdate{window_.delivered(), grant, asks}.Encode();
+  window_.OnUpdateSent();
 }
 
 void SendQueue::Append(Send& send, ibv_send_wr& request, bool signalled) {

@@ -51,8 +51,8 @@ class SendQueue {
 
   // Posts a prefix of the frames as one chain. Each SEND grants the peer a window of `grant`.
   Result Post(std::span<const core::OutFrame> frames, uint8_t grant);
-  // Posts a SEND with nothing but a report, if there is a place for it.
-  Result PostReport(uint8_t grant);
+  // Posts a SEND with nothing but an update, if there is a place for it.
+  Result PostUpdate(uint8_t grant);
   // Makes sure that the last SEND is followed by a completion. False if it cannot.
   bool SignalEnd();
   // `send` has completed, and so have all before it.
@@ -78,7 +78,7 @@ class SendQueue {
   void ReleaseOwnPage();
   size_t frame_room() const;
   bool signal_due() const;
-  void AddReport(ibv_send_wr& request, uint8_t grant, bool asks);
+  void AddUpdate(ibv_send_wr& request, uint8_t grant, bool asks);
   void Append(Send& send, ibv_send_wr& request, bool signalled);
   int Ring(ibv_send_wr* chain, size_t length);
 

@@ -6,14 +6,14 @@
 
 namespace neap::transports::verbs {
 
-Report Report::Decode(__be32 immediate) {
+WindowUpdate WindowUpdate::Decode(__be32 immediate) {
   const uint32_t bits = be32toh(immediate);
   return {.delivered = static_cast<uint16_t>(bits),
           .window = static_cast<uint8_t>(bits >> 16),
           .asks = (bits >> 24 & 1) != 0};
 }
 
-__be32 Report::Encode() const {
+__be32 WindowUpdate::Encode() const {
   return htobe32(uint32_t{delivered} | uint32_t{window} << 16 | (asks ? 1U << 24 : 0));
 }
 
@@ -34,22 +34,22 @@ uint8_t Shares::WindowFor(Mark mark, uint32_t receives) const {
   if (period_ - mark > 1) return kFirstWindow;
   // One link's retries crowd nobody out, and the queue deepens to meet it.
   if (busy() <= 1) return UINT8_MAX;
-  // A quarter is left for reports, and for links that are only starting.
+  // A quarter is left for updates, and for links that are only starting.
   return std::clamp<uint32_t>(receives * 3 / 4 / busy(), 1, UINT8_MAX);
 }
 
-void Window::OnReport(const Report& report, uint32_t limit, Time now) {
+void Window::OnUpdate(const WindowUpdate& update, uint32_t limit, Time now) {
   // A count from before Expire(), or of frames that were never sent, covers nothing.
-  outstanding_ = std::min(outstanding_, static_cast<uint16_t>(sent_ - report.delivered));
+  outstanding_ = std::min(outstanding_, static_cast<uint16_t>(sent_ - update.delivered));
   unasked_ = std::min(unasked_, outstanding_);
-  size_ = std::clamp<uint32_t>(report.window, 1, limit);
+  size_ = std::clamp<uint32_t>(update.window, 1, limit);
   expires_at_ = now + kIdleTime;
 }
 
 void Window::Expire(Time now) {
   if (now < expires_at_) return;
   size_ = std::min(size_, kFirstWindow);
-  // No report is due for these, and they have most likely been delivered long since.
+  // No update is due for these, and they have most likely been delivered long since.
   if (unasked_ == outstanding_) unasked_ = outstanding_ = 0;
   expires_at_ = now + kIdleTime;
 }

@@ -1,9 +1,10 @@
 // Keeps a device's peers from sending more than its shared receive queue can take.
 //
 // The adapter's own remedy, to repeat a SEND that found no receive with all those behind it, wastes
-// the more the busier the receiver is. So each SEND's immediate data reports how many of the peer's
-// frames have been delivered, and how many more may follow them. A window is advice, and reserves
-// nothing: what overruns the queue all the same is repeated as before.
+// the more the busier the receiver is. So each SEND's immediate data has a window update, which
+// says how many of the peer's frames have been delivered, and how many more may follow them. A
+// window is advice, and reserves nothing: what overruns the queue all the same is repeated as
+// before.
 #ifndef NEAP_TRANSPORTS_VERBS_WINDOW_H_
 #define NEAP_TRANSPORTS_VERBS_WINDOW_H_
 
@@ -18,16 +19,16 @@ namespace neap::transports::verbs {
 inline constexpr uint8_t kFirstWindow = 2;
 
 // The immediate data of a SEND.
-struct Report {
-  static Report Decode(__be32 immediate);
+struct WindowUpdate {
+  static WindowUpdate Decode(__be32 immediate);
   __be32 Encode() const;
 
   uint16_t delivered = 0;  // Like all counts of frames here, it wraps.
   uint8_t window = kFirstWindow;
-  bool asks = false;  // For a report in return, once this frame has been delivered.
+  bool asks = false;  // For an update in return, once this frame has been delivered.
 };
 
-// Divides a receive queue among the links that have lately asked for a report.
+// Divides a receive queue among the links that have lately asked for an update.
 class Shares {
  public:
   // A link's mark: the period in which it last asked.
@@ -45,17 +46,17 @@ class Shares {
   uint32_t previous_ = 0;
 };
 
-// Both directions of one link. A sender is held back only while it awaits a report that it has
-// asked for, and a report needs no window, so the two ends never wait for each other.
+// Both directions of one link. A sender is held back only while it awaits an update that it has
+// asked for, and an update needs no window, so the two ends never wait for each other.
 class Window {
  public:
   // ---- Sending ----
-  // More than `limit` is never used, so that reports stay frequent.
-  void OnReport(const Report& report, uint32_t limit, Time now);
+  // More than `limit` is never used, so that updates stay frequent.
+  void OnUpdate(const WindowUpdate& update, uint32_t limit, Time now);
   // An old grant says nothing about the queue as it is now.
   void Expire(Time now);
   uint32_t room() const;
-  // Counts a frame, and returns whether it asks for a report.
+  // Counts a frame, and returns whether it asks for an update.
   bool Spend();
 
   // ---- Receiving ----
@@ -65,12 +66,12 @@ class Window {
   }
   bool owes() const { return owes_; }
   uint16_t delivered() const { return delivered_; }
-  void OnReported() { owes_ = false; }
+  void OnUpdateSent() { owes_ = false; }
 
  private:
   Time expires_at_{};
   uint16_t sent_ = 0;
-  uint16_t outstanding_ = 0;  // The last of those sent, which no report has covered.
+  uint16_t outstanding_ = 0;  // The last of those sent, which no update has covered.
   uint16_t unasked_ = 0;      // The last of those, which follow the last that asked.
   uint16_t delivered_ = 0;
   uint8_t size_ = kFirstWindow;

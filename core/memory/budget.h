@@ -106,7 +106,7 @@ class Budget {
   size_t mapped() const { return mapped_; }
   size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
 
-  // Every use of memory passes through here, so this tells whether any has moved.
+  // Whether anything has been charged, refunded, mapped or unmapped.
   bool changed() const { return changed_; }
   void ForgetChanges() { changed_ = false; }
 

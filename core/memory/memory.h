@@ -89,7 +89,7 @@ class Memory {
   bool ArmRelease();
   void set_waker(std::function<void()> waker);
 
-  // Whether anything has been taken or given back since the last Maintain() or ClearWork(). If so,
+  // Whether the budget has changed since the last Maintain() or ClearWork(). If so,
   // a pool may have something to shrink, and the gauges are out of date.
   bool has_work() const { return budget_.changed(); }
   // For a caller that has made sure of a later Maintain().

@@ -24,10 +24,12 @@ void Refuse(Channel& channel, Refusal refusal, Counter& cause, const std::string
 
 bool Admission::Accept(std::unique_ptr<Link> link, const Address& from) {
   const bool low = env().memory.budget().Room(env().memory.link_account()) < kLowLinkRoom;
-  if (pending_.size() >=
-      std::min(env().config.max_pending_links, low ? kFewPendingLinks : SIZE_MAX)) {
-    DropOldest(env().stats.handshakes_displaced);
+  const size_t limit = std::min(env().config.max_pending_links, low ? kFewPendingLinks : SIZE_MAX);
+  // Links that have closed earlier in this pass make way first.
+  if (pending_.size() >= limit && connections_.channels.teardown.has_closed()) {
+    pending_.remove_if([](const Pending& each) { return each.channel->loss() != nullptr; });
   }
+  if (pending_.size() >= limit) DropOldest(env().stats.handshakes_displaced);
   // It joins the others only once it has its channel.
   std::list<Pending> added;
   Pending& pending = added.emplace_back(*this);
@@ -43,7 +45,7 @@ void Admission::Expire() {
 }
 
 void Admission::DropOldest(Counter& cause) {
-  // One that was refused or closed has been counted under another cause.
+  // One that was refused has been counted under another cause.
   if (pending_.front().channel->handshaking()) cause.Add();
   pending_.pop_front();
 }

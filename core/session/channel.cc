@@ -98,7 +98,7 @@ void Channel::SendHello(const Hello& ours) {
   const size_t before = handshake_.heap_bytes();
   const Handshake::Message message = dialled() ? handshake_.Greet(self) : handshake_.Answer(self);
   // The link stays until the dialler has read a refusal and closes it, or the deadline passes.
-  if (ours.refusal != Refusal::kNone) state_ = State::kRefused;
+  if (ours.refusal != Refusal::kNone && handshaking()) state_ = State::kRefused;
   if (ChargeHandshake(before)) Send(message);
 }
 

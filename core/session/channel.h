@@ -8,11 +8,11 @@
 //      v
 //   kSynced                      data may go
 //
-// Any state can lead to kClosed. A closed channel may still be called, and then does nothing.
+// Any state can lead to kClosed. The link then makes no more calls, and the steps of the handshake
+// and of a trial do nothing, so a caller need not check between them.
 //
-// Ownership: it owns its link. One ChannelPtr owns it at a time: Admission's or the Dialler's
-// during
-//   the handshake, the Dialler's or HeldTrials' on trial, and then the Connection's.
+// Ownership: it owns its link, and one ChannelPtr owns it at a time. During the handshake that is
+//   Admission's or the Dialler's, on trial the Dialler's or HeldTrials', and then the Connection's.
 // Threading: owner thread only.
 #ifndef NEAP_CORE_SESSION_CHANNEL_H_
 #define NEAP_CORE_SESSION_CHANNEL_H_

@@ -349,9 +349,9 @@ void Connection::Leave() {
 
 void Connection::End(neap_status cause, const std::string& details) {
   if (ended()) return;
-  set_phase(Phase::kEnded);
   trouble_ =
       std::make_unique<Trouble>(Trouble{absl::StrCat(address_.ToString(), ": ", details), cause});
+  set_phase(Phase::kEnded);
   if (cause != NEAP_CLOSED && cause != NEAP_PEER_CLOSED)
     env().log.Warn("connection ended with " + trouble_->details);
   ReleaseLinks();

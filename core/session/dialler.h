@@ -72,7 +72,7 @@ class Dialler final : public SlabObject, private ChannelOwner {
   // Closes the link that is being dialled for the connection, if there is one.
   void CloseAttempt(LinkFault fault, const std::string& cause);
   void DropTrials();
-  // Lets go of every link. Nothing may be called afterwards.
+  // Lets go of every link. Redial() and TryPaths() must not be called afterwards.
   void Stop();
 
  private:

@@ -65,7 +65,7 @@ class ShmLink final : public core::Link, private Watcher {
   core::Hook<ShmLink> hold_hook{this};
 
  private:
-  // Setting up: shm_link_setup.cc.
+  // Setting up: the dialler offers a memfd, and the acceptor answers.
   absl::Status Offer();
   void OnSetup();
   void OnOffer(const Setup& offer, const Descriptor& memfd);

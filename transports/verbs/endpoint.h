@@ -1,17 +1,16 @@
 #ifndef NEAP_TRANSPORTS_VERBS_ENDPOINT_H_
 #define NEAP_TRANSPORTS_VERBS_ENDPOINT_H_
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
-#include <string_view>
 
 #include "core/base/address.h"
 #include "core/base/list.h"
 #include "core/link/link.h"
 #include "core/memory/slab.h"
+#include "transports/verbs/cm_event.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/grants.h"
 #include "transports/verbs/move_queue.h"
@@ -21,31 +20,6 @@
 namespace neap::transports::verbs {
 
 class Device;
-
-// How many RDMA READs may be under way at once, as this end sees them.
-struct ReadDepths {
-  // Without READs both ways, a link does no one-sided work at all.
-  bool usable() const { return served != 0 && issued != 0; }
-
-  uint8_t served = 0;
-  uint8_t issued = 0;
-};
-
-// An event of rdma_cm, copied so that it can be acknowledged before its id is destroyed.
-struct CmEvent {
-  rdma_cm_event_type type{};
-  int status = 0;
-  rdma_cm_id* id = nullptr;
-  rdma_cm_id* listen_id = nullptr;
-  std::array<char, 148> data{};  // The peer's private data, padded with zeros.
-  ReadDepths reads;              // The most that the peer allows.
-};
-
-// Why this is not the request or the reply of a peer that we can talk to, or empty if it is.
-std::string GreetingFault(const CmEvent& event);
-
-// Refuses a connection request, telling the peer why.
-void Reject(rdma_cm_id* id, std::string_view reason);
 
 // A queue pair and its connection, behind a core::Link.
 //
@@ -94,7 +68,7 @@ class Endpoint final : public core::SlabObject {
     kDead,       // The queue pair is in the error state.
   };
 
-  // Setting up: endpoint_setup.cc.
+  // Setting up.
   static absl::StatusOr<std::unique_ptr<Link>> Create(Device& device, IdHandle& id, State state);
   absl::Status CreateQueuePair();
   void AgreeOn(ReadDepths theirs);

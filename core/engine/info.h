@@ -14,7 +14,7 @@ struct InfoSources {
   Env& env;
   const Ports& ports;
   const PeerTable& peers;
-  const PoolNames pool_names;
+  PoolNames pool_names;
 };
 
 // The result is one line of bounded length: it lists the ports, peers and flows that hold the most.

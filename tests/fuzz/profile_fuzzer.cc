@@ -78,7 +78,8 @@ void Check(const std::string& input) {
   const core::Config& config = result->core;
   NEAP_ASSERT(!result->listen.empty() && !result->transports.empty());
   NEAP_ASSERT(config.flow_window <= config.peer_window && config.max_message_size < config.budget);
-  NEAP_ASSERT(config.link_timeout > 0 && config.link_timeout <= config.peer_timeout);
+  NEAP_ASSERT(config.link_timeout > core::Duration::zero() &&
+              config.link_timeout <= config.peer_timeout);
   for (const core::Address& address : result->listen) {
     NEAP_ASSERT(address.is_loopback() || !config.keys.empty() ||
                 absl::StrContains(text, "allow_anyone: true"));

@@ -1,11 +1,51 @@
 // What the kernel may hold for a link that carries urgent messages.
 #include <gtest/gtest.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <filesystem>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "tests/conformance/harness.h"
+
+namespace {
+
+// In microseconds.
+struct RoundTrip {
+  uint32_t least;
+  uint32_t mean;
+};
+
+// What the links are told of their path, if not the truth.
+std::optional<RoundTrip> round_trip;
+// The values that they have given to each option, by its level and name.
+std::map<std::pair<int, int>, std::vector<int>> options_set;
+
+}  // namespace
+
+// The shared library's calls find these before those of the C library.
+extern "C" [[gnu::visibility("default")]] int getsockopt(int fd, int level, int name, void* optval,
+                                                         socklen_t* optlen) noexcept {
+  const int result = static_cast<int>(syscall(SYS_getsockopt, fd, level, name, optval, optlen));
+  if (round_trip && level == IPPROTO_TCP && name == TCP_INFO) {
+    static_cast<tcp_info*>(optval)->tcpi_min_rtt = round_trip->least;
+    static_cast<tcp_info*>(optval)->tcpi_rtt = round_trip->mean;
+  }
+  return result;
+}
+
+extern "C" [[gnu::visibility("default")]] int setsockopt(int fd, int level, int name,
+                                                         const void* optval,
+                                                         socklen_t optlen) noexcept {
+  if (optlen == sizeof(int)) options_set[{level, name}].push_back(*static_cast<const int*>(optval));
+  return static_cast<int>(syscall(SYS_setsockopt, fd, level, name, optval, optlen));
+}
 
 namespace neap::testing {
 namespace {
@@ -14,6 +54,13 @@ constexpr uint16_t kService = 4000;
 
 class ShortQueues : public ::testing::Test {
  protected:
+  void TearDown() override {
+    round_trip.reset();
+    options_set.clear();
+  }
+
+  static std::vector<int> ValuesSet(int level, int name) { return options_set[{level, name}]; }
+
   // A sender that runs ahead makes the kernel enlarge the receiver's buffer.
   void SendBulk() {
     ASSERT_TRUE(bulk_.Send(peer_, kService, AsBytes(payload_), {.borrow = true}).ok());
@@ -69,6 +116,42 @@ TEST_F(ShortQueues, AGrownReceiveBufferShrinksOnceItsWindowIsUsedUp) {
   for (size_t sent = 0; sent < grown + 2 * payload_.size(); sent += payload_.size()) SendBulk();
   EXPECT_LE(LargestReceiveBuffer(), 1 << 20);
 }
+
+TEST_F(ShortQueues, AQueueDoesNotMakeAShortPathLong) {
+  round_trip = {.least = 500, .mean = 50'000};
+  Ping();
+  for (int i = 0; i < 4; ++i) SendBulk();
+  EXPECT_EQ(ValuesSet(IPPROTO_TCP, TCP_NOTSENT_LOWAT), std::vector(2, 512 << 10));
+  EXPECT_EQ(ValuesSet(SOL_SOCKET, SO_RCVBUF), std::vector(2, 512 << 10));
+  EXPECT_LE(LargestReceiveBuffer(), 1 << 20);
+}
+
+class LongPath : public ShortQueues, public ::testing::WithParamInterface<uint32_t> {
+ protected:
+  void SetUp() override { round_trip = {.least = GetParam(), .mean = GetParam()}; }
+
+  static void ExpectOnlyUnsentBytesBounded() {
+    EXPECT_EQ(ValuesSet(IPPROTO_TCP, TCP_NOTSENT_LOWAT), std::vector(2, 1 << 20));
+    EXPECT_TRUE(ValuesSet(SOL_SOCKET, SO_RCVBUF).empty());
+    EXPECT_TRUE(ValuesSet(IPPROTO_TCP, TCP_WINDOW_CLAMP).empty());
+  }
+};
+
+TEST_P(LongPath, TheKernelSizesANewReceiveBuffer) {
+  Ping();
+  SendBulk();
+  ExpectOnlyUnsentBytesBounded();
+}
+
+TEST_P(LongPath, TheKernelSizesAGrownReceiveBuffer) {
+  for (int i = 0; i < 4; ++i) SendBulk();
+  Ping();
+  SendBulk();
+  ExpectOnlyUnsentBytesBounded();
+}
+
+// The last is what the kernel reports until it has timed a round trip.
+INSTANTIATE_TEST_SUITE_P(Microseconds, LongPath, ::testing::Values(501, 50'000, UINT32_MAX));
 
 }  // namespace
 }  // namespace neap::testing

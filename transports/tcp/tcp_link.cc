@@ -7,9 +7,11 @@
 
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <climits>
 
 #include "transports/tcp/local_user.h"
+#include "transports/tcp/round_trip.h"
 
 namespace neap::transports {
 namespace {
@@ -34,6 +36,10 @@ constexpr int kReadsPerPass = 4;
 constexpr int kShortQueue = 2 * kFragmentSize;
 // Fits that buffer even where net.core.rmem_max is the usual 208 KiB.
 constexpr int kSafeWindow = 256 * kKiB;
+// About half of that buffer is in flight, so up to this round trip it passes 1 GiB a second.
+constexpr std::chrono::microseconds kShortPath{500};
+// With only kShortQueue unsent, BBR loses a tenth of its rate on a long path.
+constexpr int kLongPathUnsent = 2 * kShortQueue;
 
 msghdr MessageOf(std::span<Segment> segments) {
   return {.msg_iov = reinterpret_cast<iovec*>(segments.data()), .msg_iovlen = segments.size()};
@@ -57,6 +63,12 @@ core::Room TcpLink::room() const { return {short_queues_ ? size_t{kShortQueue} :
 // An urgent frame waits behind all that the kernel holds: unsent here, and unread over there.
 void TcpLink::KeepQueuesShort() {
   short_queues_ = true;
+  if (LeastRoundTrip(socket_.get()) > kShortPath) {
+    // The receive buffer also bounds what is in flight, so it is left to the kernel, which sizes it
+    // by what is read in a round trip. A size set here could not exceed net.core.rmem_max.
+    SetOption(IPPROTO_TCP, TCP_NOTSENT_LOWAT, kLongPathUnsent);
+    return;
+  }
   SetOption(IPPROTO_TCP, TCP_NOTSENT_LOWAT, kShortQueue);
   // Only a smaller buffer bounds the unread bytes. But the kernel would then drop what it has
   // already offered the peer room for, and stall it for 200 ms. So the window shrinks first.

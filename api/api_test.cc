@@ -1,6 +1,7 @@
 // The rules of the public API that do not depend on the transport.
 #include <arpa/inet.h>
 #include <gtest/gtest.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -78,6 +79,31 @@ TEST_F(Api, TheDescriptorIsReadableOnlyWhileThereIsWork) {
     EXPECT_TRUE(Readable(client_.node));
     client_.node.Flush();
   }));
+}
+
+TEST_F(Api, APollThatLeavesInputUnreadMakesANewEdge) {
+  Deliver("settles the handshake");
+  const int loop = epoll_create1(EPOLL_CLOEXEC);
+  epoll_event event{EPOLLIN | EPOLLET};
+  ASSERT_EQ(epoll_ctl(loop, EPOLL_CTL_ADD, server_.node.fd(), &event), 0);
+  const auto take_edge = [&] { return epoll_wait(loop, &event, 1, 0) == 1; };
+
+  const std::string payload(8 << 20, 'e');
+  ASSERT_TRUE(port_.Send(peer_, kService, AsBytes(payload)).ok());
+  int left_unread = 0;
+  for (int rounds = 0; rounds < 1'000'000 && server_.messages.size() == 1; ++rounds) {
+    client_.node.Flush();
+    client_.Poll();
+    take_edge();
+    // The client stands still meanwhile, so that it makes no edges.
+    for (server_.Poll(); Readable(server_.node); server_.Poll()) {
+      ASSERT_TRUE(take_edge());
+      ++left_unread;
+    }
+  }
+  EXPECT_EQ(server_.messages.size(), 2U);
+  EXPECT_GT(left_unread, 0);
+  close(loop);
 }
 
 TEST_F(Api, AnotherThreadCanWakeAPoll) {

@@ -496,7 +496,8 @@ static inline const neap_event* neap_batch_event(const neap_batch* batch, size_t
 NEAP_API neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch);
 
 /* A descriptor for the application's own event loop: readable exactly while a poll has work to do.
- * The node owns it; do not read it. -1 if the process is out of descriptors. Owner. */
+ * A poll that leaves work makes a new edge, so with edge-triggered epoll poll once or more for
+ * each. The node owns it; do not read it. -1 if the process is out of descriptors. Owner. */
 NEAP_API int neap_node_fd(neap_node* node);
 
 /* Makes the current or the next poll return. Any thread, or a signal handler, until destroy. */

@@ -1,5 +1,6 @@
 #include "transports/event_loop.h"
 
+#include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
@@ -97,6 +98,7 @@ bool EventLoop::Wait(Duration timeout) {
         timeout == core::kForever ? -1 : static_cast<int>(std::min<int64_t>(millis, INT_MAX)));
   }
   ready_count_ = std::max(count, 0);
+  found_input_ = count != 0;
   for (epoll_event& event : std::span(ready_).first(ready_count_)) {
     if (event.data.ptr != &wake_ && event.data.ptr != &alarm_) continue;
     if (event.data.ptr == &alarm_) alarm_time_ = kNever;
@@ -123,6 +125,12 @@ void EventLoop::Wake() {
 void EventLoop::ClearWake() {
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
+}
+
+void EventLoop::RenewEdge() {
+  // Whatever comes after a Wait() that found nothing makes an edge of its own.
+  pollfd entry{fd(), POLLIN, 0};
+  if (std::exchange(found_input_, false) && poll(&entry, 1, 0) != 0) Wake();
 }
 
 absl::Status EventLoop::SetAlarm(Time when) {

@@ -70,6 +70,9 @@ class EventLoop {
   // Makes fd() readable until the next Wait(). Any thread, or a signal handler.
   void Wake();
   void ClearWake();
+  // An edge-triggered watcher of fd() hears nothing of input that a pass has left unread. This
+  // makes a new edge if there is any.
+  void RenewEdge();
   // Makes fd() readable from `when` on. For owners that wait outside of Wait().
   absl::Status SetAlarm(core::Time when);
   int fd() const { return epoll_.get(); }
@@ -88,6 +91,7 @@ class EventLoop {
   std::atomic<Watcher*> watchers_ = nullptr;
   core::Time alarm_time_ = core::kNever;
   core::Time next_look_{};
+  bool found_input_ = false;  // In the latest Wait().
   bool spinning_ = false;
   bool polled_directly_ = false;
   bool has_fine_wait_ = true;

@@ -55,6 +55,30 @@ TEST_F(EngineTest, AcksRideOnReplies) {
   EXPECT_EQ(sent.get() - before, 10 * (kFrameHeaderSize + sizeof(RecordHeader) + 4));
 }
 
+TEST_F(EngineTest, ALargeMessageIsAcknowledgedThoughItsReceiverPollsNoMore) {
+  uint16_t host = 0;
+  // Fragmented or packed, in place or copied, and for an owner that spins or not.
+  for (const size_t frame_size : {16 * kKiB, 64 * kKiB}) {
+    for (const uint32_t flags : {0U, uint32_t{NEAP_PORT_ALIGNED}}) {
+      for (const bool spins : {false, true}) {
+        const sim::NodeOptions options{.frame_size = frame_size};
+        App& server =
+            apps_.emplace_back(world_, ++host, options, neap_port_options{.flags = flags});
+        App& client = apps_.emplace_back(world_, ++host, options, neap_port_options{});
+        server.node.spins = spins;
+        client.Connect(host - 1);
+        ASSERT_TRUE(Await(client.ups, 1));
+        const std::string payload(32 * kKiB, 'b');
+        ASSERT_EQ(client.Send(payload, {.flags = NEAP_SEND_BORROW}), NEAP_OK);
+        ASSERT_TRUE(Await(server.messages, 1));
+        server.node.frozen_until = kNever;
+        ASSERT_TRUE(Await(client.outcomes, 1));
+        EXPECT_EQ(client.outcomes[0].outcome, NEAP_DELIVERED) << "host " << host;
+      }
+    }
+  }
+}
+
 TEST_F(EngineTest, ALargeMessageDoesNotHoldUpAnotherPort) {
   App& server = Add(kServer);
   server.Bind(kPort + 1);

@@ -34,6 +34,7 @@ void Pass::Begin() {
 void Pass::End(bool spinning) {
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_closed()) teardown.TellOwners();
+  if (!parts_.scheduler.prompt_acks().empty()) SendPromptAcks();
   if (spinning && !parts_.batch.empty() && now() < timers_put_off_until_) return;
   timers_put_off_until_ = now() + kMaxTimerDelay;
   RunTimers();
@@ -51,6 +52,16 @@ void Pass::Flush(size_t limit) {
   for (size_t written = 0; written < limit && parts_.scheduler.has_flushes();) {
     written += Connection::Of(*parts_.scheduler.PopToFlush()).Flush();
   }
+}
+
+void Pass::SendPromptAcks() {
+  std::vector<neap_peer>& peers = parts_.scheduler.prompt_acks();
+  for (const neap_peer peer : peers) {
+    Connection* connection = parts_.peers.Find(peer);
+    if (connection != nullptr && !connection->traffic().receiver().owes_nothing())
+      connection->Flush();
+  }
+  peers.clear();
 }
 
 void Pass::EndBatch() {

@@ -60,6 +60,7 @@ class Pass {
   }
   bool close_is_due() const { return parts_.env.closing && !closed_ && parts_.peers.all_down(); }
   void Maintain();
+  void SendPromptAcks();
   void RunTimers();
   void Report();
 

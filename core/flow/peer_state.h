@@ -51,6 +51,8 @@ class PeerState {
     if (when < timer_ && !ended()) SetTimer(when);
   }
 
+  // A prompt ack leaves before the application sees the message, and so cannot ride on a reply.
+  void RequestPromptAck() { scheduler_.prompt_acks_.push_back(handle_); }
   // A lazy ack waits a moment for a data frame to ride on.
   void RequestLazyAck() { scheduler_.AddLazyAck(lazy_hook_); }
   void OnLazyAcksDue() {

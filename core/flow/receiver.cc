@@ -12,6 +12,9 @@ using Owed = ReceiveFlow::Owed;
 // timeouts.peer.
 constexpr size_t kMilestones = 16;
 
+// From this size on, a write for the ack alone costs little beside the message.
+constexpr size_t kLargeMessage = 32 * kKiB;
+
 // Whether `number` is one of the `count` from `first` on. Safe where numbers wrap.
 bool Covers(uint64_t first, uint64_t count, uint64_t number) { return number - first < count; }
 
@@ -88,6 +91,12 @@ void Receiver::Advance(ReceiveFlow& flow, uint32_t count) {
   peer_.NoteProgress();
 }
 
+// The application may take its last message and then block elsewhere, while the sender waits for
+// its buffer. So an ack that is awaited does not wait for the next poll.
+void Receiver::AckLargeMessage(const ReceiveFlow& flow) {
+  if (flow.owed >= Owed::kAck) peer_.RequestPromptAck();
+}
+
 void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload) {
   NEAP_ASSERT(payload.size() <= Batch::kMaxFramePieces);
   Port* port = shared_.ports.Find(flow.id.port());
@@ -96,7 +105,7 @@ void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments pa
   if (frame.first == flow.expected && flow.rejected == 0 && flow.partial == nullptr &&
       flow.hold <= Hold::kPaused && Judge(port, 0) == Verdict::kNone && port->direct() &&
       port->refused_flows.empty()) [[likely]] {
-    done = ReportInPlace(*port, reader, frame.count);
+    done = ReportInPlace(flow, *port, reader, frame.count);
     Advance(flow, done);
   }
   while (done < frame.count && TakeSlowly(flow, port, frame.first + done, reader)) ++done;
@@ -109,7 +118,8 @@ void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments pa
 
 // The common case, with all that can be decided once per frame taken out of the loop. Stops before
 // the first message that is not plainly admitted.
-uint32_t Receiver::ReportInPlace(Port& port, RecordReader& reader, uint32_t count) {
+uint32_t Receiver::ReportInPlace(const ReceiveFlow& flow, Port& port, RecordReader& reader,
+                                 uint32_t count) {
   Batch& batch = shared_.batch;
   const size_t room = env().memory.budget().Room(*port.account);
   const neap_event common{.type = NEAP_EVENT_MESSAGE,
@@ -128,6 +138,7 @@ uint32_t Receiver::ReportInPlace(Port& port, RecordReader& reader, uint32_t coun
     if (const size_t size = size_t{record.header_size} << 32 | record.payload_size;
         size != costed_size) {
       if (record.payload_size > port.max_message_size || port.MustAlign(record.payload_size)) break;
+      if (record.payload_size >= kLargeMessage) AckLargeMessage(flow);
       cost = BodyStore::Cost(record.header_size, record.payload_size);
       costed_size = size;
     }
@@ -154,6 +165,7 @@ bool Receiver::TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, Reco
   reader.ReadBytes(record, batch, event);
 
   if (Admit(flow, port, sequence, record)) {
+    if (record.payload_size >= kLargeMessage) AckLargeMessage(flow);
     const size_t cost = BodyStore::Cost(record.header_size, record.payload_size);
     if (port->direct() && !port->MustAlign(record.payload_size)) {
       event.internal = Ports::InPlaceMark(*port);
@@ -231,6 +243,7 @@ void Receiver::OnPlaced(ReceiveFlow& flow, const FragmentFrame& fragment) {
     Reject(flow, Verdict::kNoSuchPort);
     return;
   }
+  if (flow.received >= kLargeMessage) AckLargeMessage(flow);
   flow.received = 0;
   shared_.ports.Deliver(*port, std::exchange(flow.partial, nullptr));
   Advance(flow, 1);

@@ -85,9 +85,10 @@ class Receiver {
   bool Admit(ReceiveFlow& flow, Port* port, uint64_t sequence, const RecordHeader& record);
   void Reject(ReceiveFlow& flow, Verdict verdict);
   void RefuseInShortage(ReceiveFlow& flow, Port& port, size_t claim);
-  uint32_t ReportInPlace(Port& port, RecordReader& reader, uint32_t count);
+  uint32_t ReportInPlace(const ReceiveFlow& flow, Port& port, RecordReader& reader, uint32_t count);
   bool TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, RecordReader& reader);
   void Advance(ReceiveFlow& flow, uint32_t count);
+  void AckLargeMessage(const ReceiveFlow& flow);
   void DropPartial(ReceiveFlow& flow);
   void RestartStallTimer(ReceiveFlow& flow);
   static void AddStatus(ReceiveFlow& flow, FrameBuilder& builder);

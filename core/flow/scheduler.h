@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/container/btree_set.h"
 #include "core/base/base.h"
@@ -35,6 +36,9 @@ class Scheduler {
     return timers_.begin()->second;
   }
 
+  // The peers whose acks must leave before this pass ends. The pass clears the list.
+  std::vector<neap_peer>& prompt_acks() { return prompt_acks_; }
+
   bool has_flushes() const { return !to_flush_.empty(); }
   bool has_reports() const { return !to_report_.empty(); }
   Time NextTimer() const {
@@ -57,6 +61,7 @@ class Scheduler {
   List<PeerState> to_flush_;
   List<PeerState> to_report_;
   List<PeerState> lazy_acks_;
+  std::vector<neap_peer> prompt_acks_;
   Time lazy_acks_due_ = kNever;
   Time first_timer_ = kNever;  // A copy, so that a pass need not look into the tree.
   absl::btree_set<std::pair<Time, neap_peer>> timers_;

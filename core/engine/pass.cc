@@ -26,7 +26,8 @@ void Pass::Begin() {
   UpdateTime();
   EndBatch();
   if (now() >= maintain_time_) Maintain();
-  Report();
+  // A backlog must not fill the batch, or no link would be read, and no outcome reported.
+  Report(Batch::kCapacity / 4, Batch::kCapacity / 2);
   Flush(kFlushLimit);
   for (Transport* transport : parts_.transports.all()) transport->Progress();
 }
@@ -38,7 +39,7 @@ void Pass::End(bool spinning) {
   if (spinning && !parts_.batch.empty() && now() < timers_put_off_until_) return;
   timers_put_off_until_ = now() + kMaxTimerDelay;
   RunTimers();
-  Report();
+  Report(Batch::kCapacity, Batch::kCapacity);
   // With events the flush is left to the next pass, so that acks can ride on the replies.
   if (parts_.batch.empty()) Flush(kFlushLimit);
   if (needs_maintenance() || !parts_.batch.empty()) {
@@ -94,8 +95,11 @@ void Pass::RunTimers() {
   if (now() >= parts_.admission.NextDeadline()) parts_.admission.Expire();
 }
 
-void Pass::Report() {
+// Queued messages may fill the batch up to `message_limit` events, and the others up to `limit`.
+void Pass::Report(size_t message_limit, size_t limit) {
+  parts_.batch.set_limit(message_limit);
   parts_.ports.Report();
+  parts_.batch.set_limit(limit);
   while (parts_.scheduler.has_reports()) {
     Connection& connection = Connection::Of(*parts_.scheduler.PopToReport());
     const Connection::Reported reported = connection.Report();

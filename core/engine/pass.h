@@ -62,7 +62,7 @@ class Pass {
   void Maintain();
   void SendPromptAcks();
   void RunTimers();
-  void Report();
+  void Report(size_t message_limit, size_t limit);
 
   const Parts parts_;
   Time maintain_time_ = kNever;

@@ -252,19 +252,10 @@ neap_status Engine::RegisterBuffer(Segment buffer) {
 neap_status Engine::ReleaseBuffer(const void* data) {
   const Segment buffer = env_.memory.buffers().Find(data);
   if (buffer.size == 0 || buffer.data != data) return NEAP_NOT_FOUND;
-  // Ranges in it are revoked, or their cookies would open whatever lies there next. Only in the
-  // application's own memory can a range begin before the buffer and reach into it.
-  const ExposureIndex& index = one_sided_.index;
-  const bool registered = env_.memory.pools().chunk_arena().Find(data) == nullptr;
-  const auto last = index.lower_bound(EndOf(buffer));
-  std::vector<std::pair<neap_peer, neap_cookie>> overlapping;  // One revocation can cause others.
-  for (auto each = registered ? index.begin() : index.lower_bound(data); each != last; ++each) {
-    const Exposure& exposure = *each->second;
-    if (EndOf(exposure.range) > data) {
-      overlapping.emplace_back(exposure.peer, exposure.cookie);
-    }
+  // Ranges in it are revoked, or their cookies would open whatever lies there next.
+  for (const Exposure& exposure : one_sided_.index.FindOverlapping(buffer)) {
+    Revoke(exposure.peer, exposure.cookie);
   }
-  for (const auto& [peer, cookie] : overlapping) Revoke(peer, cookie);
   env_.memory.buffers().Release(data);
   return NEAP_OK;
 }

@@ -36,7 +36,7 @@ neap_status Exposures::Expose(Segment range, uint32_t flags, neap_cookie& cookie
 
   Exposure& exposure = exposures_[fields.serial];
   exposure = {peer_.handle(), cookie, range, flags};
-  exposure.indexed = index_.emplace(range.data, &exposure);
+  index_.Add(exposure);
   memory.budget().Charge(memory.send_account(), kExposureCost);
   env_.stats.exposures.Set(index_.size());
   return NEAP_OK;
@@ -76,7 +76,7 @@ bool Exposures::Remove(Exposure& exposure) {
   }
   const uint64_t serial = SerialOf(exposure.cookie);
   if (DirectAccess* direct = peer_.direct()) direct->Withdraw(serial);
-  index_.erase(exposure.indexed);
+  index_.Remove(exposure);
   exposures_.erase(serial);
   env_.memory.budget().Refund(env_.memory.send_account(), kExposureCost);
   env_.stats.exposures.Set(index_.size());

@@ -97,6 +97,13 @@ void Pass::RunTimers() {
 
 // Queued messages may fill the batch up to `message_limit` events, and the others up to `limit`.
 void Pass::Report(size_t message_limit, size_t limit) {
+  const bool has_work = parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
+                        parts_.ports.has_held_flows() || !parts_.budget_waiters.empty() ||
+                        parts_.env.closing;
+  if (has_work) ReportSlowly(message_limit, limit);
+}
+
+void Pass::ReportSlowly(size_t message_limit, size_t limit) {
   parts_.batch.set_limit(message_limit);
   parts_.ports.Report();
   parts_.batch.set_limit(limit);

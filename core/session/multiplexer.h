@@ -64,7 +64,7 @@ class Multiplexer {
   void GiveUpAll(neap_status cause, bool certain);
 
  private:
-  ReceiveFlow* Acknowledge(const FrameHeader& header);
+  [[gnu::always_inline]] inline ReceiveFlow* Acknowledge(const FrameHeader& header);
 
   Sender sender_;
   Receiver receiver_;

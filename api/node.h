@@ -33,6 +33,7 @@ class Node {
   const core::Stats& stats() const { return memory_->stats(); }
 
   core::Memory& memory() { return *memory_; }
+  core::Logger& logger() { return *logger_; }
 
   neap_status StartThread(uint16_t peer_port);
   ProgressThread* thread() const { return thread_.get(); }

@@ -24,6 +24,14 @@ struct Notice : neap_event {
 // An unread notice counts against sending, so an application that never reads them is stopped.
 size_t CostOf(const neap_event& notice) { return sizeof(Notice) + 32 + notice.header_size; }
 
+bool IsAboutPeer(const neap_event& event) {
+  return event.type == NEAP_EVENT_PEER_UP || event.type == NEAP_EVENT_PEER_MOVED ||
+         event.type == NEAP_EVENT_PEER_DOWN;
+}
+
+// Unread events about peers may take one part in this many of the budget.
+constexpr size_t kPeerEventDivisor = 16;
+
 // False if `deadline`, on the node's clock, came first.
 bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, core::Time deadline) {
   if (deadline == core::kNever) {
@@ -100,6 +108,9 @@ void ProgressThread::Sort(const neap_event& event) {
       !inbox->writable.emplace(event.peer, event.remote_port).second) {
     return;
   }
+  // Peers that are in already can go on moving. The log still has each move.
+  if (event.type == NEAP_EVENT_PEER_MOVED && !moved_.insert(event.peer).second && peers_paused_)
+    return;
   if (event.type == NEAP_EVENT_MESSAGE) {
     const neap_event* kept = nullptr;
     NEAP_ASSERT(node_.engine().Keep(&event, kept) == NEAP_OK);  // It has memory of its own.
@@ -108,7 +119,27 @@ void ProgressThread::Sort(const neap_event& event) {
     inbox->events.push_back(new Notice(event));
     node_.memory().budget().Charge(node_.memory().send_account(), CostOf(event));
   }
+  if (IsAboutPeer(event)) {
+    peer_event_bytes_ += CostOf(event);
+    RegulatePeers();
+  }
   inbox->filled.notify_one();
+}
+
+// Stopping the application's sends does not stop these events, since other nodes cause them.
+void ProgressThread::RegulatePeers() {
+  const size_t limit = node_.memory().budget().limit() / kPeerEventDivisor;
+  const bool paused = peer_event_bytes_ > (peers_paused_ ? limit / 2 : limit);
+  if (paused == peers_paused_) return;
+  peers_paused_ = paused;
+  node_.engine().PauseAdmission(paused);
+  if (paused) {
+    node_.logger().Warn(
+        "refusing new peers: too many events about peers are unread; receive from port " +
+        std::to_string(peer_port_));
+  } else {
+    node_.logger().Info("taking new peers again");
+  }
 }
 
 const neap_event* ProgressThread::Pop(Inbox& inbox) {
@@ -117,6 +148,11 @@ const neap_event* ProgressThread::Pop(Inbox& inbox) {
   if (event->type == NEAP_EVENT_MESSAGE) return event;
   if (event->type == NEAP_EVENT_WRITABLE) inbox.writable.erase({event->peer, event->remote_port});
   node_.memory().budget().Refund(node_.memory().send_account(), CostOf(*event));
+  if (IsAboutPeer(*event)) {
+    if (event->type == NEAP_EVENT_PEER_MOVED) moved_.erase(event->peer);
+    peer_event_bytes_ -= CostOf(*event);
+    RegulatePeers();
+  }
   if (node_.engine().has_budget_waiters()) node_.Wake();
   return event;
 }

@@ -52,6 +52,7 @@ class ProgressThread {
   void Run(int fd);
   void Sort(const neap_event& event);
   const neap_event* Pop(Inbox& inbox);
+  void RegulatePeers();
   void Stop(neap_status cause);
 
   Node& node_;
@@ -60,6 +61,9 @@ class ProgressThread {
   std::condition_variable room_;
   // Shared with its receivers, who may still sleep on it when its port is unbound.
   std::map<uint16_t, std::shared_ptr<Inbox>> inboxes_;
+  size_t peer_event_bytes_ = 0;  // What the unread events about peers cost.
+  bool peers_paused_ = false;
+  std::set<neap_peer> moved_;  // Those with an unread move.
   neap_status stopped_ = NEAP_OK;
   std::thread thread_;
 };

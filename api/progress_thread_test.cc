@@ -78,6 +78,39 @@ TEST_F(Threaded, OutcomesComeOnTheirPortAndPeersOnTheChosenOne) {
   EXPECT_EQ(Why(port_.Receive(kForever)), NEAP_CLOSED);
 }
 
+TEST_F(Threaded, UnreadEventsAboutPeersKeepNewOnesOutUntilTheyAreRead) {
+  Cluster cluster;
+  TestNode& crowd = cluster.Add();
+  Node server = Cluster::Open(small_).value();
+  const Port peers = server.Bind(kService).value();
+  const std::string address = server.Listen().value().front();
+  ASSERT_TRUE(server.StartThread(kService).ok());
+  const auto refused = [&] {
+    return server.metrics_text().find(R"(neap_handshake_failures_total{reason="memory"} 0)") ==
+           std::string::npos;
+  };
+
+  // Each visit leaves two events, which together cost over 256 bytes.
+  constexpr size_t kMostVisits = (8 << 20) / 16 / 256;
+  size_t visits = 0;
+  for (; visits <= kMostVisits; ++visits) {
+    const Peer peer = crowd.node.Connect(address).value();
+    int polls = 0;
+    ASSERT_TRUE(
+        cluster.RunUntil([&] { return crowd.ups.size() > visits || (++polls > 8 && refused()); }));
+    if (crowd.ups.size() == visits) break;
+    ASSERT_TRUE(crowd.node.Disconnect(peer, kPatience).ok());
+    ASSERT_TRUE(cluster.RunUntil([&] { return crowd.downs.size() > visits; }));
+  }
+  ASSERT_LE(visits, kMostVisits);
+
+  // No event was lost, and the one who was refused has kept dialling.
+  for (size_t events = 0; events < 2 * visits; ++events) ASSERT_TRUE(peers.Receive(kPatience).ok());
+  ASSERT_TRUE(cluster.RunUntil([&] { return crowd.ups.size() > visits; }));
+  crowd.node.Flush();
+  EXPECT_EQ(peers.Receive(kPatience).value()->type(), EventType::kPeerUp);
+}
+
 TEST_F(Threaded, AReceiveEndsAtItsTimeoutAnUnbindOrTheClose) {
   EXPECT_EQ(Why(port_.Receive(0ms)), NEAP_NO_EVENT);
   EXPECT_EQ(Why(port_.Receive(1ms)), NEAP_NO_EVENT);

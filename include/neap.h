@@ -520,7 +520,8 @@ NEAP_API void neap_message_release(const neap_event* kept);
 /* Hands the polling to a thread of Neap's own, which takes no signals and ends with the node. From
  * then on any thread may make the owner's calls, which share one lock; callbacks run under it, on
  * any of those threads. neap_poll(), neap_node_fd() and neap_message_keep() no longer work.
- * Events about peers go to `peer_port`, or nowhere if that is 0. Owner. */
+ * Events about peers go to `peer_port`, or nowhere if that is 0. While too many of them are
+ * unread, new peers are refused. Owner. */
 NEAP_API neap_status neap_node_start_thread(neap_node* node, uint16_t peer_port);
 
 /* Takes the port's next event: a message, an outcome or WRITABLE. Release it with

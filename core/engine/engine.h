@@ -39,6 +39,8 @@ class Engine {
   // Listens on every address, or on none. Returns them with their real ports.
   absl::StatusOr<std::vector<Address>> Listen(std::span<const Address> addresses);
   void StopListening() { transports_.StopListening(); }
+  // For an owner that queues events, and has no room for those of more peers.
+  void PauseAdmission(bool paused) { admission_.set_paused(paused); }
   void Close(Duration timeout);
   // `config` may differ from the last one only in the keys that a profile can reload.
   absl::Status Reload(const Config& config, std::shared_ptr<const PoolFactory> factory);

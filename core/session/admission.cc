@@ -90,6 +90,9 @@ Connection* Admission::FindOrMake(Channel& channel, const Hello& theirs) {
     Refuse(channel, Refusal::kUnknownConnection, stats.handshakes_unknown);
   } else if (env().closing) {
     Refuse(channel, Refusal::kNotNow, stats.handshakes_while_closing, "it is closing");
+  } else if (paused_) {
+    Refuse(channel, Refusal::kNotNow, stats.handshakes_without_memory,
+           "its application has too many unread events about peers");
   } else if (Connection* made = peers_.Add(
                  Connection::Accept(connections_, peers_.NextHandle(), channel, theirs))) {
     return made;

@@ -24,6 +24,9 @@ class Admission final : public Acceptor {
 
   bool Accept(std::unique_ptr<Link> link, const Address& from) override;
 
+  // While it is paused, links for new connections are told to try again later.
+  void set_paused(bool paused) { paused_ = paused; }
+
   // When the oldest pending link runs out of time.
   Time NextDeadline() const {
     return pending_.empty() ? kNever : pending_.front().channel->deadline();
@@ -56,6 +59,7 @@ class Admission final : public Acceptor {
   Connection::Shared& connections_;
   PeerTable& peers_;
   std::list<Pending> pending_;  // Oldest first.
+  bool paused_ = false;
 };
 
 }  // namespace neap::core

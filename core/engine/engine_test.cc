@@ -290,32 +290,6 @@ TEST_F(EngineTest, CloseKeepsItsDeadlineWhenThePeerIsSilent) {
   EXPECT_EQ(client.order.back(), NEAP_EVENT_CLOSED);
 }
 
-TEST_F(EngineTest, ABacklogKeepsNeitherLinksNorOutcomesFromTheirTurn) {
-  App& server = Add(kServer);
-  server.Bind(kPort + 1);
-  App& flooder = AddClient();
-  App& other = AddClient(kClient + 1);
-  server.peer = server.ups.back().peer;
-  server.engine.Pause(kPort, true);
-  const size_t backlog = flooder.Flood(8);
-  world_.RunFor(kSecond);
-  ASSERT_EQ(flooder.node.stats().messages_acknowledged.get(), backlog);
-
-  server.engine.Pause(kPort, false);
-  server.node.frozen_until = kNever;  // From here on it makes one pass a millisecond.
-  other.Send("to the other port", {}, kPort + 1);
-  server.Send("from the server", {.flags = NEAP_SEND_REPORT});
-  for (int passes = 0; passes < 3; ++passes) {
-    server.node.Pass();
-    world_.RunFor(kMillisecond);
-  }
-  EXPECT_EQ(std::ranges::count(server.messages, kPort + 1, &Seen::port), 1);
-  EXPECT_EQ(server.outcomes.size(), 1);
-  EXPECT_LT(server.messages.size(), backlog / 2);
-  // The backlog still gets all the room that is left.
-  EXPECT_EQ(server.messages.size() + server.outcomes.size(), 3 * Batch::kCapacity);
-}
-
 TEST_F(EngineTest, DownWaitsForTheMessagesOnAPausedPort) {
   App& server = Add(kServer);
   App& client = AddClient();

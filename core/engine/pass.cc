@@ -26,8 +26,7 @@ void Pass::Begin() {
   UpdateTime();
   EndBatch();
   if (now() >= maintain_time_) Maintain();
-  // A backlog must not fill the batch, or no link would be read, and no outcome reported.
-  Report(Batch::kCapacity / 4, Batch::kCapacity / 2);
+  Report();
   Flush(kFlushLimit);
   for (Transport* transport : parts_.transports.all()) transport->Progress();
 }
@@ -39,7 +38,7 @@ void Pass::End(bool spinning) {
   if (spinning && !parts_.batch.empty() && now() < timers_put_off_until_) return;
   timers_put_off_until_ = now() + kMaxTimerDelay;
   RunTimers();
-  Report(Batch::kCapacity, Batch::kCapacity);
+  Report();
   // With events the flush is left to the next pass, so that acks can ride on the replies.
   if (parts_.batch.empty()) Flush(kFlushLimit);
   if (needs_maintenance() || !parts_.batch.empty()) {
@@ -95,18 +94,15 @@ void Pass::RunTimers() {
   if (now() >= parts_.admission.NextDeadline()) parts_.admission.Expire();
 }
 
-// Queued messages may fill the batch up to `message_limit` events, and the others up to `limit`.
-void Pass::Report(size_t message_limit, size_t limit) {
+void Pass::Report() {
   const bool has_work = parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
                         parts_.ports.has_held_flows() || !parts_.budget_waiters.empty() ||
                         parts_.env.closing;
-  if (has_work) ReportSlowly(message_limit, limit);
+  if (has_work) ReportSlowly();
 }
 
-void Pass::ReportSlowly(size_t message_limit, size_t limit) {
-  parts_.batch.set_limit(message_limit);
+void Pass::ReportSlowly() {
   parts_.ports.Report();
-  parts_.batch.set_limit(limit);
   while (parts_.scheduler.has_reports()) {
     Connection& connection = Connection::Of(*parts_.scheduler.PopToReport());
     const Connection::Reported reported = connection.Report();

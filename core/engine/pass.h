@@ -62,8 +62,8 @@ class Pass {
   void Maintain();
   void SendPromptAcks();
   void RunTimers();
-  [[gnu::always_inline]] inline void Report(size_t message_limit, size_t limit);
-  void ReportSlowly(size_t message_limit, size_t limit);
+  [[gnu::always_inline]] inline void Report();
+  void ReportSlowly();
 
   const Parts parts_;
   Time maintain_time_ = kNever;

@@ -21,9 +21,7 @@ class Batch {  // NOLINT(*-member-init)
 
   std::span<neap_event> events() { return {events_.data(), count_}; }
   bool empty() const { return count_ == 0; }
-  bool full() const { return count_ >= limit_; }
-  // Makes it count as full at `limit` events, so that the rest is kept for frames.
-  void set_limit(size_t limit) { limit_ = limit; }
+  bool full() const { return count_ == kCapacity; }
   // Whether the worst frame would fit. Only a header that straddles two pieces needs scratch.
   bool HasRoomForFrame() const {
     return count_ + kMaxPackedCount <= kCapacity &&
@@ -65,7 +63,6 @@ class Batch {  // NOLINT(*-member-init)
 
  private:
   size_t count_ = 0;
-  size_t limit_ = kCapacity;
   size_t body_count_ = 0;
   size_t segment_count_ = 0;
   size_t scratch_size_ = 0;

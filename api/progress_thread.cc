@@ -14,9 +14,11 @@ namespace {
 
 // Any event but a message, with its own copy of the details.
 struct Notice : neap_event {
-  explicit Notice(const neap_event& event) : neap_event(event) {
-    if (header_size != 0)
-      header = details.assign(static_cast<const char*>(header), header_size).c_str();
+  explicit Notice(const neap_event& event) : neap_event(event) { TakeDetails(event); }
+  void TakeDetails(const neap_event& event) {
+    if (event.header_size == 0) return;
+    header = details.assign(static_cast<const char*>(event.header), event.header_size).c_str();
+    header_size = event.header_size;
   }
   std::string details;
 };
@@ -108,15 +110,15 @@ void ProgressThread::Sort(const neap_event& event) {
       !inbox->writable.emplace(event.peer, event.remote_port).second) {
     return;
   }
-  // Peers that are in already can go on moving. The log still has each move.
-  if (event.type == NEAP_EVENT_PEER_MOVED && !moved_.insert(event.peer).second && peers_paused_)
-    return;
+  if (event.type == NEAP_EVENT_PEER_MOVED && peers_paused_ && ReplaceUnreadMove(event)) return;
   if (event.type == NEAP_EVENT_MESSAGE) {
     const neap_event* kept = nullptr;
     NEAP_ASSERT(node_.engine().Keep(&event, kept) == NEAP_OK);  // It has memory of its own.
     inbox->events.push_back(kept);
   } else {
-    inbox->events.push_back(new Notice(event));
+    auto* notice = new Notice(event);
+    inbox->events.push_back(notice);
+    if (event.type == NEAP_EVENT_PEER_MOVED) unread_moves_[event.peer] = notice;
     node_.memory().budget().Charge(node_.memory().send_account(), CostOf(event));
   }
   if (IsAboutPeer(event)) {
@@ -126,11 +128,24 @@ void ProgressThread::Sort(const neap_event& event) {
   inbox->filled.notify_one();
 }
 
+// Peers that are in already can go on moving, so only the latest move of each is kept.
+bool ProgressThread::ReplaceUnreadMove(const neap_event& move) {
+  const auto unread = unread_moves_.find(move.peer);
+  if (unread == unread_moves_.end()) return false;
+  auto& notice = static_cast<Notice&>(*unread->second);
+  core::Memory& memory = node_.memory();
+  memory.budget().Refund(memory.send_account(), CostOf(notice));
+  memory.budget().Charge(memory.send_account(), CostOf(move));
+  peer_event_bytes_ += CostOf(move) - CostOf(notice);
+  notice.TakeDetails(move);
+  return true;
+}
+
 // Stopping the application's sends does not stop these events, since other nodes cause them.
 void ProgressThread::RegulatePeers() {
   const size_t limit = node_.memory().budget().limit() / kPeerEventDivisor;
   const bool paused = peer_event_bytes_ > (peers_paused_ ? limit / 2 : limit);
-  if (paused == peers_paused_) return;
+  if (paused == peers_paused_ || stopped_ != NEAP_OK) return;
   peers_paused_ = paused;
   node_.engine().PauseAdmission(paused);
   if (paused) {
@@ -149,7 +164,8 @@ const neap_event* ProgressThread::Pop(Inbox& inbox) {
   if (event->type == NEAP_EVENT_WRITABLE) inbox.writable.erase({event->peer, event->remote_port});
   node_.memory().budget().Refund(node_.memory().send_account(), CostOf(*event));
   if (IsAboutPeer(*event)) {
-    if (event->type == NEAP_EVENT_PEER_MOVED) moved_.erase(event->peer);
+    const auto move = unread_moves_.find(event->peer);
+    if (move != unread_moves_.end() && move->second == event) unread_moves_.erase(move);
     peer_event_bytes_ -= CostOf(*event);
     RegulatePeers();
   }

@@ -52,6 +52,7 @@ class ProgressThread {
   void Run(int fd);
   void Sort(const neap_event& event);
   const neap_event* Pop(Inbox& inbox);
+  bool ReplaceUnreadMove(const neap_event& move);
   void RegulatePeers();
   void Stop(neap_status cause);
 
@@ -63,7 +64,7 @@ class ProgressThread {
   std::map<uint16_t, std::shared_ptr<Inbox>> inboxes_;
   size_t peer_event_bytes_ = 0;  // What the unread events about peers cost.
   bool peers_paused_ = false;
-  std::set<neap_peer> moved_;  // Those with an unread move.
+  std::map<neap_peer, neap_event*> unread_moves_;  // The latest of each peer.
   neap_status stopped_ = NEAP_OK;
   std::thread thread_;
 };

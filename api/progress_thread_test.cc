@@ -89,6 +89,7 @@ TEST_F(Threaded, UnreadEventsAboutPeersKeepNewOnesOutUntilTheyAreRead) {
     return server.metrics_text().find(R"(neap_handshake_failures_total{reason="memory"} 0)") ==
            std::string::npos;
   };
+  ASSERT_FALSE(refused());
 
   // Each visit leaves two events, which together cost over 256 bytes.
   constexpr size_t kMostVisits = (8 << 20) / 16 / 256;
@@ -103,6 +104,7 @@ TEST_F(Threaded, UnreadEventsAboutPeersKeepNewOnesOutUntilTheyAreRead) {
     ASSERT_TRUE(cluster.RunUntil([&] { return crowd.downs.size() > visits; }));
   }
   ASSERT_LE(visits, kMostVisits);
+  EXPECT_GT(visits, kMostVisits / 4);
 
   // No event was lost, and the one who was refused has kept dialling.
   for (size_t events = 0; events < 2 * visits; ++events) ASSERT_TRUE(peers.Receive(kPatience).ok());

@@ -350,8 +350,7 @@ NEAP_API neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, u
 NEAP_API neap_status neap_cancel(neap_node* node, uint16_t port, neap_peer peer, uint64_t tag);
 
 /* Transmits what is queued, leaving the current batch valid. Call it before blocking outside of
- * Neap: the acks of messages under 32 KiB wait for the next poll, and their senders for the acks.
- * Owner. */
+ * Neap: most acks wait for the next poll, and their senders may be waiting for them. Owner. */
 NEAP_API void neap_flush(neap_node* node);
 
 /* ---- Buffers --------------------------------------------------------------------------------- */

@@ -101,4 +101,5 @@ groups:
           summary: Peers keep being refused
           action: >-
             By reason: compare security.key_file (key) or cluster and versions (incompatible) with
-            the peer in the log, or raise memory.budget (memory).
+            the peer in the log, or raise memory.budget (memory). If the log says that events about
+            peers are unread, the application has to read them instead.

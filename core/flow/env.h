@@ -1,5 +1,5 @@
-// What every layer from here up needs of its node. It holds no peer, port or link, and must not
-// come to: a class that needs one of those is given it. Owner thread only.
+// What every layer from here up needs of its node. Do not add peers, ports or links here, but pass
+// them to the class that needs them. Owner thread only.
 #ifndef NEAP_CORE_FLOW_ENV_H_
 #define NEAP_CORE_FLOW_ENV_H_
 

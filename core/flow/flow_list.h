@@ -18,14 +18,13 @@ class FlowList {
   FlowList(const FlowList&) = delete;
   FlowList& operator=(const FlowList&) = delete;
   ~FlowList() {
-    while (first_)
-      first_ =
-          std::move(first_->next);  // A long list would overflow the stack if it went by recursion.
+    // In a loop, since recursive destructors could overflow the stack.
+    while (first_) first_ = std::move(first_->next);
   }
 
   size_t size() const { return size_; }
 
-  // Null unless it is the one that was found last.
+  // Looks only at the result of the last Find(), and returns null if that is another.
   Flow* FindLatest(FlowId id) {
     return Likely(first_ != nullptr) && Likely(first_->id == id) ? first_.get() : nullptr;
   }

@@ -29,8 +29,8 @@ struct Terms {
 
 struct Receipt {
   FrameType type{};
-  bool one_sided =
-      false;  // A transfer's frame. Its header says what to change, and the rest is unused.
+  // A transfer's frame. Its header says what to change, and the rest is unused.
+  bool one_sided = false;
   ReceiveFlow* acked = nullptr;  // The flow whose ack or status the frame carries.
   SendFlow* flow = nullptr;      // The flow whose data it carries.
   Cursor cursor;                 // Where that flow stands after the frame.

@@ -42,10 +42,11 @@ struct Port : SlabObject {
   bool draining = false;
   bool congested = false;
   size_t max_message_size = 0;
-  Time congested_time{};                    // When it was last congested.
-  std::array<const Key*, kMaxKeys> keys{};  // If any, a sender's key must be named as one of them.
-  neap_port_options
-      requested{};  // Its sizes as they were asked for, since defaults follow a reload.
+  Time congested_time{};  // When it was last congested.
+  // If there are any, only a sender whose key has one of their names is admitted.
+  std::array<const Key*, kMaxKeys> keys{};
+  // Its sizes as they were asked for, since defaults follow a reload.
+  neap_port_options requested{};
 
   std::unique_ptr<PortAccount> account;
   // What it would cost to keep the messages that the batch shows in place. That is charged in
@@ -68,7 +69,7 @@ class Ports {
   Ports(Env& env, Batch& batch, const Keyring& keys, const PeerDirectory& peers)
       : env_(env), batch_(batch), keys_(keys), peers_(peers) {}
 
-  // Null unless it is the one that was found last.
+  // Looks only at the result of the last Find(), and returns null if that is another.
   Port* FindLatest(uint16_t number) {
     return Likely(last_ != nullptr) && Likely(last_->number == number) ? last_ : nullptr;
   }

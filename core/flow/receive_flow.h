@@ -17,7 +17,8 @@ struct Port;
 
 // The receiving end of a flow. Its Receiver owns it.
 struct ReceiveFlow : SlabObject {
-  // What its port has told it. Unless that is kFree, it is in that port's list of the same name.
+  // Backpressure from its port. Unless this is kFree, the flow is in that port's paused_flows,
+  // refused_flows or granted_flows.
   //
   //   kFree -- the port is at its high mark --> kPaused -- at its low mark --> kFree
   //   kFree, kPaused, kGranted -- a message does not fit --> kRefused

@@ -8,8 +8,8 @@ namespace {
 using Hold = ReceiveFlow::Hold;
 using Owed = ReceiveFlow::Owed;
 
-// While others wait for its memory, a message must gain one such share of its size in each
-// timeouts.peer.
+// While other flows wait for memory, a partial message must grow by its size divided by this in
+// each timeouts.peer, or it is dropped.
 constexpr size_t kMilestones = 16;
 
 // From this size on, a write for the ack alone costs little beside the message.

@@ -31,7 +31,7 @@ struct SendFlow : SlabObject {
   SendQueue queue;
   Cursor cursor;
   uint64_t acked;          // The receiver has passed all before this.
-  uint64_t transmitted;    // No link has carried any part of this message, or of a later one.
+  uint64_t transmitted;    // The first message of which no link has carried any part.
   size_t unreported = 0;   // How many entries have Entry::kUnreported.
   Time deadline = kNever;  // No entry has an earlier one.
   // Set while the first entry is acknowledged and the link still holds its borrowed buffer.

@@ -42,9 +42,8 @@ struct Entry {
     // It has an outcome other than delivery, and is skipped from now on.
     kGivenUp = 16,
     kUnreported = 32,  // The application has yet to hear that outcome.
-    // It waits for a transfer. If the data moves, this gives way to kAfterTransfer. If not, it
-    // gives
-    // way to kInternal, since the outcome of the transfer then stands for both.
+    // It waits for a transfer. kAfterTransfer replaces this if the data moves. Otherwise kInternal
+    // does, since the outcome of the transfer then covers both.
     kGated = 64,
     kAfterTransfer = 128,  // Data has moved, so if it is given up its outcome is unknown.
   };

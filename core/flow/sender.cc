@@ -11,7 +11,7 @@ namespace {
 // that waits for memory cannot shut it out.
 constexpr size_t kMinQueue = 64 * kKiB;
 constexpr size_t kEssentialWindow = 256 * kKiB;
-// How many flows share one write. The others have the next.
+// The most flows in one write. The rest wait for the next.
 constexpr size_t kFlowsPerWrite = 16;
 // For the whole node, so that timing costs the same however many messages and flows there are.
 constexpr Duration kLatencySampleInterval = kMillisecond;
@@ -432,7 +432,8 @@ void Sender::OnStatus(const StatusFrame& status, bool restating) {
     const Entry& entry = cursor.at.entry();
     cursor.begun =
         (entry.flags & Entry::kHasBody) != 0 && status.received < entry.record.payload_size;
-    // Only a new link goes on in mid-message. Later, fragments in flight would outdate the offset.
+    // Only a new link resumes in the middle of a message. On the same link, fragments that are
+    // still in flight make `received` stale.
     cursor.offset = cursor.begun && restating ? status.received : 0;
   }
   if (cursor.announced != flow->queue.end_sequence()) Activate(*flow);
@@ -596,7 +597,7 @@ bool Sender::Retire(SendFlow& flow) {
   if (cursor.at.sequence <= queue.head().sequence) cursor.at = queue.head();
   if (cursor.announced != queue.end_sequence()) Activate(flow);  // Less is in flight now.
 
-  // Those given up behind a message that is still open do not wait for it.
+  // Messages that were given up are reported now, even behind one that is still unacknowledged.
   for (Position at = queue.head(); flow.unreported != 0 && !batch.full();) {
     Entry& entry = at.entry();
     if ((entry.flags & Entry::kUnreported) != 0) report_given_up(entry);

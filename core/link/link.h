@@ -29,7 +29,7 @@ struct OutFrame {
   size_t offset = 0;
 };
 
-// What lets a peer's device at a range.
+// The address and the key with which a peer's device reaches a range.
 struct RemoteKey {
   uint64_t address = 0;  // Of the first byte, as the device knows it.
   uint32_t key = 0;
@@ -55,7 +55,7 @@ class LinkHandler {
   virtual bool CanReceive() const = 0;
 
   // Copies kFrameHeaderSize bytes and checks them. False, with the link closed, if they are bad.
-  // One of the last three calls follows for each good header.
+  // Each good header is followed by OnPayload(), OnPlaced() or OnDropped().
   [[nodiscard]] virtual bool OnHeader(const std::byte* bytes, FrameHeader& header) = 0;
   // Where a fragment's payload may be written directly, from OffsetOf(header) on; null if it is not
   // wanted. Ask again after anything else has run.
@@ -93,8 +93,9 @@ struct Room {
 // do, the core does with frames.
 class DirectAccess {
  public:
-  // Lets the peer at exactly these bytes, with the rights in `flags` (NEAP_EXPOSE_READ and _WRITE),
-  // until Withdraw() or Close(). Asked again for the same `exposure`, it gives the same key.
+  // Gives the peer access to exactly these bytes, with the rights in `flags` (NEAP_EXPOSE_READ and
+  // _WRITE), until Withdraw() or Close(). Asked again for the same `exposure`, it gives the same
+  // key.
   virtual std::optional<RemoteKey> Grant(uint64_t exposure, Segment range, uint32_t flags) = 0;
   // No device can touch the range through that key afterwards. Harmless if there is none.
   virtual void Withdraw(uint64_t exposure) = 0;

@@ -1,4 +1,4 @@
-// Tells the process that made it from that one's children, with a single load. Any thread.
+// Tells with a single load whether this process is a child of the one that set it. Any thread.
 #ifndef NEAP_CORE_MEMORY_FORK_MARK_H_
 #define NEAP_CORE_MEMORY_FORK_MARK_H_
 

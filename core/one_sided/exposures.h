@@ -58,8 +58,8 @@ class Exposures {
     bool owed = false;       // `reply` is due.
     Reply reply = Reply::kFrames;
     uint32_t size = 0;
-    uint32_t done =
-        0;  // The bytes of a write that are in place, or of a read that this link has taken.
+    // The bytes of a write that are in place, or of a read that this link has taken.
+    uint32_t done = 0;
     uint64_t offset = 0;
     KeyPayload key;
     Exposure* exposure = nullptr;  // Both are null once it is denied or revoked.

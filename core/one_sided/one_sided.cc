@@ -5,7 +5,7 @@
 namespace neap::core {
 namespace {
 
-// What a shorter payload lacks is zero.
+// Fields that a short payload lacks read as zero.
 template <typename Payload>
 Payload ReadPayload(const FrameHeader& header, Segments from) {
   Payload payload;

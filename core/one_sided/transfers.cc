@@ -280,8 +280,9 @@ void Transfers::Conclude(const Transfer& transfer) {
 bool Transfers::Report() {
   for (size_t index = 0; index < open_.size() && !batch_.full();) {
     const Transfer& transfer = *open_[index];
-    // A datagram waits for the earlier transfers too. The finish that goes ahead of it then covers
-    // its own, and so has revoked a range that was for one use.
+    // An attached datagram waits for all earlier transfers too. The finish frame that goes before
+    // it then covers its own transfer, so a single-use range is revoked before the datagram
+    // arrives.
     if (transfer.state >= State::kMoved && (!transfer.gate || index == 0) &&
         LinkHasLetGo(transfer)) {
       Conclude(transfer);

@@ -79,8 +79,8 @@ class Transfers {
     bool abandoned = false;    // It was given up, so its outcome must not wait for the link.
     uint16_t port = 0;
     uint16_t remote_port = 0;
-    uint32_t done =
-        0;  // The bytes of a read that are in place, or of a write that this link has taken.
+    // The bytes of a read that are in place, or of a write that this link has taken.
+    uint32_t done = 0;
     neap_status cause = NEAP_OK;
     uint64_t tag = 0;
     Time deadline = kNever;

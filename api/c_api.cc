@@ -330,6 +330,7 @@ neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
   if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
   return Guard(nullptr, [&] {
     const std::span<const neap_event> events = Unwrap(node)->Poll(TimeoutOf(timeout_ns));
+    Unwrap(node)->RenewEdge();
     batch->events = events.data();
     batch->count = events.size();
     return NEAP_OK;

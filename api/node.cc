@@ -184,11 +184,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
     if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
     pass.Begin();
   }
-  if (fd_state_ != FdState::kUnused) {
-    UpdateFd();
-    // A raised descriptor has its edge already, and the progress thread needs none.
-    if (fd_state_ == FdState::kQuiet && !thread_) loop_->RenewEdge();
-  }
+  if (fd_state_ != FdState::kUnused) UpdateFd();
   return pass.events();
 }
 

@@ -55,6 +55,10 @@ class Node {
   void Wake();
 
   int Fd();
+  // After a poll by the application, which may watch Fd() for edges. A raised one has its edge.
+  void RenewEdge() {
+    if (fd_state_ == FdState::kQuiet) loop_->RenewEdge();
+  }
   // After any call that may have made work: keeps Fd() truthful.
   void NoteChange() {
     if (fd_state_ == FdState::kQuiet) [[unlikely]]

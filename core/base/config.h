@@ -52,6 +52,8 @@ struct Config {
 
   // No profile sets this: it lets a simulation start its flows where their numbers soon wrap.
   uint64_t first_sequence = 0;
+  // Nor this: without it a simulated node stands for a peer of the first release.
+  bool offers_credit = true;
 };
 
 }  // namespace neap::core

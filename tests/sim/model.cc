@@ -32,9 +32,7 @@ std::string Model::Header(uint64_t number, size_t size) {
   return text;
 }
 
-void Model::Violate(const std::string& what) {
-  if (result_.violation.empty()) result_.violation = what;
-}
+void Model::Violate(const std::string& what) { result_.Violate(what); }
 
 void Model::OnSend(const Letter& letter, neap_status status) {
   if (status == NEAP_OK) {

@@ -7,6 +7,9 @@
 namespace neap::sim {
 namespace {
 
+// Larger than on a real path, which would only make a run longer.
+constexpr size_t kSegmentSize = 4 * core::kKiB;
+
 bool Strikes(Dice& dice, size_t every, size_t size, size_t& at) {
   if (every == 0) return false;
   at = dice.Below(every);
@@ -36,7 +39,8 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
     wire->device_pipes[direction].dice = wire_dice_.Fork();
     wire->ends[direction] = wire_dice_.Fork();
   }
-  std::erase_if(wires_, [](const std::weak_ptr<Wire>& old) { return old.expired(); });
+  if (wires_.size() == wires_.capacity())
+    std::erase_if(wires_, [](const std::weak_ptr<Wire>& old) { return old.expired(); });
   wires_.push_back(wire);
   const auto listener = listeners_.find({to, path.kind});
   if (listener != listeners_.end() && !broken_.contains(path)) {
@@ -49,12 +53,55 @@ std::shared_ptr<Wire> Network::Connect(uint16_t from, Path path) {
   return wire;
 }
 
-void Network::Push(Pipe& pipe, std::string bytes) {
+void Network::Launch(Pipe& pipe, std::string bytes) {
   Time arrival = now() + conditions.delay + pipe.dice.Below(conditions.delay + Duration(1));
   if (!pipe.packets.empty()) arrival = std::max(arrival, pipe.packets.back().arrival);
+  pipe.packets.push_back({arrival, std::move(bytes)});
+  if (pipe.reader != nullptr) pipe.reader->OnInput();
+}
+
+void Network::Push(Pipe& pipe, std::string bytes) {
   ++packets_;
   pipe.size += bytes.size();
-  pipe.packets.push_back({arrival, std::move(bytes)});
+  if (pipe.lost) return;
+  if (pipe.unsent.empty()) return Launch(pipe, std::move(bytes));
+  pipe.unsent.push_back(std::move(bytes));
+}
+
+void Network::Enqueue(Wire& wire, Pipe& pipe, const Uplink& uplink, const std::string& bytes) {
+  if (pipe.unsent.empty()) {
+    auto found = std::ranges::find_if(bottlenecks_, [&](const Bottleneck& each) {
+      return uplink.shared && each.pipes.front()->from == pipe.from;
+    });
+    if (found == bottlenecks_.end()) found = bottlenecks_.insert(found, {uplink.rate, now()});
+    found->pipes.emplace_back(wire.shared_from_this(), &pipe);
+  }
+  ++packets_;
+  pipe.size += bytes.size();
+  for (size_t at = 0; at < bytes.size(); at += kSegmentSize)
+    pipe.unsent.push_back(bytes.substr(at, kSegmentSize));
+}
+
+Time Network::Transmit() {
+  Time next = core::kNever;
+  std::erase_if(bottlenecks_, [&](Bottleneck& bottleneck) {
+    for (auto& pipes = bottleneck.pipes; !pipes.empty(); pipes.pop_front()) {
+      Pipe& pipe = *pipes.front();
+      const Time done = bottleneck.free_at + core::kSecond *
+                                                 static_cast<int64_t>(pipe.unsent.front().size()) /
+                                                 static_cast<int64_t>(bottleneck.rate);
+      if (done > now()) {
+        next = std::min(next, done);
+        return false;
+      }
+      bottleneck.free_at = done;
+      Launch(pipe, std::move(pipe.unsent.front()));
+      pipe.unsent.pop_front();
+      if (!pipe.unsent.empty()) pipes.push_back(pipes.front());
+    }
+    return true;
+  });
+  return next;
 }
 
 void Network::Send(Wire& wire, int direction, std::string bytes) {
@@ -66,7 +113,14 @@ void Network::Send(Wire& wire, int direction, std::string bytes) {
   }
   const bool cut = Strikes(pipe.dice, conditions.cut_every, bytes.size(), at);
   if (cut) bytes.resize(at);
-  if (!bytes.empty()) Push(pipe, std::move(bytes));
+  const auto found = uplinks_.find(pipe.from);
+  const Uplink uplink = found != uplinks_.end() ? found->second : Uplink();
+  pipe.lost |= bytes.size() > uplink.longest_write;
+  if (!bytes.empty() && uplink.rate != 0 && !pipe.lost) {
+    Enqueue(wire, pipe, uplink, bytes);
+  } else if (!bytes.empty()) {
+    Push(pipe, std::move(bytes));
+  }
   if (cut) {
     for (Pipe& each : wire.pipes) Shut(each);
   }
@@ -81,6 +135,14 @@ void Network::CutAll() {
     if (const std::shared_ptr<Wire> wire = weak.lock()) {
       for (Pipe& pipe : wire->pipes) Shut(pipe);
     }
+  }
+}
+
+void Network::ForgetLinks(uint16_t host) {
+  for (const std::weak_ptr<Wire>& weak : wires_) {
+    const std::shared_ptr<Wire> wire = weak.lock();
+    if (!wire || wire->pipes[0].from != host) continue;
+    for (Pipe& pipe : wire->pipes) pipe.lost = true;
   }
 }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <set>
@@ -55,6 +56,22 @@ struct Path {
   core::TransportKind kind = transports::kSim;
 };
 
+// What the paths out of one host can carry.
+struct Uplink {
+  size_t rate = 0;     // Bytes a second; 0 for no limit.
+  bool shared = true;  // Its links take turns at that rate. Otherwise each has it.
+  // A longer write never arrives, and nor does what follows it on its link.
+  size_t longest_write = SIZE_MAX;
+};
+
+class PipeReader {
+ public:
+  virtual void OnInput() = 0;  // A packet is on its way.
+
+ protected:
+  ~PipeReader() = default;
+};
+
 // One direction of a link.
 struct Pipe {
   struct Packet {
@@ -62,15 +79,18 @@ struct Pipe {
     std::string bytes;  // Empty for the end of the stream.
   };
   std::deque<Packet> packets;
-  size_t size = 0;
+  std::list<std::string> unsent;  // They wait for their turn on an uplink.
+  size_t size = 0;                // Of both.
   bool closed = false;
+  bool lost = false;  // Nothing that is written from now on arrives.
+  PipeReader* reader = nullptr;
   uint16_t from = 0;  // Hosts.
   uint16_t to = 0;
   Path path;  // That was dialled.
   Dice dice;  // For its delays and faults.
 };
 
-struct Wire {
+struct Wire : std::enable_shared_from_this<Wire> {
   std::array<Pipe, 2> pipes;  // The first carries what the dialler writes.
   std::array<Pipe, 2> device_pipes;
   std::array<Dice, 2> ends;  // For the link at each end.
@@ -108,6 +128,13 @@ class Network {
   // New links on the path reach another host.
   void Divert(Path path, uint16_t host) { diversions_[path] = host; }
   void Heal();
+  // These two are faults that stay. The second is what a NAT does: the links that the host has
+  // dialled carry nothing from now on, and new ones work.
+  void SetUplink(uint16_t host, const Uplink& uplink) { uplinks_[host] = uplink; }
+  void ForgetLinks(uint16_t host);
+
+  // Lets the uplinks transmit what is due, and returns when they next have something to.
+  Time Transmit();
 
   // How many links have been dialled on a path, and how many of them neither end has closed.
   size_t dials(Path path) { return dials_[path]; }
@@ -125,6 +152,16 @@ class Network {
  private:
   friend class Transport;
 
+  // The pipes that take turns at one rate, a packet each.
+  struct Bottleneck {
+    size_t rate = 0;
+    Time free_at;
+    std::deque<std::shared_ptr<Pipe>> pipes;
+  };
+
+  void Launch(Pipe& pipe, std::string bytes);
+  void Enqueue(Wire& wire, Pipe& pipe, const Uplink& uplink, const std::string& bytes);
+
   Dice dice_;
   Dice wire_dice_;
   uint64_t packets_ = 0;
@@ -136,6 +173,8 @@ class Network {
   std::set<Path> broken_;
   std::map<Path, uint16_t> diversions_;
   std::map<Path, size_t> dials_;
+  std::map<uint16_t, Uplink> uplinks_;
+  std::list<Bottleneck> bottlenecks_;  // Those that are busy.
 };
 
 }  // namespace neap::sim

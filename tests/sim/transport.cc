@@ -8,7 +8,7 @@
 
 namespace neap::sim {
 
-class Transport::Link final : public core::Link {
+class Transport::Link final : public core::Link, private PipeReader {
  public:
   Link(Transport& transport, std::shared_ptr<Wire> wire, int direction)
       : transport_(transport),
@@ -18,7 +18,8 @@ class Transport::Link final : public core::Link {
         opening_(direction == 0),
         decoder_(transport.stream_buffers_),
         device_(network_, *wire_, direction) {
-    transport.links_.PushBack(hook_);
+    in().reader = wire_->device_pipes[1 - direction].reader = this;
+    OnInput();
   }
   ~Link() override { Close(); }
 
@@ -47,6 +48,7 @@ class Transport::Link final : public core::Link {
     }
     network_.Send(*wire_, direction_, std::move(bytes));
     blocked_ = taken < frames.size();
+    if (blocked_ || !held_.empty()) OnInput();
     return taken;
   }
 
@@ -60,6 +62,7 @@ class Transport::Link final : public core::Link {
     decoder_.Stop();
     LetGo(core::kNever);
     hook_.Unlink();
+    in().reader = wire_->device_pipes[1 - direction_].reader = nullptr;
   }
 
   Time NextArrival() const {
@@ -79,11 +82,19 @@ class Transport::Link final : public core::Link {
       blocked_ = false;
       handler()->OnWritable();
     }
+    if (idle()) hook_.Unlink();
   }
 
  private:
+  void OnInput() final {
+    if (open()) transport_.busy_.PushBack(hook_);
+  }
+  bool idle() const {
+    return in().packets.empty() && wire_->device_pipes[1 - direction_].packets.empty() &&
+           !blocked_ && held_.empty() && !decoder_.wants_feed();
+  }
   size_t capacity() const { return network_.conditions.capacity; }
-  bool open() const { return hook_.linked(); }
+  bool open() const { return in().reader != nullptr; }
   Dice& dice() const { return wire_->ends[direction_]; }
   Pipe& out() const { return wire_->pipes[direction_]; }
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
@@ -172,7 +183,7 @@ void Transport::Progress() {
   }
   // One link's frames can close another. None is destroyed before the next pass.
   std::vector<Link*> links;
-  for (Link& link : links_) links.push_back(&link);
+  for (Link& link : busy_) links.push_back(&link);
   const size_t first = links.empty() ? 0 : Dice(core::NanosOf(network_.now())).Below(links.size());
   for (size_t index = 0; index < links.size(); ++index) {
     links[(first + index) % links.size()]->Progress();
@@ -181,7 +192,7 @@ void Transport::Progress() {
 
 Time Transport::NextArrival() const {
   Time next = backlog_.empty() ? core::kNever : Time();
-  for (const Link& link : links_) next = std::min(next, link.NextArrival());
+  for (const Link& link : busy_) next = std::min(next, link.NextArrival());
   return next;
 }
 

@@ -48,7 +48,7 @@ class Transport final : public core::Transport {
   const size_t frame_size_;
   core::Acceptor* acceptor_ = nullptr;
   std::deque<std::shared_ptr<Wire>> backlog_;
-  core::List<Link> links_;
+  core::List<Link> busy_;            // The others have nothing under way, and cost a pass nothing.
   std::deque<std::string> buffers_;  // What the batch points into.
   transports::StreamBuffers stream_buffers_{memory_};
 };

@@ -9,6 +9,10 @@
 namespace neap::sim {
 
 struct TrialResult {
+  void Violate(const std::string& what) {
+    if (violation.empty()) violation = what;
+  }
+
   std::string violation;  // The first broken promise; empty if there was none.
   uint64_t trace = 0;     // A hash of every event: equal for equal seeds.
 

@@ -47,7 +47,8 @@ void FlakyMapper::Unmap(std::byte* data, size_t size) {
 }
 
 Node::Node(Network& network, uint16_t host, const NodeOptions& options)
-    : memory_(core::Memory::Create(options.config,
+    : network_(network),
+      memory_(core::Memory::Create(options.config,
                                    {.factory = options.pools ? options.pools : plugins::TestPools(),
                                     .clock = network.clock(),
                                     .mapper = mapper})
@@ -81,8 +82,12 @@ Time Node::NextPass() {
 
 void Node::Pass() {
   woken_ = false;
+  const uint64_t packets = network_.packets();
+  const size_t mapped = mapper->mapped;
   engine_->pass().Begin();
   engine_->pass().End(spins);
+  busiest.writes = std::max(busiest.writes, network_.packets() - packets);
+  busiest.mapped = std::max(busiest.mapped, mapper->mapped - std::min(mapper->mapped, mapped));
   for (const neap_event& event : engine_->pass().events()) {
     if (on_event) on_event(event);
   }
@@ -99,7 +104,7 @@ bool World::RunUntil(const std::function<bool()>& done, Duration limit) {
   size_t free_passes = 0;
   while (!done()) {
     if (clock.Now() >= end) return false;
-    Time next = end;
+    Time next = std::min(end, network.Transmit());
     for (const auto& [host, node] : nodes_) next = std::min(next, node->NextPass());
     if (next > clock.Now()) free_passes = 0;
     clock.AdvanceTo(next);

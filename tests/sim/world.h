@@ -52,7 +52,14 @@ class Node {
   bool spins = false;   // Its owner polls without sleeping.
   Time frozen_until{};  // As if stopped by a signal.
 
+  // The most work that one pass has done.
+  struct Work {
+    uint64_t writes = 0;  // Closing a link is one too.
+    size_t mapped = 0;
+  } busiest;
+
  private:
+  Network& network_;
   bool woken_ = false;
   core::Memory::Owner memory_;
   core::Logger logger_;

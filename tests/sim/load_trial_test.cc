@@ -1,0 +1,40 @@
+#include "tests/sim/load_trial.h"
+
+#include "tests/sim/seeds.h"
+
+namespace neap::sim {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr uint64_t kMixedSeeds = 60;
+constexpr uint64_t kSeedsForEach = 3;
+#else
+constexpr uint64_t kMixedSeeds = 1000;
+constexpr uint64_t kSeedsForEach = 20;
+#endif
+
+TEST(Simulation, ThePromisesHoldUnderLoad) {
+  const auto sums = RunSeeds(kMixedSeeds, [](uint64_t seed) { return RunLoadTrial(seed); });
+  // The fixed seeds must reach what they are there to check.
+  if (SeedsAreFixed() && kMixedSeeds >= 1000) {
+    EXPECT_EQ(sums.size(), kTroubleNames.size() + 3);
+  }
+}
+
+class OneTrouble : public ::testing::TestWithParam<size_t> {};
+
+TEST_P(OneTrouble, BreaksNoPromise) {
+  RunSeeds(kSeedsForEach,
+           [](uint64_t seed) { return RunLoadTrial(seed, static_cast<Trouble>(GetParam())); });
+}
+
+INSTANTIATE_TEST_SUITE_P(, OneTrouble, ::testing::Range<size_t>(0, kTroubleNames.size()),
+                         [](const auto& each) { return kTroubleNames.at(each.param); });
+
+TEST(Simulation, ASeedUnderLoadReplaysExactly) {
+  EXPECT_EQ(RunLoadTrial(1).trace, RunLoadTrial(1).trace);
+  EXPECT_NE(RunLoadTrial(1).trace, RunLoadTrial(2).trace);
+}
+
+}  // namespace
+}  // namespace neap::sim

@@ -204,6 +204,11 @@ neap_status neap_port_pause(neap_node* node, uint16_t port, int paused) {
   return Change(node, nullptr, [&](Engine& engine) { return engine.Pause(port, paused != 0); });
 }
 
+neap_status neap_port_pause_peer(neap_node* node, uint16_t port, neap_peer peer, int paused) {
+  return Change(node, nullptr,
+                [&](Engine& engine) { return engine.PausePeer(port, peer, paused != 0); });
+}
+
 neap_status neap_port_drain(neap_node* node, uint16_t port, int draining) {
   return Change(node, nullptr, [&](Engine& engine) { return engine.Drain(port, draining != 0); });
 }

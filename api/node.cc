@@ -175,7 +175,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
         const Time until = std::min(deadline, pass.NextTimer());
         wait = until == kNever ? core::kForever : std::max(until, pass.now()) - pass.now();
       }
-      interrupted = loop_->Wait(wait);
+      interrupted = loop_->Wait(wait, /*all=*/pass.catching_up());
       if (wait != Duration::zero()) pass.UpdateTime();
       loop_->Dispatch();
     }

@@ -57,7 +57,7 @@ bool ProgressThread::Start() {
   try {
     const Lock lock = TakeLock();
     thread_ = std::thread([this, fd] { Run(fd); });
-    node_.engine().CopyEveryMessage();
+    node_.engine().ExpectOtherThreads();
   } catch (const std::exception&) {
     started = false;
   }

@@ -252,6 +252,10 @@ typedef struct neap_port_options {
    * proved another key fail as NEAP_NOT_ALLOWED. They are read during the call only. */
   const char* const* keys;
   size_t key_count;
+  /* The most of that memory that one peer's messages may hold; the peer waits beyond it. A peer
+   * that holds nothing may send one message of any size. Default: no limit. With one, every message
+   * is copied. */
+  uint64_t peer_limit_bytes;
 } neap_port_options;
 
 /* Binds `*port`, or a free port if that is 0, and stores its number. `options` may be NULL. Owner.
@@ -296,6 +300,11 @@ NEAP_API neap_status neap_peer_close(neap_node* node, neap_peer peer, int64_t ti
 
 /* Breaks the connection's current link, as a network fault would. Nothing is lost. Owner. */
 NEAP_API neap_status neap_peer_reset_link(neap_node* node, neap_peer peer);
+
+/* As neap_port_pause(), for one peer at one port, while the others go on. The pause ends with the
+ * connection, whose last messages are then reported. Owner. */
+NEAP_API neap_status neap_port_pause_peer(neap_node* node, uint16_t port, neap_peer peer,
+                                          int paused);
 
 typedef struct neap_peer_info {
   uint32_t size;

@@ -80,8 +80,8 @@ void EventLoop::CloseInherited() {
   }
 }
 
-bool EventLoop::Wait(Duration timeout) {
-  const int capacity = static_cast<int>(ready_.size());
+bool EventLoop::Wait(Duration timeout, bool all) {
+  const int capacity = static_cast<int>(all ? ready_.size() : ready_.size() / 8);
   const bool timed = timeout != Duration::zero() && timeout != core::kForever;
   int count = 0;
   if (timed && has_fine_wait_) {

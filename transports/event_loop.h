@@ -62,8 +62,9 @@ class EventLoop {
     return false;
   }
 
-  // Waits for up to `timeout`, which may be zero or kForever. True if a signal ended it.
-  bool Wait(core::Duration timeout);
+  // Waits for up to `timeout`, which may be zero or kForever. True if a signal ended it. Each
+  // ready descriptor costs time, so it takes only some unless `all` is set, and then up to 512.
+  bool Wait(core::Duration timeout, bool all = false);
   // Calls the watchers that Wait() found ready.
   void Dispatch();
 
@@ -95,7 +96,7 @@ class EventLoop {
   bool spinning_ = false;
   bool polled_directly_ = false;
   bool has_fine_wait_ = true;
-  std::array<epoll_event, 64> ready_{};
+  std::array<epoll_event, 512> ready_{};
   int ready_count_ = 0;
 };
 

@@ -73,6 +73,7 @@ void StreamDecoder::Finish(LinkHandler& handler) {
 }
 
 void StreamDecoder::Feed(Input& input, LinkHandler& handler) {
+  const size_t came = std::exchange(placed_, 0) + input.size();
   while (state_ != State::kStopped && (input.size() != 0 || wants_feed()) && handler.CanReceive()) {
     if (state_ == State::kHeader && !TakeHeader(input, handler)) continue;
     size_t offset = 0;
@@ -85,6 +86,7 @@ void StreamDecoder::Feed(Input& input, LinkHandler& handler) {
     });
     if (missing() == 0) Finish(handler);
   }
+  if (came != 0 && missing() != 0) handler.OnPart(header_, std::min<size_t>(came, done_));
 }
 
 size_t StreamDecoder::Destination(LinkHandler& handler, std::span<Segment> out) {

@@ -59,8 +59,10 @@ class StreamDecoder {
   bool wants_feed() const { return state_ == State::kPayload && missing() == 0; }
 
   bool in_frame() const { return state_ == State::kPayload || header_fill_ != 0; }
-  bool in_fragment() const {
-    return state_ == State::kPayload && header_.type == core::FrameType::kFragment;
+  // The length of the fragment that it is in the middle of, or 0.
+  size_t fragment_length() const {
+    const bool inside = state_ == State::kPayload && header_.type == core::FrameType::kFragment;
+    return inside ? header_.length : 0;
   }
   // How much of the current payload has not come yet.
   size_t missing() const { return state_ == State::kPayload ? header_.length - done_ : 0; }
@@ -69,7 +71,10 @@ class StreamDecoder {
   // It is 0 if they are to be fed like any others.
   size_t Destination(core::LinkHandler& handler, std::span<core::Segment> out);
   // That many were read to the destination. Feed() must follow, even with no input.
-  void OnPlaced(size_t size) { done_ += size; }
+  void OnPlaced(size_t size) {
+    done_ += size;
+    placed_ = size;
+  }
 
   void Stop();
 
@@ -85,6 +90,7 @@ class StreamDecoder {
   bool dropping_ = false;
   uint8_t header_fill_ = 0;
   uint32_t done_ = 0;
+  uint32_t placed_ = 0;  // Since the last Feed().
   core::BodyRef carry_;
   core::FrameHeader header_;  // Its bytes gather here, and count only once it has been checked.
 };

@@ -34,6 +34,9 @@ inline constexpr size_t kPageSize = 4 * kKiB;
 
 constexpr size_t RoundUp(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
+// `from - amount`, or 0 if that is less.
+constexpr size_t Less(size_t from, size_t amount) { return from > amount ? from - amount : 0; }
+
 using Segment = neap_segment;
 using Segments = std::span<const Segment>;
 

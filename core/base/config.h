@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,14 @@ struct Key {
   std::string secret;
 };
 
+// What a profile says of one port. It overrides the port's options, except where it is 0.
+struct PortLimits {
+  bool operator==(const PortLimits&) const = default;
+
+  size_t queue_limit = 0;
+  size_t peer_limit = 0;
+};
+
 // What the core takes from a profile. Each comment starts with the profile's key.
 struct Config {
   std::string name;              // name: shown to peers; at most 63 printable characters
@@ -32,10 +41,11 @@ struct Config {
 
   size_t budget = 256 * kMiB;  // memory.budget
 
-  size_t max_message_size = 16 * kMiB;  // limits.message_size: 1 KiB to 1 GiB
-  size_t flow_window = 4 * kMiB;        // limits.flow_window: unacknowledged; 64 KiB to 1 GiB
-  size_t peer_window = 16 * kMiB;       // limits.peer_window: over all flows; at least flow_window
-  uint32_t max_flows = 256;             // limits.flows_per_peer: each way; 1 to 65536
+  size_t max_message_size = 16 * kMiB;   // limits.message_size: 1 KiB to 1 GiB
+  size_t flow_window = 4 * kMiB;         // limits.flow_window: unacknowledged; 64 KiB to 1 GiB
+  size_t peer_window = 16 * kMiB;        // limits.peer_window: over all flows; at least flow_window
+  uint32_t max_flows = 256;              // limits.flows_per_peer: each way; 1 to 65536
+  std::map<uint16_t, PortLimits> ports;  // ports: by number
 
   Duration connect_timeout = 10 * kSecond;  // timeouts.connect: until the first link is up
   Duration link_timeout = 5 * kSecond;      // timeouts.link: silence or a handshake, until a redial

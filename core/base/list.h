@@ -7,14 +7,13 @@ namespace neap::core {
 template <typename T>
 class List;
 
-// A member of T, for each list that it can be in. It leaves its list when it is destroyed.
-template <typename T>
-class Hook {
+// A place in a ring of hooks. A list's own has no owner, which keeps lists small.
+class ListNode {
  public:
-  explicit Hook(T* owner) : owner_(owner) {}
-  Hook(const Hook&) = delete;
-  Hook& operator=(const Hook&) = delete;
-  ~Hook() { Unlink(); }
+  ListNode() = default;
+  ListNode(const ListNode&) = delete;
+  ListNode& operator=(const ListNode&) = delete;
+  ~ListNode() { Unlink(); }
 
   bool linked() const { return next_ != this; }
   void Unlink() {
@@ -24,10 +23,22 @@ class Hook {
   }
 
  private:
+  template <typename T>
+  friend class List;
+
+  ListNode* previous_ = this;
+  ListNode* next_ = this;
+};
+
+// A member of T, for each list that it can be in. It leaves its list when it is destroyed.
+template <typename T>
+class Hook : public ListNode {
+ public:
+  explicit Hook(T* owner) : owner_(owner) {}
+
+ private:
   friend class List<T>;
 
-  Hook* previous_ = this;
-  Hook* next_ = this;
   T* const owner_;
 };
 
@@ -38,22 +49,22 @@ class List {
   // The current element may be unlinked or destroyed, but no other.
   class Iterator {
    public:
-    explicit Iterator(const Hook<T>* hook) : hook_(hook), next_(hook->next_) {}
+    explicit Iterator(const ListNode* hook) : hook_(hook), next_(hook->next_) {}
 
-    T& operator*() const { return *hook_->owner_; }
+    T& operator*() const { return *OwnerOf(hook_); }
     Iterator& operator++() { return *this = Iterator(next_); }
     bool operator==(const Iterator& other) const { return hook_ == other.hook_; }
 
    private:
-    const Hook<T>* hook_;
-    const Hook<T>* next_;
+    const ListNode* hook_;
+    const ListNode* next_;
   };
 
   Iterator begin() const { return Iterator(head_.next_); }
   Iterator end() const { return Iterator(&head_); }
 
   bool empty() const { return !head_.linked(); }
-  T* front() const { return head_.next_->owner_; }  // Null if empty.
+  T* front() const { return empty() ? nullptr : OwnerOf(head_.next_); }
 
   // These leave an element that is in a list already where it is.
   void PushBack(Hook<T>& hook) { InsertBefore(head_, hook); }
@@ -66,7 +77,8 @@ class List {
   }
 
  private:
-  static void InsertBefore(Hook<T>& next, Hook<T>& hook) {
+  static T* OwnerOf(const ListNode* hook) { return static_cast<const Hook<T>*>(hook)->owner_; }
+  static void InsertBefore(ListNode& next, ListNode& hook) {
     if (hook.linked()) return;
     hook.next_ = &next;
     hook.previous_ = next.previous_;
@@ -74,7 +86,7 @@ class List {
     next.previous_ = &hook;
   }
 
-  Hook<T> head_{nullptr};
+  ListNode head_;
 };
 
 }  // namespace neap::core

@@ -75,6 +75,18 @@ struct LatencyStats {
   Counter sum_nanos;
 };
 
+enum class PortState : uint8_t { kOpen, kFull, kPaused, kDraining };
+inline constexpr std::array kPortStateNames = {"open", "full", "paused", "draining"};
+
+// One of the ports that hold the most. A reader may catch it in the middle of a change, and so see
+// one port in two places.
+struct PortStats {
+  Counter number;  // 0 if the place is unused.
+  Counter held_bytes;
+  Counter limit_bytes;
+  Counter state;  // A PortState.
+};
+
 // What transports count too.
 struct LinkStats {
   Counter protocol_errors;
@@ -124,6 +136,11 @@ struct Stats : LinkStats {
   Counter blocked_by_transfers;  // Too many are open.
   Counter pauses;
   Counter refusals;
+  // Since when the oldest of each has waited, in nanoseconds on the node's clock, or 0 for none. A
+  // reader works out the age, so it grows even if the node is no longer polled.
+  Counter blocked_send_since;
+  Counter held_flow_since;
+  std::array<PortStats, 16> ports;
 
   Counter exposures;
   Counter cookies_refused;

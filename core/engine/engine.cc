@@ -51,6 +51,7 @@ Engine::~Engine() {
   StopListening();
   peers_.Clear();
   admission_.DropAll();
+  channels_.teardown.DestroyReleased();
   pass_.EndBatch();
   ports_.UnbindAll();
 }
@@ -89,6 +90,11 @@ absl::Status Engine::Reload(const Config& config, std::shared_ptr<const PoolFact
   return absl::OkStatus();
 }
 
+void Engine::ExpectOtherThreads() {
+  ports_.CopyEveryMessage();
+  senders_.budget.set_grace(100 * kMillisecond);
+}
+
 void Engine::Trim() {
   env_.memory.CollectReleased();
   env_.memory.pools().ReleaseCached();
@@ -115,20 +121,31 @@ neap_status Engine::Pause(uint16_t port, bool paused) {
   Port* bound = FindBound(port);
   if (bound == nullptr) return NEAP_NOT_BOUND;
   ports_.SetPaused(*bound, paused);
+  pass_.MaintainSoon();
   return NEAP_OK;
+}
+
+neap_status Engine::PausePeer(uint16_t port, neap_peer peer, bool paused) {
+  Port* bound = FindBound(port);
+  if (bound == nullptr) return NEAP_NOT_BOUND;
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  return ports_.SetPaused(*bound, connection->traffic().receiver(), paused) ? NEAP_OK
+                                                                            : NEAP_NO_MEMORY;
 }
 
 neap_status Engine::Drain(uint16_t port, bool draining) {
   Port* bound = FindBound(port);
   if (bound == nullptr) return NEAP_NOT_BOUND;
   bound->draining = draining;
+  pass_.MaintainSoon();
   return NEAP_OK;
 }
 
 neap_status Engine::GetPortStats(uint16_t port, neap_port_stats& stats) {
   Port* bound = FindBound(port);
   if (bound == nullptr) return NEAP_NOT_BOUND;
-  stats.congested = ports_.IsHoldingBack(*bound) ? 1 : 0;
+  stats.congested = bound->grants.IsHoldingBack() ? 1 : 0;
   stats.held_bytes = bound->held();
   return NEAP_OK;
 }

@@ -50,6 +50,7 @@ class Engine {
   bool IsBound(uint16_t port) { return FindBound(port) != nullptr; }
   neap_status Unbind(uint16_t port);
   neap_status Pause(uint16_t port, bool paused);
+  neap_status PausePeer(uint16_t port, neap_peer peer, bool paused);
   neap_status Drain(uint16_t port, bool draining);
   neap_status GetPortStats(uint16_t port, neap_port_stats& stats);
 
@@ -62,9 +63,11 @@ class Engine {
                    const neap_send_options& options);
   neap_status Cancel(uint16_t port, neap_peer peer, uint64_t tag);
   neap_status Keep(const neap_event* message, const neap_event*& kept);
-  // Gives each message memory of its own before it is acknowledged, so that no Keep() can fail.
-  void CopyEveryMessage() { ports_.CopyEveryMessage(); }
-  bool has_budget_waiters() const { return !senders_.budget_waiters.empty(); }
+  // For an owner that passes events on to other threads. Each message gets memory of its own before
+  // it is acknowledged, so that no Keep() can fail, and the room behind a writable event stays set
+  // aside for long enough for another thread to use it.
+  void ExpectOtherThreads();
+  bool has_budget_waiters() const { return senders_.budget.has_waiters(); }
 
   neap_status AllocateBuffer(size_t size, void*& data);
   neap_status RegisterBuffer(Segment buffer);
@@ -88,20 +91,21 @@ class Engine {
   const Random random_;
   Keyring keys_;
   Scheduler scheduler_{env_};
-  Ports ports_{env_, batch_, keys_, peers_};
+  Intake intake_{batch_};
+  Ports ports_{env_, batch_, intake_, keys_, peers_};
   Sender::Shared senders_{env_, batch_};
-  Receiver::Shared receivers_{env_, batch_, ports_, ping_service_};
+  Receiver::Shared receivers_{env_, batch_, intake_, ports_, ping_service_};
   OneSided::Shared one_sided_{env_, batch_, random_};
 
   TransportSet transports_;
-  Channel::Shared channels_{env_,        batch_, builder_, one_sided_,
-                            transports_, keys_,  random_,  RandomId(random_)};
+  Channel::Shared channels_{env_,        intake_, builder_, one_sided_,
+                            transports_, keys_,   random_,  RandomId(random_)};
   Connection::Shared connections_{env_, scheduler_, batch_, channels_, senders_, receivers_};
   PeerTable peers_;
   Admission admission_{connections_, peers_};
 
   PingService ping_service_;
-  Pass pass_{{env_, scheduler_, batch_, ports_, senders_.budget_waiters, peers_, admission_,
+  Pass pass_{{env_, scheduler_, batch_, intake_, ports_, senders_.budget, peers_, admission_,
               transports_, channels_}};
 
   // These two are large and mostly untouched, so they come last.

@@ -124,7 +124,8 @@ TEST_F(EngineTest, APassEndsThoughTheLinkWouldTakeMore) {
   Add(kServer);
   App& client = AddClient();
   client.Send(std::string(16 * kMiB, 'b'));
-  client.node.Pass();
+  const Counter& sent = client.node.stats().transports[transports::kSim].sent_bytes;
+  ASSERT_TRUE(world_.RunUntil([&] { return sent.get() > kPageSize; }));  // Once it has credit.
   EXPECT_FALSE(client.engine.pass().Arm());
   client.engine.pass().Flush();
   EXPECT_TRUE(client.engine.pass().Arm());

@@ -77,31 +77,45 @@ struct BusyFlow {
   bool refused;
   bool paused;
   size_t bytes;
+  Time held_since = kNever;
 };
 
 template <typename Visit>
 void ForEachBusyFlow(Connection& connection, Visit&& visit) {
   connection.traffic().sender().ForEachFlow([&](const SendFlow& flow) {
-    if (!flow.queue.empty())
+    if (!flow.queue.empty() || flow.wants_credit)
       visit(BusyFlow{"out", flow.id, flow.refused, flow.paused, flow.queue.weight()});
   });
-  connection.traffic().receiver().ForEachFlow([&](const ReceiveFlow& flow) {
-    const BusyFlow busy{"in", flow.id, flow.hold == ReceiveFlow::Hold::kRefused,
-                        flow.hold == ReceiveFlow::Hold::kPaused,
-                        flow.partial != nullptr ? flow.partial->cost : 0};
-    if (flow.partial != nullptr || busy.blocked()) visit(busy);
+  Receiver& receiver = connection.traffic().receiver();
+  receiver.ForEachFlow([&](const ReceiveFlow& flow) {
+    // What a peer holds at a port is shown with one of its two flows there.
+    const bool first =
+        flow.id.lane() == Lane::kBulk || !receiver.FindFlow({flow.id.port(), Lane::kBulk});
+    const Holding* holding = first ? receiver.FindHolding(flow.id.port()) : nullptr;
+    const BusyFlow busy{"in",
+                        flow.id,
+                        flow.refused,
+                        flow.stopped,
+                        holding != nullptr ? holding->held() : 0,
+                        flow.counted.held ? flow.since : kNever};
+    if (busy.bytes != 0 || busy.blocked()) visit(busy);
   });
 }
 
-void WriteFlow(JsonObject& json, const BusyFlow& flow) {
+uint64_t MillisSince(Time since, Time now) {
+  return since < now ? (now - since) / kMillisecond : 0;
+}
+
+void WriteFlow(JsonObject& json, const BusyFlow& flow, Time now) {
   json.Text("direction", flow.direction);
   json.Number("port", flow.id.port());
   json.Flag("urgent", flow.id.lane() == Lane::kUrgent);
   json.Text("state", flow.state());
   json.Number("bytes", flow.bytes);
+  json.Number("held_ms", MillisSince(flow.held_since, now));
 }
 
-void WritePeer(JsonObject& json, Connection& connection, bool asker) {
+void WritePeer(JsonObject& json, Connection& connection, bool asker, Time now) {
   Ranking<BusyFlow> flows;
   size_t bytes = 0;
   ForEachBusyFlow(connection, [&](const BusyFlow& flow) {
@@ -121,18 +135,15 @@ void WritePeer(JsonObject& json, Connection& connection, bool asker) {
   json.Number("peer", connection.handle());
   json.Number("pid", connection.PeerProcess());
   json.Flag("asker", asker);
-  json.Objects("flows", flows.Top(kMaxListedFlows), WriteFlow);
-}
-
-const char* StateOf(const Port& port) {
-  if (port.paused) return "paused";
-  if (port.draining) return "draining";
-  return port.paused_flows.empty() && port.refused_flows.empty() ? "open" : "full";
+  json.Objects("flows", flows.Top(kMaxListedFlows),
+               [&](JsonObject& item, const BusyFlow& flow) { WriteFlow(item, flow, now); });
 }
 
 void WritePort(JsonObject& json, const Port& port, size_t budget) {
   json.Number("port", port.number);
-  json.Text("state", StateOf(port));
+  json.Text("state", kPortStateNames.at(static_cast<size_t>(port.state())));
+  json.Number("peer_limit_bytes", port.peer_limit);
+  json.Number("waiting_flows", port.grants.waiting_flows());
   json.Number("held_bytes", port.held());
   json.Number("reserve_bytes", port.account->reserve);
   json.Number("limit_bytes", std::min(port.account->limit, budget));
@@ -149,12 +160,13 @@ void WritePool(JsonObject& json, const char* name, const PoolStats& pool) {
 void WriteNode(JsonObject& json, const InfoSources& sources, const Connection& asker) {
   Ranking<const Port*> ports;
   sources.ports.ForEach([&](const Port& port) {
-    if (port.number != NEAP_PING_PORT) ports.Add(&port, port.holding_hook.linked(), port.held());
+    if (port.number != NEAP_PING_PORT)
+      ports.Add(&port, port.grants.waiting_flows() != 0, port.held());
   });
   Ranking<Connection*> peers;
   sources.peers.ForEach([&](Connection& connection) {
     if (connection.ended()) return;
-    bool blocked = !connection.linked();
+    bool blocked = !connection.linked() || connection.traffic().sender().waiter_count() != 0;
     size_t bytes = 0;
     ForEachBusyFlow(connection, [&](const BusyFlow& flow) {
       blocked |= flow.blocked();
@@ -173,6 +185,11 @@ void WriteNode(JsonObject& json, const InfoSources& sources, const Connection& a
   json.Number("sending_bytes", memory.send_account().used);
   json.Number("links_bytes", memory.link_account().used);
   json.Number("buffers_bytes", memory.buffers().charged_bytes());
+  const auto age = [&](const Counter& since) {
+    return MillisSince(DeadlineOf(static_cast<int64_t>(since.get())), env.now);
+  };
+  json.Number("oldest_blocked_send_ms", age(env.stats.blocked_send_since));
+  json.Number("oldest_held_flow_ms", age(env.stats.held_flow_since));
   json.Objects("pools", std::views::iota(size_t{0}, env.stats.pools.size()),
                [&](JsonObject& item, size_t index) {
                  WritePool(item, sources.pool_names.at(index), env.stats.pools.at(index));
@@ -182,8 +199,9 @@ void WriteNode(JsonObject& json, const InfoSources& sources, const Connection& a
     WritePort(item, *port, memory.budget().limit());
   });
   json.Number("peer_count", peers.size());
-  json.Objects("peers", peers.Top(kMaxListed),
-               [&](JsonObject& item, Connection* peer) { WritePeer(item, *peer, peer == &asker); });
+  json.Objects("peers", peers.Top(kMaxListed), [&](JsonObject& item, Connection* peer) {
+    WritePeer(item, *peer, peer == &asker, env.now);
+  });
 }
 
 }  // namespace

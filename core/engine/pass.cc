@@ -7,61 +7,86 @@ namespace {
 
 // How soon after any activity the pools are looked at and the gauges refreshed.
 constexpr Duration kMaintenanceDelay = 50 * kMillisecond;
+// Probes leave little behind, so they are cleaned up after only by a pass that runs anyway.
+constexpr Duration kUpkeepInterval = kSecond;
 // How long timers may be put off for the sake of latency.
 constexpr Duration kMaxTimerDelay = 50 * kMicrosecond;
 // Without a limit, a link that keeps up would take a whole large message while nothing else is
 // done.
 constexpr size_t kFlushLimit = 256 * kKiB;
+// What a pass may write in all. A write counts as at least this much, for its system call.
+constexpr int64_t kWriteCost = 16 * kKiB;
+constexpr int64_t kWritesPerPass = 192;
+// An application that has been away gets one more write for each such time, up to a batch's worth.
+// So replies keep up with requests, and Neap takes only a fraction of the application's time.
+constexpr Duration kTimePerWrite = 40 * kMicrosecond;
+// A timer that ends a connection closes a socket, and costs as much as many others.
+constexpr int kTimersPerPass = 2048;
+constexpr int kEndingCost = 32;
+constexpr size_t kTeardownsPerPass = 128;
+// The most by which a batch advances the attentive clock.
+constexpr Duration kMaxBatchTime = 20 * kMillisecond;
 
 }  // namespace
 
 Time Pass::UpdateTime() {
-  parts_.env.now = parts_.env.memory.clock().Now();
+  Env& env = parts_.env;
+  const Time before = std::exchange(env.now, env.memory.clock().Now());
+  env.attentive += parts_.batch.empty() ? now() - before : std::min(now() - before, kMaxBatchTime);
   return now();
 }
 
 void Pass::Begin() {
   // This comes first, so that a reply waits neither for the housekeeping nor for the clock.
-  Flush(kFlushLimit);
-  UpdateTime();
+  writes_left_ = kWritesPerPass * kWriteCost;
+  FlushSome();
+  const Time before = now();
+  const Duration gap = UpdateTime() - before;
+  parts_.intake.BeginPass(now(), gap);
+  if (catching_up()) [[unlikely]]
+    writes_left_ += std::min<int64_t>(gap / kTimePerWrite, Batch::kCapacity) * kWriteCost;
   EndBatch();
-  if (now() >= maintain_time_) Maintain();
-  Report();
-  Flush(kFlushLimit);
+  if (now() >= std::min(maintain_time_, upkeep_time_)) Maintain();
+  // Otherwise a backlog could fill the batch before any link is read.
+  Report(/*queues=*/!catching_up());
+  FlushSome();
   for (Transport* transport : parts_.transports.all()) transport->Progress();
 }
 
 void Pass::End(bool spinning) {
+  if (catching_up()) [[unlikely]] {
+    for (Transport* transport : parts_.transports.all()) transport->CatchUp();
+  }
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_closed()) teardown.TellOwners();
-  if (!parts_.scheduler.prompt_acks().empty()) SendPromptAcks();
-  if (spinning && !parts_.batch.empty() && now() < timers_put_off_until_) return;
-  timers_put_off_until_ = now() + kMaxTimerDelay;
-  RunTimers();
-  Report();
-  // With events the flush is left to the next pass, so that acks can ride on the replies.
-  if (parts_.batch.empty()) Flush(kFlushLimit);
-  if (needs_maintenance() || !parts_.batch.empty()) {
-    maintain_time_ = std::min(maintain_time_, now() + kMaintenanceDelay);
-    parts_.channels.link_activity = false;
-    parts_.env.memory.ClearWork();
+  if (!spinning || parts_.batch.empty() || now() >= timers_put_off_until_) {
+    timers_put_off_until_ = now() + kMaxTimerDelay;
+    RunTimers();
+    Report(/*queues=*/true);
+    // With events the flush is left to the next pass, so that acks can ride on the replies.
+    if (parts_.batch.empty()) FlushSome();
+    if (needs_maintenance() || !parts_.batch.empty()) {
+      maintain_time_ = std::min(maintain_time_, now() + kMaintenanceDelay);
+      parts_.channels.link_activity = false;
+      parts_.env.memory.ClearWork();
+    }
   }
+  while (PeerState* peer = parts_.scheduler.PopToFlushPromptly()) Connection::Of(*peer).Flush();
 }
 
-void Pass::Flush(size_t limit) {
-  for (size_t written = 0; written < limit && parts_.scheduler.has_flushes();) {
-    written += Connection::Of(*parts_.scheduler.PopToFlush()).Flush();
-  }
+void Pass::Flush() {
+  while (PeerState* peer = parts_.scheduler.PopToFlush()) Connection::Of(*peer).Flush();
 }
 
-void Pass::SendPromptAcks() {
-  std::vector<neap_peer>& peers = parts_.scheduler.prompt_acks();
-  for (const neap_peer peer : peers) {
-    Connection* connection = parts_.peers.Find(peer);
-    if (connection != nullptr && !connection->traffic().receiver().owes_nothing())
-      connection->Flush();
+void Pass::FlushSome() {
+  for (size_t continued = 0;
+       parts_.scheduler.has_flushes() && continued < kFlushLimit && writes_left_ > 0;) {
+    const Channel::Flushed flushed = Connection::Of(*parts_.scheduler.PopToFlush()).Flush();
+    if (flushed.continued) continued += flushed.bytes;
+    // One that writes nothing is cheap, but not free.
+    writes_left_ -= flushed.bytes == 0 ? kWriteCost / 16
+                                       : std::max(static_cast<int64_t>(flushed.bytes), kWriteCost);
   }
-  peers.clear();
 }
 
 void Pass::EndBatch() {
@@ -71,15 +96,18 @@ void Pass::EndBatch() {
   parts_.batch.Clear(memory);
   parts_.ports.ReleaseBatch();
   memory.CollectReleased();
-  if (parts_.peers.has_down()) parts_.peers.RemoveDown();
+  if (now() >= parts_.send_budget.NextExpiry()) parts_.send_budget.Expire();
+  if (parts_.peers.has_down()) parts_.peers.RemoveDown(kTeardownsPerPass);
   Teardown& teardown = parts_.channels.teardown;
-  if (teardown.has_released()) teardown.DestroyReleased();
+  if (teardown.has_released()) teardown.DestroyReleased(kTeardownsPerPass);
   for (Transport* transport : parts_.transports.all()) transport->Recycle();
 }
 
 void Pass::Maintain() {
   parts_.channels.link_activity = false;
-  maintain_time_ = kNever;
+  upkeep_time_ = now() + kUpkeepInterval;
+  parts_.ports.PublishGauges();
+  maintain_time_ = stalls_.Review();
   for (Transport* transport : parts_.transports.all()) {
     maintain_time_ = std::min(maintain_time_, transport->Maintain(now()));
   }
@@ -88,45 +116,65 @@ void Pass::Maintain() {
 
 void Pass::RunTimers() {
   while (PeerState* peer = parts_.scheduler.PopLazyAckDue()) peer->OnLazyAcksDue();
-  while (const std::optional<neap_peer> peer = parts_.scheduler.FirstTimerDue()) {
-    parts_.peers.Find(*peer)->OnTimer();
+  for (int cost = 0; cost < kTimersPerPass;) {
+    PeerState* peer = parts_.scheduler.FirstTimerDue();
+    if (peer == nullptr) break;
+    const bool linked = peer->linked();
+    Connection::Of(*peer).OnTimer();
+    // A connection that has no link may just have dialled one.
+    cost += linked && peer->linked() ? 1 : kEndingCost;
   }
   if (now() >= parts_.admission.NextDeadline()) parts_.admission.Expire();
+  if (now() >= parts_.ports.grants().NextTimer()) parts_.ports.grants().RunTimers();
 }
 
-void Pass::Report() {
-  const bool has_work = parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
-                        parts_.ports.has_held_flows() || !parts_.budget_waiters.empty() ||
-                        parts_.env.closing;
-  if (has_work) ReportSlowly();
+bool Pass::has_reports() const {
+  return parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
+         parts_.ports.grants().has_work() || parts_.send_budget.has_waiters() || parts_.env.closing;
 }
 
-void Pass::ReportSlowly() {
-  parts_.ports.Report();
-  while (parts_.scheduler.has_reports()) {
-    Connection& connection = Connection::Of(*parts_.scheduler.PopToReport());
-    const Connection::Reported reported = connection.Report();
-    if (reported == Connection::Reported::kBatchFull) return connection.RequestReport();
-    if (reported == Connection::Reported::kDown) parts_.peers.MarkDown(connection.handle());
+// Outcomes and writable events have half of the batch before the queues, so neither starves the
+// other.
+void Pass::ReportSlowly(bool queues) {
+  Batch& batch = parts_.batch;
+  batch.Limit(std::min(batch.size() + Batch::kCapacity / 2, Batch::kCapacity));
+  ReportConnections();
+  batch.Limit(Batch::kCapacity);
+  if (queues && parts_.ports.has_ready()) {
+    parts_.ports.Report();
+    ReportConnections();
   }
-  for (Sender& sender : parts_.budget_waiters) {
-    if (!sender.ReportWritable()) return;
-  }
-  if (close_is_due() && !parts_.batch.full()) [[unlikely]] {
+  if (parts_.ports.grants().has_work()) parts_.ports.grants().Serve();
+  if (close_is_due() && !batch.full()) [[unlikely]] {
     closed_ = true;
     parts_.transports.StopListening();
     parts_.admission.DropAll();
-    parts_.batch.Add({.type = NEAP_EVENT_CLOSED});
+    batch.Add({.type = NEAP_EVENT_CLOSED});
   }
+}
+
+void Pass::ReportConnections() {
+  for (size_t count = 0; count < Batch::kCapacity && parts_.scheduler.has_reports(); ++count) {
+    Connection& connection = Connection::Of(*parts_.scheduler.PopToReport());
+    const Connection::Reported reported = connection.Report();
+    if (reported == Connection::Reported::kDown) parts_.peers.MarkDown(connection.handle());
+    if (reported == Connection::Reported::kBatchFull) {
+      connection.RequestReport();
+      break;
+    }
+  }
+  if (parts_.send_budget.has_waiters()) parts_.send_budget.Report();
 }
 
 bool Pass::Arm() {
   const Teardown& teardown = parts_.channels.teardown;
   const bool has_work = parts_.scheduler.has_flushes() || parts_.scheduler.has_reports() ||
-                        parts_.ports.has_ready() || teardown.has_closed() ||
+                        parts_.ports.has_ready() || parts_.ports.grants().has_work() ||
+                        parts_.send_budget.has_work() || teardown.has_closed() ||
                         teardown.has_released() || parts_.peers.has_down() || close_is_due();
   // The end of the batch may free the memory that flows or senders wait for.
-  const bool waiting = parts_.ports.has_held_flows() || !parts_.budget_waiters.empty();
+  const bool waiting =
+      parts_.ports.grants().has_waiting_flows() || parts_.send_budget.has_waiters();
   if (has_work || (waiting && !parts_.batch.empty())) return false;
   bool armed = parts_.env.memory.ArmRelease();
   for (Transport* transport : parts_.transports.all()) armed = armed && transport->Arm();
@@ -135,7 +183,8 @@ bool Pass::Arm() {
 
 Time Pass::NextTimer() const {
   Time next =
-      std::min({maintain_time_, parts_.scheduler.NextTimer(), parts_.admission.NextDeadline()});
+      std::min({maintain_time_, parts_.scheduler.NextTimer(), parts_.admission.NextDeadline(),
+                parts_.ports.grants().NextTimer(), parts_.send_budget.NextExpiry()});
   if (needs_maintenance()) next = std::min(next, now() + kMaintenanceDelay);
   if (parts_.env.in_shortage()) next = std::min(next, parts_.env.shortage_until);
   return next;

@@ -1,6 +1,9 @@
 // One turn of a node's loop: Begin(), then the callbacks of the transports' descriptors, then
 // End(). docs/architecture.md lists the steps.
 //
+// Each step does only so much, and leaves the rest in its list for the next pass. So a pass is
+// short however many peers have work.
+//
 // Ownership: all that it is given must outlive it. The events are valid until the next Begin().
 // Threading: owner thread only.
 #ifndef NEAP_CORE_ENGINE_PASS_H_
@@ -10,6 +13,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/engine/stalls.h"
 #include "core/session/admission.h"
 #include "core/session/peer_table.h"
 
@@ -21,8 +25,9 @@ class Pass {
     Env& env;
     Scheduler& scheduler;
     Batch& batch;
+    Intake& intake;
     Ports& ports;
-    List<Sender>& budget_waiters;
+    SendBudget& send_budget;
     PeerTable& peers;
     Admission& admission;
     TransportSet& transports;
@@ -38,8 +43,10 @@ class Pass {
   // that.
   void End(bool spinning);
   std::span<const neap_event> events() const { return parts_.batch.events(); }
-  // Stops once connections that have more to write have written about `limit` bytes.
-  void Flush(size_t limit = SIZE_MAX);
+  // Whether this pass should hear of every link that has input.
+  bool catching_up() const { return parts_.intake.catching_up(); }
+  // Writes all that links will take.
+  void Flush();
   // Frees all that the events point into.
   void EndBatch();
 
@@ -52,6 +59,7 @@ class Pass {
   Time NextTimer() const;
 
   void MaintainAtOnce() { maintain_time_ = now(); }
+  void MaintainSoon() { parts_.channels.link_activity = true; }
   bool closed() const { return closed_; }  // NEAP_EVENT_CLOSED has been reported.
 
  private:
@@ -60,13 +68,20 @@ class Pass {
   }
   bool close_is_due() const { return parts_.env.closing && !closed_ && parts_.peers.all_down(); }
   void Maintain();
-  void SendPromptAcks();
+  bool has_reports() const;
+  void FlushSome();
   void RunTimers();
-  [[gnu::always_inline]] inline void Report();
-  void ReportSlowly();
+  void Report(bool queues) {
+    if (has_reports()) ReportSlowly(queues);
+  }
+  void ReportSlowly(bool queues);
+  void ReportConnections();
 
   const Parts parts_;
+  Stalls stalls_{parts_.env, parts_.send_budget, parts_.ports.grants(), parts_.peers};
+  int64_t writes_left_ = 0;  // In bytes.
   Time maintain_time_ = kNever;
+  Time upkeep_time_;  // As that, but it wakes nobody.
   Time timers_put_off_until_;
   bool closed_ = false;
 };

@@ -21,12 +21,21 @@ class Batch {  // NOLINT(*-member-init)
 
   std::span<neap_event> events() { return {events_.data(), count_}; }
   bool empty() const { return count_ == 0; }
-  bool full() const { return count_ == kCapacity; }
+  size_t size() const { return count_; }
+  bool full() const { return count_ >= limit_; }
+  // It counts as full at this many events, until the next call or Clear().
+  void Limit(size_t count) { limit_ = queued_bytes_ >= kMostQueuedBytes ? 0 : count; }
   // Whether the worst frame would fit. Only a header that straddles two pieces needs scratch.
   bool HasRoomForFrame() const {
-    return count_ + kMaxPackedCount <= kCapacity &&
-           segment_count_ + kMaxPackedCount + kMaxFramePieces <= segments_.size() &&
-           scratch_size_ + kMaxFramePieces * NEAP_MAX_HEADER <= scratch_.size();
+    return count_ + kMaxPackedCount + kNotices <= limit_ &&
+           segment_count_ + kMaxPackedCount + 2 * kMaxFramePieces < segments_.size() &&
+           scratch_size_ + (kMaxFramePieces + kNotices) * NEAP_MAX_HEADER <= scratch_.size();
+  }
+  // Whether that many events about peers would fit, and the draft of a message that will be copied.
+  // Frames leave room for some.
+  bool HasRoomForNotices(size_t count) const {
+    return count_ + count < kCapacity &&
+           scratch_size_ + (count + 1) * NEAP_MAX_HEADER <= scratch_.size();
   }
 
   // An event is drafted in place, and counts only once it is committed.
@@ -37,6 +46,14 @@ class Batch {  // NOLINT(*-member-init)
   void Add(Body* body) {
     Add(body->event);
     bodies_[body_count_++] = body;
+  }
+
+  // For one that has waited on its port. A batch takes about as many bytes of those as it would get
+  // from links that are read in place, so a backlog does not make the application's batches longer.
+  void AddQueued(Body* body) {
+    Add(body);
+    queued_bytes_ += body->size();
+    if (queued_bytes_ >= kMostQueuedBytes) limit_ = 0;
   }
 
   Segment* next_segment() { return &segments_[segment_count_]; }
@@ -59,9 +76,16 @@ class Batch {  // NOLINT(*-member-init)
   void Clear(Memory& memory) {
     for (Body* body : std::span(bodies_).first(body_count_)) memory.bodies().Unref(body);
     count_ = body_count_ = segment_count_ = scratch_size_ = 0;
+    queued_bytes_ = 0;
+    limit_ = kCapacity;
   }
 
  private:
+  static constexpr size_t kNotices = 32;
+  static constexpr size_t kMostQueuedBytes = kMiB;
+
+  size_t queued_bytes_ = 0;
+  size_t limit_ = kCapacity;
   size_t count_ = 0;
   size_t body_count_ = 0;
   size_t segment_count_ = 0;

@@ -6,6 +6,7 @@
 #include "core/base/config.h"
 #include "core/base/logger.h"
 #include "core/base/stats.h"
+#include "core/flow/credit.h"
 #include "core/memory/memory.h"
 
 namespace neap::core {
@@ -13,6 +14,7 @@ namespace neap::core {
 struct Env {
   Env(const Config& node_config, Memory& node_memory, Logger& logger)
       : now(node_memory.clock().Now()),
+        attentive(now),
         memory(node_memory),
         stats(node_memory.stats()),
         log(logger) {
@@ -28,8 +30,12 @@ struct Env {
   // such a shortage, so those who wait for memory try again after a while.
   void NoteShortage() { shortage_until = now + 2 * kMillisecond; }
   bool in_shortage() const { return now < shortage_until; }
+  size_t first_allowance() const { return FirstAllowance(config.budget, stats.peers.get()); }
 
   Time now;  // The clock is read once in a pass.
+  // A clock that nearly stops while the application works on a batch. Senders are judged by it, so
+  // that they are not taken for slow when it is this node that does not read.
+  Time attentive;
   Memory& memory;
   Stats& stats;
   Logger& log;

@@ -26,20 +26,60 @@ void WriteBodyRecord(FrameBuilder& builder, Entry& entry) {
 
 }  // namespace
 
+// A backlog that exceeds the first allowance needs a round trip anyway. So it sends little unasked,
+// and a crowd that starts all at once overruns neither the port nor the path.
+void FlowWriter::OpenGently() {
+  if (flow_->BacklogAt(cursor_) > spendable_)
+    spendable_ = cursor_.wanted != 0 ? 0 : std::min(spendable_, kMinAllowance);
+}
+
+// A peer without credit limits what is in flight, and takes the message that crosses the limit.
+bool FlowWriter::MayStart(const Position& at, size_t weight) const {
+  if (credit_) [[likely]]
+    return weight <= spendable_;
+  return !flow_->paused &&
+         (flow_->limit == 0 || at.weight < flow_->queue.head().weight + flow_->limit);
+}
+
+// The weight for which the flow needs credit next, or 0.
+size_t FlowWriter::NextNeed() {
+  if (at_end()) return flow_->wants_credit ? flow_->blocked_weight : 0;
+  const Entry& entry = cursor_.at.entry();
+  return (entry.flags & Entry::kGated) != 0 ? 0 : Weight(entry.size());
+}
+
+// A sender that is blocked would send its whole window.
+uint32_t FlowWriter::Backlog() {
+  if (!credit_) return 0;
+  const size_t blocked = flow_->blocked_weight;
+  const size_t backlog =
+      flow_->BacklogAt(cursor_) + (blocked != 0 ? std::max(blocked, window_) : 0);
+  return static_cast<uint32_t>(std::min(backlog, kMaxCredit));
+}
+
 bool FlowWriter::Prepare() {
+  if (flow_->stage != SendFlow::Stage::kOpen) [[unlikely]]
+    return flow_->stage == SendFlow::Stage::kRetireDue && !std::exchange(retired_, true);
   while (!at_end() && (cursor_.at.entry().flags & Entry::kGivenUp) != 0) Pass();
   if (cursor_.announced != cursor_.at.sequence) return true;
-  if (at_end() || flow_->refused || (cursor_.at.entry().flags & Entry::kGated) != 0) return false;
-  return cursor_.begun || (!flow_->paused && cursor_.at.weight < weight_limit());
+  if (flow_->refused) return false;
+  if (cursor_.begun) return true;
+  const size_t need = NextNeed();
+  return need != 0 &&
+         ((!at_end() && MayStart(cursor_.at, need)) || (credit_ && cursor_.wanted != need));
 }
 
 Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
   Body* body = nullptr;
-  if (cursor_.announced != cursor_.at.sequence) {
+  if (retired_) {
+    header = RetireFrame(flow_->id);
+  } else if (cursor_.announced != cursor_.at.sequence) {
     header = WriteSkip();
   } else if (cursor_.begun) {
     body = cursor_.at.entry().body();
     header = WriteFragment(builder);
+  } else if (at_end() || !MayStart(cursor_.at, Weight(cursor_.at.entry().size()))) {
+    header = WriteWant();
   } else if (sizeof(RecordHeader) + cursor_.at.entry().size() > builder.terms().frame_size) {
     header = WriteBegin(builder);
   } else {
@@ -53,15 +93,20 @@ Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
   return body;
 }
 
-// No message may start at or beyond this weight.
-uint64_t FlowWriter::weight_limit() const {
-  return flow_->allowance == 0 ? UINT64_MAX : flow_->queue.head().weight + flow_->allowance;
-}
-
 void FlowWriter::Pass() {
   cursor_.at.Pass(cursor_.at.entry());
-  cursor_.offset = 0;
+  cursor_.offset = cursor_.wanted = 0;
   cursor_.begun = false;
+}
+
+FrameHeader FlowWriter::WriteWant() {
+  cursor_.wanted = static_cast<uint32_t>(NextNeed());
+  const size_t size = cursor_.wanted - Weight(0);
+  const size_t header_size =
+      at_end() ? flow_->blocked_header : cursor_.at.entry().record.header_size;
+  return WantFrame{flow_->id, static_cast<uint16_t>(header_size),
+                   static_cast<uint32_t>(size - header_size), Backlog()}
+      .ToHeader();
 }
 
 FrameHeader FlowWriter::WriteSkip() {
@@ -76,7 +121,10 @@ FrameHeader FlowWriter::WriteBegin(FrameBuilder& builder) {
   const RecordHeader& record = entry.record;
   std::memcpy(builder.Stage(record.header_size), entry.body()->header(), record.header_size);
   cursor_.begun = true;
-  return BeginFrame{flow_->id, cursor_.announced, record.source_port, record.payload_size}
+  cursor_.spent += Weight(entry.size());
+  spendable_ = Less(spendable_, Weight(entry.size()));
+  return BeginFrame{flow_->id, cursor_.announced, record.source_port, record.payload_size,
+                    Backlog()}
       .ToHeader();
 }
 
@@ -97,14 +145,20 @@ FrameHeader FlowWriter::WriteFragment(FrameBuilder& builder) {
 FrameHeader FlowWriter::WritePacked(FrameBuilder& builder) {
   const uint64_t first = cursor_.announced;
   const uint64_t end = std::min(flow_->queue.end_sequence(), first + kMaxPackedCount);
-  const uint64_t limit = weight_limit();
+  // No message may end beyond this weight. Without credit, none may start there.
+  const uint64_t limit = credit_             ? cursor_.at.weight + spendable_
+                         : flow_->limit != 0 ? flow_->queue.head().weight + flow_->limit - 1
+                                             : UINT64_MAX;
+  const size_t counted = credit_ ? 1 : 0;
   size_t room = builder.terms().frame_size;
   int flags = 0;
   Position at = cursor_.at;
-  while (at.sequence != end && at.weight < limit) {
+  while (at.sequence != end) {
     Entry& entry = at.entry();
     const size_t size = sizeof(RecordHeader) + entry.size();
-    if (size > room || (entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0) break;
+    if (size > room || at.weight + counted * Weight(entry.size()) > limit ||
+        (entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0)
+      break;
     if ((entry.flags & Entry::kHasBody) == 0) [[likely]] {
       CopyShort(builder.Stage(size), &entry.record, size);
     } else {
@@ -114,11 +168,16 @@ FrameHeader FlowWriter::WritePacked(FrameBuilder& builder) {
     flags |= entry.flags;
     at.Pass(entry);
   }
-  FrameHeader header =
-      PackedFrame{flow_->id, first, static_cast<uint32_t>(at.sequence - first)}.ToHeader();
-  if ((flags & Entry::kAckAwaited) != 0) AskForAck(header);
+  const uint64_t weight = at.weight - cursor_.at.weight;
   cursor_.at = at;
   cursor_.announced = at.sequence;
+  cursor_.spent += weight;
+  cursor_.wanted = 0;
+  spendable_ = Less(spendable_, weight);
+  FrameHeader header =
+      PackedFrame{flow_->id, first, static_cast<uint32_t>(at.sequence - first), Backlog()}
+          .ToHeader();
+  if ((flags & Entry::kAckAwaited) != 0) AskForAck(header);
   return header;
 }
 

@@ -16,10 +16,16 @@ namespace neap::core {
 class FlowWriter {
  public:
   FlowWriter() = default;
-  FlowWriter(SendFlow& flow, size_t window)
-      : flow_(&flow),
-        cursor_(flow.cursor),
-        window_(flow.allowance != 0 ? std::min<size_t>(flow.allowance, window) : window) {}
+  FlowWriter(SendFlow& flow, size_t window, bool credit)
+      : flow_(&flow), cursor_(flow.cursor), window_(window), credit_(credit) {
+    if (credit) {
+      spendable_ = CreditLeft(flow.limit, cursor_.spent);
+      if (!flow.leased && flow.queue.WeightFrom(cursor_.at) > spendable_) [[unlikely]]
+        OpenGently();
+    } else if (flow.limit != 0) {
+      window_ = std::min<size_t>(flow.limit, window);
+    }
+  }
 
   SendFlow& flow() const { return *flow_; }
   const Cursor& cursor() const { return cursor_; }
@@ -31,7 +37,11 @@ class FlowWriter {
   [[gnu::always_inline]] inline Body* Write(FrameBuilder& builder, FrameHeader& header);
 
  private:
-  uint64_t weight_limit() const;
+  void OpenGently();
+  bool MayStart(const Position& at, size_t weight) const;
+  size_t NextNeed();
+  uint32_t Backlog();
+  FrameHeader WriteWant();
   void Pass();
   FrameHeader WriteSkip();
   FrameHeader WriteBegin(FrameBuilder& builder);
@@ -41,6 +51,9 @@ class FlowWriter {
   SendFlow* flow_ = nullptr;
   Cursor cursor_;
   size_t window_ = 0;
+  size_t spendable_ = 0;
+  bool credit_ = false;
+  bool retired_ = false;  // The frame that retires the flow is the next, or has been written.
 };
 
 }  // namespace neap::core

@@ -25,6 +25,7 @@ struct Terms {
   uint32_t fragment_size = kMinFrameSize;
   bool checksums = true;
   bool header_checksums = true;  // Not negotiable: off only where bytes cannot be damaged.
+  bool credit = false;           // The frames of credit and of retired flows may be used.
 };
 
 struct Receipt {
@@ -42,6 +43,7 @@ class FrameBuilder {  // NOLINT(*-member-init)
   void Reset(const Terms& terms, Room room) {
     terms_ = terms;
     terms_.frame_size = std::min<size_t>(terms.frame_size, room.frame_size);
+    terms_.fragment_size = std::min<size_t>(terms.fragment_size, room.fragment_size);
     room_ = room.bytes;
     frame_count_ = segment_count_ = size_ = 0;
     staged_ = staging_.data();
@@ -49,6 +51,7 @@ class FrameBuilder {  // NOLINT(*-member-init)
 
   const Terms& terms() const { return terms_; }
   size_t room() const { return room_; }
+  size_t size() const { return size_; }
   bool empty() const { return frame_count_ == 0; }
   // Whether another frame may be opened. It can then be filled up to the terms' sizes.
   bool HasRoom() const {

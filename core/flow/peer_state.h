@@ -25,7 +25,7 @@ enum class LinkFault : uint8_t {
   kNoMemory,
 };
 
-class PeerState {
+class PeerState : private HeapNode {
  public:
   // A connection only ever moves down this list, and may skip to the end.
   enum class Phase : uint8_t {
@@ -39,6 +39,13 @@ class PeerState {
   const Key* key() const { return key_; }  // The one that both ends proved on the latest link.
   // As this end has told the peer. A reload cannot take it back.
   uint32_t max_flows() const { return max_flows_; }
+  // Whether both ends have credit and retire flows. False until a link has said.
+  bool has_credit() const { return has_credit_; }
+  // The least that has been seen on the latest link, but at most a quarter of a second.
+  Duration round_trip() const { return round_trip_ms_ * kMillisecond; }
+  void OnRoundTrip(Duration sample) {
+    round_trip_ms_ = static_cast<uint8_t>(std::min(sample, round_trip()) / kMillisecond);
+  }
   Phase phase() const { return phase_; }
   bool closing() const { return phase_ != Phase::kLive; }
   bool ended() const { return phase_ == Phase::kEnded; }
@@ -48,11 +55,15 @@ class PeerState {
   // The connection's timer fires no later than this. It may fire earlier, so a part that it wakes
   // has to look at the time, and ask again.
   void Schedule(Time when) {
-    if (when < timer_ && !ended()) SetTimer(when);
+    if (NanosOf(when) < (in_heap() ? heap_key() : NanosOf(kNever)) && !ended())
+      scheduler_.timers_.Push(*this, NanosOf(when));
   }
 
-  // A prompt ack leaves before the application sees the message, and so cannot ride on a reply.
-  void RequestPromptAck() { scheduler_.prompt_acks_.push_back(handle_); }
+  // A prompt flush comes before the application sees the batch, so nothing can ride on a reply.
+  void RequestPromptFlush() {
+    flush_hook_.Unlink();
+    scheduler_.prompt_.PushBack(flush_hook_);
+  }
   // A lazy ack waits a moment for a data frame to ride on.
   void RequestLazyAck() { scheduler_.AddLazyAck(lazy_hook_); }
   void OnLazyAcksDue() {
@@ -69,6 +80,9 @@ class PeerState {
   void NoteProgress() { progressed_ = true; }
   bool TakeProgress() { return std::exchange(progressed_, false); }
 
+  // More than that: bytes that this end has sent are known to have arrived.
+  void NoteDelivery() { progressed_ = delivered_ = true; }
+
   // The peer is reported down only after its messages that wait on ports.
   void OnMessageQueued() { ++queued_messages_; }
   void OnMessageDequeued() {
@@ -80,39 +94,53 @@ class PeerState {
   virtual void CloseLink(LinkFault fault, const std::string& cause) = 0;
   void OnViolation(const std::string& cause) { CloseLink(LinkFault::kViolation, cause); }
   void CloseLinkForMemory(const std::string& purpose) { CloseLink(LinkFault::kNoMemory, purpose); }
+  virtual bool linked() const = 0;
+  // Asks the link to let go of a borrowed body. Returns whether nobody else holds it now.
+  virtual bool TakeBack(const Body& body) = 0;
   // Null unless there is a link that can move bytes without frames.
   virtual DirectAccess* direct() const = 0;
 
  protected:
   PeerState(Scheduler& scheduler, neap_peer handle, uint32_t max_flows)
       : scheduler_(scheduler), handle_(handle), max_flows_(max_flows) {}
-  ~PeerState() { ClearTimer(); }
+  ~PeerState() = default;
 
   void set_key(const Key* key) { key_ = key; }
   void set_phase(Phase phase) { phase_ = phase; }
   bool has_queued_messages() const { return queued_messages_ != 0; }
-  void ClearTimer() { SetTimer(kNever); }
+  void set_has_credit(bool has_credit) { has_credit_ = has_credit; }
+  void ForgetRoundTrip() { round_trip_ms_ = UINT8_MAX; }
+  bool TakeDelivery() { return std::exchange(delivered_, false); }
+  void ClearTimer() { LeaveHeap(); }
 
  private:
-  void SetTimer(Time when) { scheduler_.MoveTimer(handle_, std::exchange(timer_, when), when); }
+  friend class Scheduler;
 
   Scheduler& scheduler_;
   const neap_peer handle_;
   const Key* key_ = nullptr;
-  Time timer_ = kNever;
   Hook<PeerState> flush_hook_{this};
   Hook<PeerState> report_hook_{this};
   Hook<PeerState> lazy_hook_{this};
-  size_t queued_messages_ = 0;
+  uint32_t queued_messages_ = 0;
   const uint32_t max_flows_;
   Phase phase_ = Phase::kLive;
   bool lazy_acks_due_ = false;
   bool progressed_ = false;
+  bool delivered_ = false;
+  bool has_credit_ = false;
+  uint8_t round_trip_ms_ = 0;
 };
+
+inline PeerState* Scheduler::FirstTimerDue() const {
+  return env_.now < first_timer() ? nullptr : static_cast<PeerState*>(timers_.top());
+}
+
+class Receiver;
 
 class PeerDirectory {
  public:
-  virtual PeerState* FindPeer(neap_peer handle) const = 0;  // Null if there is none.
+  virtual Receiver* FindReceiver(neap_peer handle) const = 0;  // Null if there is none.
 
  protected:
   ~PeerDirectory() = default;

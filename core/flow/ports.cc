@@ -1,37 +1,37 @@
 #include "core/flow/ports.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "absl/strings/str_format.h"
 #include "core/flow/receiver.h"
 
 namespace neap::core {
 namespace {
 
-using Hold = ReceiveFlow::Hold;
-
 constexpr uint32_t kFirstFreePort = 49152;
 constexpr uint32_t kFreePortCount = 65536 - kFirstFreePort;
-// After this long without congestion, flows get their whole window back.
-constexpr Duration kCalm = kSecond;
-
-size_t Count(const List<ReceiveFlow>& flows) {
-  size_t count = 0;
-  for ([[maybe_unused]] const ReceiveFlow& flow : flows) ++count;
-  return count;
-}
+// With peers that cannot retire flows: a quarter of the flows that they take by default.
+constexpr size_t kFewFreePorts = 64;
 
 struct PortSizes {
   size_t max_message = 0;
   size_t reserve = 0;
   size_t limit = 0;
+  size_t peer_limit = 0;
 };
 
-PortSizes SizesOf(const neap_port_options& requested, const Config& config) {
+PortSizes SizesOf(uint16_t number, neap_port_options requested, const Config& config) {
+  if (const auto found = config.ports.find(number); found != config.ports.end()) {
+    if (found->second.queue_limit != 0) requested.queue_limit_bytes = found->second.queue_limit;
+    if (found->second.peer_limit != 0) requested.peer_limit_bytes = found->second.peer_limit;
+  }
   const size_t size =
       requested.max_message_size != 0 ? requested.max_message_size : config.max_message_size;
   const size_t reserve = std::max<size_t>(requested.reserve_bytes, Memory::ReserveFor(size));
   const size_t limit =
       requested.queue_limit_bytes != 0 ? requested.queue_limit_bytes : config.budget / 4;
-  return {size, reserve, std::max(limit, reserve)};
+  return {size, reserve, std::max(limit, reserve), requested.peer_limit_bytes};
 }
 
 absl::Status CheckSize(const neap_port_options& requested, const Config& config) {
@@ -75,11 +75,7 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   }
   std::array<const Key*, kMaxKeys> keys{};
   if (absl::Status status = FindKeys(keys_, options, keys); !status.ok()) return status;
-  uint16_t chosen = number;
-  for (uint32_t tries = 0; chosen == 0 && tries < kFreePortCount; ++tries) {
-    const auto candidate = static_cast<uint16_t>(kFirstFreePort + next_free_++ % kFreePortCount);
-    if (!ports_.contains(candidate)) chosen = candidate;
-  }
+  const uint16_t chosen = number != 0 ? number : FindFreeNumber();
   if (ports_.contains(chosen)) {
     return Fail(NEAP_PORT_IN_USE,
                 chosen == 0 ? "every port from 49152 up is bound; unbind one, or name a lower one"
@@ -87,7 +83,8 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   }
   absl::Status status = Add(chosen, {.max_message_size = options.max_message_size,
                                      .reserve_bytes = options.reserve_bytes,
-                                     .queue_limit_bytes = options.queue_limit_bytes});
+                                     .queue_limit_bytes = options.queue_limit_bytes,
+                                     .peer_limit_bytes = options.peer_limit_bytes});
   if (!status.ok()) return status;
   number = chosen;
   Port& port = *Find(number);
@@ -97,15 +94,27 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   return status;
 }
 
+// Numbers are used in turn, so that a late reply is unlikely to reach a later port. Returns 0 if
+// all are bound.
+uint16_t Ports::FindFreeNumber() {
+  const size_t few = std::max(kFewFreePorts, std::bit_ceil(ports_.size() + 1));
+  const size_t span = old_peers_ != 0 ? std::min<size_t>(few, kFreePortCount) : kFreePortCount;
+  for (size_t tries = 0; tries < span; ++tries) {
+    const auto candidate = static_cast<uint16_t>(kFirstFreePort + next_free_++ % span);
+    if (!ports_.contains(candidate)) return candidate;
+  }
+  return 0;
+}
+
 absl::Status Ports::Add(uint16_t number, const neap_port_options& requested) {
-  const auto [max_message_size, reserve, limit] = SizesOf(requested, env_.config);
+  const size_t reserve = SizesOf(number, requested, env_.config).reserve;
   Memory& memory = env_.memory;
-  std::unique_ptr<Port> port = memory.New<Port>();
+  std::unique_ptr<Port> port = memory.New<Port>(grants_);
   if (port) port->account = memory.New<PortAccount>();
   if (!port || !port->account) {
     return Fail(NEAP_NO_MEMORY, "no memory for a port; release messages, or raise memory.budget");
   }
-  if (!memory.budget().TryReserve(*port->account, reserve)) {
+  if (reserve > memory.budget().reservable()) {
     return Fail(NEAP_BUDGET_TOO_SMALL,
                 absl::StrFormat("port %d needs a reserve of %d KiB, but only %d KiB of the budget "
                                 "are unclaimed; raise memory.budget, or bind ports with a smaller "
@@ -113,49 +122,58 @@ absl::Status Ports::Add(uint16_t number, const neap_port_options& requested) {
                                 number, reserve / kKiB, memory.budget().reservable() / kKiB));
   }
   port->number = number;
-  port->copies = copies_ || number == NEAP_PING_PORT;  // Pings are answered, never reported.
-  port->max_message_size = max_message_size;
-  port->account->limit = limit;
   port->requested = requested;
-  ports_[number] = std::move(port);
+  port->account->watcher = &port->grants;
+  SetLimits(*(ports_[number] = std::move(port)));
   return absl::OkStatus();
+}
+
+void Ports::SetLimits(Port& port) {
+  const PortSizes sizes = SizesOf(port.number, port.requested, env_.config);
+  port.max_message_size = sizes.max_message;
+  port.peer_limit = sizes.peer_limit;
+  // Pings are answered, never reported. And only a body counts towards what a peer holds.
+  port.copies = copies_ || port.number == NEAP_PING_PORT || port.peer_limit != 0;
+  port.account->limit = sizes.limit;
+  env_.memory.budget().SetReserve(*port.account, sizes.reserve);
 }
 
 absl::StatusOr<size_t> Ports::ReservesUnder(const Config& config) const {
   size_t sum = 0;
   for (const auto& [number, port] : ports_) {
     if (absl::Status status = CheckSize(port->requested, config); !status.ok()) return status;
-    sum += SizesOf(port->requested, config).reserve;
+    sum += SizesOf(number, port->requested, config).reserve;
   }
   return sum;
 }
 
 void Ports::Reload() {
   for (auto& [number, port] : ports_) {
-    const PortSizes sizes = SizesOf(port->requested, env_.config);
+    const size_t before = port->max_message_size;
+    SetLimits(*port);
     // A flow may be waiting with a message for which there will never be room again.
-    if (sizes.max_message < port->max_message_size) ResumeAll(*port);
-    port->max_message_size = sizes.max_message;
-    port->account->limit = sizes.limit;
-    env_.memory.budget().SetReserve(*port->account, sizes.reserve);
-  }
-}
-
-// Lets every flow go on. Its next message is then judged afresh, and may be rejected.
-void Ports::ResumeAll(Port& port) {
-  for (List<ReceiveFlow>* flows : {&port.paused_flows, &port.refused_flows, &port.granted_flows}) {
-    for (ReceiveFlow& flow : *flows) flow.receiver.Resume(flow, 0);
+    if (port->max_message_size < before) port->grants.ReleaseWaiting();
+    port->grants.WakeAll();
+    port->grants.OnChange();
   }
 }
 
 void Ports::Unbind(Port& port) {
-  while (Body* body = Dequeue(port)) env_.memory.bodies().Unref(body);
-  ResumeAll(port);
-  port.ready_hook.Unlink();
-  port.holding_hook.Unlink();
+  port.grants.ReleaseAll();
+  port.account->watcher = nullptr;
+  BodyQueue dropped;
+  while (Holding* holding = port.holdings.front()) {
+    while (Body* body = holding->Pop()) dropped.Push(body);
+    holding->Abandon();
+  }
+  while (Body* body = dropped.Pop()) env_.memory.bodies().Unref(body);
   env_.memory.budget().SetReserve(*port.account, 0);
   last_ = nullptr;
-  unbound_.push_back(std::move(ports_.extract(port.number).mapped()));
+  port.ready_hook.Unlink();
+  unbound_.PushBack(port.ready_hook);
+  const auto found = ports_.find(port.number);
+  static_cast<void>(found->second.release());
+  ports_.erase(found);
 }
 
 void Ports::UnbindAll() {
@@ -165,11 +183,24 @@ void Ports::UnbindAll() {
 
 void Ports::SetPaused(Port& port, bool paused) {
   port.paused = paused && !env_.closing;
-  if (port.paused) {
+  NoteQueue(port);
+  port.grants.WakeAll();  // A paused port lets its peers queue more.
+}
+
+void Ports::NoteQueue(Port& port) {
+  if (port.paused || port.queue.empty()) {
     port.ready_hook.Unlink();
-  } else if (!port.queue.empty()) {
+  } else {
     ready_.PushBack(port.ready_hook);
   }
+}
+
+bool Ports::SetPaused(Port& port, Receiver& receiver, bool paused) {
+  Holding* holding = paused ? receiver.MakeHolding(port) : receiver.FindHolding(port.number);
+  if (holding == nullptr) return !paused;
+  holding->SetPaused(paused);
+  NoteQueue(port);
+  return true;
 }
 
 void Ports::UnpauseAll() {
@@ -190,7 +221,10 @@ neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
     BodyStore::Ref(body);
   } else {
     Port& port = *reinterpret_cast<Port*>(static_cast<std::byte*>(event.internal) - 1);
-    body = Copy(port, event);
+    // A keep must not fail for the sake of knowing whose message it is.
+    const bool bound = port.account->watcher != nullptr;
+    Receiver* from = bound ? peers_.FindReceiver(event.peer) : nullptr;
+    body = CopyFor(port, from != nullptr ? from->MakeHolding(port) : nullptr, event);
     if (body == nullptr) return NEAP_NO_MEMORY;
     port.batch_cost -= body->cost;
     memory.budget().Refund(*port.account, body->cost);
@@ -210,14 +244,43 @@ void Ports::ChargeBatch(Port& port, size_t cost) {
 void Ports::ReleaseBatchSlowly() {
   while (Port* port = charged_.PopFront()) {
     env_.memory.budget().Refund(*port->account, std::exchange(port->batch_cost, 0));
+    port->grants.OnChange();
   }
-  for (std::unique_ptr<Port>& port : unbound_) env_.memory.Retire(std::move(port->account));
-  unbound_.clear();
+  while (const std::unique_ptr<Port> port{unbound_.PopFront()})
+    env_.memory.Retire(std::move(port->account));
 }
 
-Body* Ports::Copy(Port& port, const neap_event& event) {
+// Passes null through.
+Body* Ports::Adopt(Port& port, Holding* holding, Body* body) {
+  if (body != nullptr) {
+    port.grants.OnBodyMade(*body);
+    if (holding != nullptr) holding->Count(*body);
+  } else if (holding != nullptr) {
+    holding->DestroyIfUnused();
+  }
+  return body;
+}
+
+Body* Ports::NewPartial(Port& port, Receiver& from, const RecordHeader& record) {
+  Holding* holding = from.MakeHolding(port);
+  if (holding == nullptr) return nullptr;
+  Body* body =
+      env_.memory.bodies().NewUnfilled(*port.account, record.header_size, record.payload_size);
+  if (Adopt(port, holding, body) == nullptr) return nullptr;
+  body->event.peer = from.peer().handle();
+  body->event.port = port.number;
+  body->event.remote_port = record.source_port;
+  return body;
+}
+
+Body* Ports::Copy(Port& port, Receiver& from, const neap_event& event) {
+  Holding* holding = from.MakeHolding(port);
+  return holding != nullptr ? CopyFor(port, holding, event) : nullptr;
+}
+
+Body* Ports::CopyFor(Port& port, Holding* holding, const neap_event& event) {
   Body* body = env_.memory.bodies().New(*port.account, event.header_size, event.payload_size);
-  if (body == nullptr) return nullptr;
+  if (Adopt(port, holding, body) == nullptr) return nullptr;
   body->event.peer = event.peer;
   body->event.port = event.port;
   body->event.remote_port = event.remote_port;
@@ -226,116 +289,49 @@ Body* Ports::Copy(Port& port, const neap_event& event) {
   return body;
 }
 
-void Ports::Deliver(Port& port, Body* body) {
-  if (port.direct()) {
-    batch_.Add(body);
-    return;
-  }
-  port.queue.Push(body);
-  peers_.FindPeer(body->event.peer)->OnMessageQueued();
-  if (!port.paused) ready_.PushBack(port.ready_hook);
+void Ports::Deliver(Port& port, Receiver& from, Lane lane, Body* body) {
+  Holding& holding = *from.FindHolding(port.number);
+  if (port.clear() && !holding.paused() && !intake_.copying()) return batch_.Add(body);
+  port.queue.Push(holding, body, lane);
+  NoteQueue(port);
 }
 
-Body* Ports::Dequeue(Port& port) {
-  Body* body = port.queue.Pop();
-  if (body == nullptr) return nullptr;
-  // The connection is gone only if the whole node is going.
-  if (PeerState* peer = peers_.FindPeer(body->event.peer)) {
-    peer->OnMessageDequeued();
-  }
-  return body;
-}
-
-// The marks are at three quarters and at half of what the port could hold, which is less than its
-// limit when others have taken the budget.
-bool Ports::UpdateCongestion(Port& port) {
-  const size_t held = port.held();
-  if (held == 0) {
-    port.congested = false;
-    return false;
-  }
-  const size_t room = env_.memory.budget().Room(*port.account) + port.batch_cost;
-  if (port.congested) port.congested_time = env_.now;
-  port.congested = held > (port.congested ? room : 3 * room);
-  return port.congested;
-}
-
-bool Ports::HasRefusedFlows() const {
-  for (const Port& port : holding_) {  // NOLINT(readability-use-anyofallof): not a std range.
-    if (!port.refused_flows.empty()) return true;
-  }
-  return false;
-}
-
-bool Ports::IsHoldingBack(Port& port) {
-  return UpdateCongestion(port) || !port.refused_flows.empty();
-}
-
-void Ports::Regulate(Port& port, ReceiveFlow& flow) {
-  if (flow.hold != Hold::kFree) return;
-  if (UpdateCongestion(port)) {
-    env_.stats.pauses.Add();
-    Restrain(port, flow, Hold::kPaused, port.paused_flows);
-  } else if (flow.allowance != 0 && env_.now - port.congested_time > kCalm) {
-    flow.receiver.Resume(flow, 0);
-  }
-}
-
-void Ports::Refuse(Port& port, ReceiveFlow& flow, size_t claim) {
-  env_.stats.refusals.Add();
-  port.congested_time = env_.now;
-  Restrain(port, flow, Hold::kRefused, port.refused_flows);
-  flow.claim = static_cast<uint32_t>(claim);
-}
-
-void Ports::Restrain(Port& port, ReceiveFlow& flow, ReceiveFlow::Hold hold,
-                     List<ReceiveFlow>& list) {
-  LetGo(flow);
-  flow.hold = hold;
-  flow.holder = &port;
-  list.PushBack(flow.hold_hook);
-  holding_.PushBack(port.holding_hook);
-  flow.receiver.Owe(flow, ReceiveFlow::Owed::kStatus);
-}
-
-void Ports::LetGo(ReceiveFlow& flow) {
-  if (flow.hold == Hold::kGranted) {
-    env_.memory.budget().Refund(*flow.holder->account, flow.claim);
-  }
-  flow.hold = Hold::kFree;
-  flow.holder = nullptr;
-  flow.hold_hook.Unlink();
-}
-
-void Ports::Resume(Port& port) {
-  Budget& budget = env_.memory.budget();
-  const size_t room = budget.Room(*port.account);
-  const ReceiveFlow* oldest = port.refused_flows.front();
-  // While the oldest does not fit, freed memory is saved up for it.
-  if (UpdateCongestion(port) || (oldest != nullptr && oldest->claim > room)) return;
-
-  // What the flows then have in flight must fit above the high mark, or it would be sent twice.
-  const size_t flows = Count(port.paused_flows) + Count(port.refused_flows);
-  const auto allowance = static_cast<uint32_t>(
-      std::clamp<size_t>(room / 4 / std::max<size_t>(flows, 1), kMinAllowance, UINT32_MAX));
-  for (ReceiveFlow& flow : port.refused_flows) {
-    if (!budget.TryCharge(*port.account, flow.claim)) return;
-    flow.receiver.Resume(flow, allowance);
-    Restrain(port, flow, Hold::kGranted, port.granted_flows);
-  }
-  for (ReceiveFlow& flow : port.paused_flows) flow.receiver.Resume(flow, allowance);
-  port.holding_hook.Unlink();
-}
-
-void Ports::ReportSlowly() {
+void Ports::Report() {
   // Ports take turns, a message at a time.
   while (!ready_.empty() && !batch_.full()) {
     Port& port = *ready_.PopFront();
-    batch_.Add(Dequeue(port));
-    if (!port.queue.empty()) ready_.PushBack(port.ready_hook);
+    Body* body = port.queue.Pop();
+    batch_.AddQueued(body);
+    NoteQueue(port);
   }
-  if (env_.in_shortage()) return;
-  for (Port& port : holding_) Resume(port);
+}
+
+void Ports::PublishGauges() {
+  // Those that hold senders back come first. A free port is left out unless it does, since each
+  // number would be a new series.
+  const auto rank = [](const Port* port) {
+    return std::pair(port->grants.waiting_flows() != 0, port->held());
+  };
+  std::array<const Port*, std::tuple_size_v<decltype(Stats::ports)> + 1> top{};
+  size_t count = 0;
+  for (const auto& [number, port] : ports_) {
+    if (number == NEAP_PING_PORT || (number >= kFirstFreePort && !rank(port.get()).first)) continue;
+    port->grants.IsHoldingBack();
+    size_t place = count;
+    for (; place != 0 && rank(top[place - 1]) < rank(port.get()); --place)
+      top[place] = top[place - 1];
+    top[place] = port.get();
+    count = std::min(count + 1, top.size() - 1);
+  }
+  for (size_t index = 0; index < env_.stats.ports.size(); ++index) {
+    PortStats& gauges = env_.stats.ports[index];
+    gauges.number.Set(index < count ? top[index]->number : 0);
+    if (index >= count) continue;
+    const Port& port = *top[index];
+    gauges.held_bytes.Set(port.held());
+    gauges.limit_bytes.Set(std::min(port.account->limit, env_.config.budget));
+    gauges.state.Set(static_cast<uint64_t>(port.state()));
+  }
 }
 
 }  // namespace neap::core

@@ -3,62 +3,80 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 
 #include "core/base/list.h"
+#include "core/flow/credit.h"
+#include "core/flow/turns.h"
 #include "core/memory/body.h"
 #include "core/memory/slab.h"
 #include "core/wire/wire.h"
 
 namespace neap::core {
 
+class Grants;
 class Receiver;
-struct Port;
 
-// The receiving end of a flow. Its Receiver owns it.
-struct ReceiveFlow : SlabObject {
-  // Backpressure from its port. Unless this is kFree, the flow is in that port's paused_flows,
-  // refused_flows or granted_flows.
-  //
-  //   kFree -- the port is at its high mark --> kPaused -- at its low mark --> kFree
-  //   kFree, kPaused, kGranted -- a message does not fit --> kRefused
-  //   kRefused -- its claim is set aside --> kGranted -- the message comes, or never does --> kFree
-  enum class Hold : uint8_t {
-    kFree,
-    kPaused,   // The sender should stop; what still comes is taken if it fits.
-    kRefused,  // All is dropped until `claim` bytes can be granted.
-    kGranted,  // `claim` bytes are set aside for the message that was refused.
-  };
+// The receiving end of a flow. Its Receiver owns it. Every idle peer has one, so it is packed.
+struct ReceiveFlow : SlabObject, Turn {
   // What the sender has yet to be told, in rising urgency.
   enum class Owed : uint8_t { kNothing, kLazyAck, kAck, kStatus };
+  // Where it waits for credit. A parked flow waits for something of its own before it joins a line.
+  enum class Wait : uint8_t { kNowhere, kInLine, kPaced, kParked };
+  // What its last turn or large message has shown of its path.
+  enum class Speed : uint8_t { kUnknown, kQuick, kMiddling, kSlow };
+  // What its port's sums include of it.
+  struct Counted {
+    uint32_t promised = 0;
+    uint32_t under_way : 25 = 0;
+    uint32_t large : 1 = 0;  // It is counted, and waits, with the flows of large messages.
+    uint32_t waits : 1 = 0;
+    uint32_t in_line : 1 = 0;
+    uint32_t contends : 1 = 0;
+    uint32_t slow : 1 = 0;
+    uint32_t active : 1 = 0;  // Its hook is in the port's list.
+    uint32_t held : 1 = 0;    // Its hook is in the node's list of held flows.
+  };
 
-  ReceiveFlow(Receiver& owner, FlowId flow_id, uint64_t first)
-      : receiver(owner), id(flow_id), expected(first) {}
+  ReceiveFlow(Receiver& owner, FlowId flow_id, uint64_t first, size_t first_allowance)
+      : id(flow_id), receiver(owner), expected(first), credit(first_allowance) {}
 
-  Receiver& receiver;
-  std::unique_ptr<ReceiveFlow> next;
   const FlowId id;
-  Hold hold = Hold::kFree;
-  Owed owed = Owed::kNothing;
-  bool resend = false;  // The next status says that data was dropped.
-
-  // The `rejected` messages from `expected` on will never be delivered. They stay so, and all
-  // behind them is dropped, until the sender skips them: thus no ack can cover a rejection.
-  Verdict verdict = Verdict::kNone;
-  uint32_t rejected = 0;
-  uint32_t allowance = 0;  // The weight that the sender may have in flight; 0 for no limit.
+  Receiver& receiver;
   uint64_t expected;
-
   Body* partial = nullptr;  // Message `expected`, of which `received` bytes have come.
   uint32_t received = 0;
-  uint32_t claim = 0;  // The cost of the message that was refused.
-  Time progress_time;  // When the partial message last grew, or the grant was made.
-  // When the partial message last gained a good share of its size, and how much it had then.
-  Time milestone_time;
-  uint32_t milestone_end = 0;
+  // The `rejected` messages from `expected` on will never be delivered. They stay so, and all
+  // behind them is dropped, until the sender skips them: thus no ack can cover a rejection.
+  uint32_t rejected = 0;
+  Verdict verdict = Verdict::kNone;
+  Owed owed = Owed::kNothing;
+  bool resend : 1 = false;   // The next status says that data was dropped.
+  bool retired : 1 = false;  // It goes once its sender has been told so.
 
-  Port* holder = nullptr;
-  Hook<ReceiveFlow> hold_hook{this};
+  // The rest is its port's Grants' to change.
+  bool stopped : 1 = false;  // Its sender cannot go on without a grant.
+  bool refused : 1 = false;  // It is stopped, and all that still comes is dropped.
+  bool leased : 1 = false;   // Its credit is more than a first allowance, and lapses.
+  bool claimed : 1 = false;  // `need_cost` is set aside for its next message.
+  bool stale : 1 = false;    // Its partial message has stopped coming.
+  bool limited : 1 = false;  // A sender without credit has been given an allowance.
+  Wait wait : 2 = Wait::kNowhere;
+  Speed speed : 2 = Speed::kUnknown;
+  uint8_t lapses : 2 = 0;     // Each makes the port more patient with its next grant.
+  uint8_t evictions : 4 = 0;  // Likewise, with its next try at a large message.
+  ReceiveCredit credit;
+  uint32_t backlog = 0;  // As its sender has last stated it.
+  // Of its next message if it is stopped or has a claim. Otherwise the weight is that of the last.
+  uint32_t need = 0;
+  uint32_t need_cost = 0;
+  Counted counted;
+  Grants* grants = nullptr;  // Set while its port counts it, or it waits there.
+  Time heard;  // On the attentive clock: when bytes last came, or credit was last granted.
+  // On that clock too, when its partial message or else its turn began. But while it is held, when
+  // that began, on the real clock.
+  Time since;
+
+  Hook<ReceiveFlow> port_hook{this};
   Hook<ReceiveFlow> owed_hook{this};
 };
 

@@ -5,12 +5,7 @@
 namespace neap::core {
 namespace {
 
-using Hold = ReceiveFlow::Hold;
 using Owed = ReceiveFlow::Owed;
-
-// While other flows wait for memory, a partial message must grow by its size divided by this in
-// each timeouts.peer, or it is dropped.
-constexpr size_t kMilestones = 16;
 
 // From this size on, a write for the ack alone costs little beside the message.
 constexpr size_t kLargeMessage = 32 * kKiB;
@@ -28,10 +23,29 @@ ReceiveFlow* Receiver::FlowFor(FlowId id) {
           absl::StrFormat("it uses more than the agreed %d flows", peer_.max_flows()));
       return nullptr;
     }
-    flow = flows_.Add(env().memory.New<ReceiveFlow>(*this, id, env().config.first_sequence));
+    flow = flows_.Add(env().memory.New<ReceiveFlow>(
+        *this, id, env().config.first_sequence, peer_.has_credit() ? env().first_allowance() : 0));
     if (flow == nullptr) peer_.CloseLinkForMemory("a new flow");
+  } else if (flow->retired) [[unlikely]] {
+    peer_.OnViolation("it uses a flow before its retirement is confirmed");
+    return nullptr;
   }
   return flow;
+}
+
+size_t Receiver::CountContenders(uint16_t port) {
+  if (flows_.size() == 1) return 1;
+  const ReceiveFlow* urgent = flows_.Find({port, Lane::kUrgent});
+  const ReceiveFlow* bulk = flows_.Find({port, Lane::kBulk});
+  return urgent != nullptr && bulk != nullptr && urgent->counted.contends && bulk->counted.contends
+             ? 2
+             : 1;
+}
+
+Holding* Receiver::MakeHolding(Port& port) {
+  if (Holding* holding = FindHolding(port.number)) return holding;
+  return holdings_.Add(
+      decltype(holdings_)::Owner(env().memory.New<Holding>(*this, port).release()));
 }
 
 Verdict Receiver::Judge(const Port* port, size_t payload_size) const {
@@ -41,10 +55,22 @@ Verdict Receiver::Judge(const Port* port, size_t payload_size) const {
   return payload_size > port->max_message_size ? Verdict::kTooLarge : Verdict::kNone;
 }
 
+bool Receiver::MayReportInPlace(const Port& port) {
+  if (!port.clear() || port.copies || shared_.intake.copying()) return false;
+  const Holding* holding = port.queue.has_paused_peers() ? FindHolding(port.number) : nullptr;
+  return holding == nullptr || !holding->paused();
+}
+
+size_t Receiver::RoomFor(const Arrival& arrival) const {
+  return Likely(arrival.covered) ? env().memory.budget().Room(*arrival.port->account)
+                                 : arrival.port->grants.RoomWithoutCredit(arrival.flow);
+}
+
 // Decides on the start of a message. If it is admitted, its port has room for its cost.
-bool Receiver::Admit(ReceiveFlow& flow, Port* port, uint64_t sequence, const RecordHeader& record) {
+bool Receiver::Admit(const Arrival& arrival, uint64_t sequence, const RecordHeader& record) {
+  auto [flow, port, covered] = arrival;
   // A repeat, or sent before the sender heard that it must go back.
-  if (sequence != flow.expected + flow.rejected || flow.hold == Hold::kRefused) return false;
+  if (sequence != flow.expected + flow.rejected || flow.refused) return false;
 
   const Verdict verdict = Judge(port, record.payload_size);
   if (flow.rejected != 0) {
@@ -53,16 +79,19 @@ bool Receiver::Admit(ReceiveFlow& flow, Port* port, uint64_t sequence, const Rec
     return false;
   }
   DropPartial(flow);  // A new link may send whole what the old one sent in fragments.
-  const bool granted = flow.hold == Hold::kGranted;
-  if (granted) shared_.ports.LetGo(flow);
+  covered |= flow.claimed;
+  if (flow.claimed) flow.grants->Redeem(flow);
   if (verdict != Verdict::kNone) {
     Reject(flow, verdict);
     return false;
   }
   const size_t cost = BodyStore::Cost(record.header_size, record.payload_size);
-  if ((!granted && !port->refused_flows.empty()) ||
-      cost > env().memory.budget().Room(*port->account)) {
-    shared_.ports.Refuse(*port, flow, cost);
+  const Holding* holding = port->peer_limit != 0 ? FindHolding(port->number) : nullptr;
+  // A peer that holds nothing may send a message of any size.
+  const bool over_limit =
+      holding != nullptr && holding->held() != 0 && holding->held() + cost > port->peer_limit;
+  if (over_limit || cost > RoomFor({flow, port, covered})) {
+    port->grants.Refuse(flow, Weight(size_t{record.header_size} + record.payload_size), cost);
     return false;
   }
   return true;
@@ -80,9 +109,11 @@ void Receiver::Reject(ReceiveFlow& flow, Verdict verdict) {
   Owe(flow, Owed::kStatus);
 }
 
-void Receiver::RefuseInShortage(ReceiveFlow& flow, Port& port, size_t claim) {
+void Receiver::RefuseInShortage(ReceiveFlow& flow, Port& port, size_t header_size,
+                                size_t payload_size) {
   env().NoteShortage();
-  shared_.ports.Refuse(port, flow, claim);
+  port.grants.Refuse(flow, Weight(header_size + payload_size),
+                     BodyStore::Cost(header_size, payload_size));
 }
 
 void Receiver::Advance(ReceiveFlow& flow, uint32_t count) {
@@ -94,34 +125,38 @@ void Receiver::Advance(ReceiveFlow& flow, uint32_t count) {
 // The application may take its last message and then block elsewhere, while the sender waits for
 // its buffer. So an ack that is awaited does not wait for the next poll.
 void Receiver::AckLargeMessage(const ReceiveFlow& flow) {
-  if (flow.owed >= Owed::kAck) peer_.RequestPromptAck();
+  if (flow.owed >= Owed::kAck) peer_.RequestPromptFlush();
 }
 
 void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload) {
   NEAP_ASSERT(payload.size() <= Batch::kMaxFramePieces);
   Port* port = shared_.ports.Find(flow.id.port());
+  const Arrival arrival{flow, port, flow.credit.Spend(frame.weight())};
   RecordReader reader(payload, frame.length);
   uint32_t done = 0;
   if (frame.first == flow.expected && flow.rejected == 0 && flow.partial == nullptr &&
-      flow.hold <= Hold::kPaused && Judge(port, 0) == Verdict::kNone && port->direct() &&
-      port->refused_flows.empty()) [[likely]] {
-    done = ReportInPlace(flow, *port, reader, frame.count);
+      !flow.refused && !flow.claimed && Judge(port, 0) == Verdict::kNone && MayReportInPlace(*port))
+      [[likely]] {
+    done = ReportInPlace(arrival, reader, frame.count);
     Advance(flow, done);
+  } else {
+    shared_.intake.OnRead(frame.count * Weight(0));
   }
-  while (done < frame.count && TakeSlowly(flow, port, frame.first + done, reader)) ++done;
+  if (!flow.stopped) flow.backlog = frame.backlog;
+  while (done < frame.count && TakeSlowly(arrival, frame.first + done, reader)) ++done;
   if (done != frame.count || !reader.done()) {
     peer_.OnViolation("the messages in a frame do not add up to its length");
   } else if (port != nullptr) {
-    shared_.ports.Regulate(*port, flow);
+    port->grants.OnStarted(flow, frame.weight(), frame.count, frame.length);
   }
 }
 
 // The common case, with all that can be decided once per frame taken out of the loop. Stops before
 // the first message that is not plainly admitted.
-uint32_t Receiver::ReportInPlace(const ReceiveFlow& flow, Port& port, RecordReader& reader,
-                                 uint32_t count) {
+uint32_t Receiver::ReportInPlace(const Arrival& arrival, RecordReader& reader, uint32_t count) {
   Batch& batch = shared_.batch;
-  const size_t room = env().memory.budget().Room(*port.account);
+  Port& port = *arrival.port;
+  const size_t room = RoomFor(arrival);
   const neap_event common{.type = NEAP_EVENT_MESSAGE,
                           .peer = peer_.handle(),
                           .port = port.number,
@@ -138,7 +173,7 @@ uint32_t Receiver::ReportInPlace(const ReceiveFlow& flow, Port& port, RecordRead
     if (const size_t size = size_t{record.header_size} << 32 | record.payload_size;
         size != costed_size) {
       if (record.payload_size > port.max_message_size || port.MustAlign(record.payload_size)) break;
-      if (record.payload_size >= kLargeMessage) AckLargeMessage(flow);
+      if (record.payload_size >= kLargeMessage) AckLargeMessage(arrival.flow);
       cost = BodyStore::Cost(record.header_size, record.payload_size);
       costed_size = size;
     }
@@ -155,7 +190,9 @@ uint32_t Receiver::ReportInPlace(const ReceiveFlow& flow, Port& port, RecordRead
 }
 
 // False if the record is malformed.
-bool Receiver::TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, RecordReader& reader) {
+bool Receiver::TakeSlowly(const Arrival& arrival, uint64_t sequence, RecordReader& reader) {
+  ReceiveFlow& flow = arrival.flow;
+  Port* port = arrival.port;
   Batch& batch = shared_.batch;
   RecordHeader record;
   if (!reader.ReadHeader(record)) return false;
@@ -164,12 +201,11 @@ bool Receiver::TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, Reco
       batch.draft() = {.type = NEAP_EVENT_MESSAGE, .peer = peer_.handle(), .port = flow.id.port()};
   reader.ReadBytes(record, batch, event);
 
-  if (Admit(flow, port, sequence, record)) {
+  if (Admit(arrival, sequence, record)) {
     if (record.payload_size >= kLargeMessage) AckLargeMessage(flow);
-    const size_t cost = BodyStore::Cost(record.header_size, record.payload_size);
-    if (port->direct() && !port->MustAlign(record.payload_size)) {
+    if (MayReportInPlace(*port) && !port->MustAlign(record.payload_size)) {
       event.internal = Ports::InPlaceMark(*port);
-      shared_.ports.ChargeBatch(*port, cost);
+      shared_.ports.ChargeBatch(*port, BodyStore::Cost(record.header_size, record.payload_size));
       batch.Commit();
       Advance(flow, 1);
       return true;
@@ -177,11 +213,11 @@ bool Receiver::TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, Reco
     if (port->number == NEAP_PING_PORT) {
       shared_.port_zero.OnMessage(peer_, event, flow.id.lane());
       Advance(flow, 1);
-    } else if (Body* body = shared_.ports.Copy(*port, event)) {
-      shared_.ports.Deliver(*port, body);
+    } else if (Body* body = shared_.ports.Copy(*port, *this, event)) {
+      shared_.ports.Deliver(*port, *this, flow.id.lane(), body);
       Advance(flow, 1);
     } else {
-      RefuseInShortage(flow, *port, cost);
+      RefuseInShortage(flow, *port, record.header_size, record.payload_size);
     }
   }
   batch.Restore(mark);
@@ -193,27 +229,21 @@ void Receiver::OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments head
     peer_.OnViolation("a fragmented message has too long a header or too short a payload");
     return;
   }
-  if (flow.partial != nullptr && frame.sequence == flow.expected) return;  // Admitted already.
   Port* port = shared_.ports.Find(flow.id.port());
+  const Arrival arrival{flow, port, flow.credit.Spend(frame.weight())};
+  if (!flow.stopped) flow.backlog = frame.backlog;
   const RecordHeader record{frame.source_port, static_cast<uint16_t>(frame.header_size),
                             frame.payload_size};
-  if (!Admit(flow, port, frame.sequence, record)) return;
-
-  Body* body = env().memory.bodies().New(*port->account, record.header_size, record.payload_size);
-  if (body == nullptr) {
-    RefuseInShortage(flow, *port, BodyStore::Cost(record.header_size, record.payload_size));
-    return;
+  const bool repeat = flow.partial != nullptr && frame.sequence == flow.expected;
+  if (!repeat && Admit(arrival, frame.sequence, record)) {
+    flow.partial = shared_.ports.NewPartial(*port, *this, record);
+    if (flow.partial == nullptr)
+      return RefuseInShortage(flow, *port, record.header_size, record.payload_size);
+    const Segment to{flow.partial->header(), record.header_size};
+    CopySegments({&to, 1}, 0, header, 0, record.header_size);
+    port->grants.OnPartialBegun(flow);
   }
-  body->event.peer = peer_.handle();
-  body->event.port = flow.id.port();
-  body->event.remote_port = record.source_port;
-  const Segment to{body->header(), record.header_size};
-  CopySegments({&to, 1}, 0, header, 0, record.header_size);
-  flow.partial = body;
-  flow.milestone_time = env().now;
-  flow.milestone_end = 0;
-  RestartStallTimer(flow);
-  shared_.ports.Regulate(*port, flow);
+  if (port != nullptr) port->grants.OnStarted(flow, frame.weight(), 1, 0);
 }
 
 Body* Receiver::StartFragment(const FragmentFrame& fragment) {
@@ -224,29 +254,32 @@ Body* Receiver::StartFragment(const FragmentFrame& fragment) {
     return nullptr;
   }
   flow->received = fragment.offset;
-  return flow->partial;
+  const neap_event& message = flow->partial->event;
+  if (env().memory.bodies().Grow(*flow->partial, size_t{fragment.offset} + fragment.length))
+    return flow->partial;
+  const RecordHeader record{0, static_cast<uint16_t>(message.header_size), message.payload_size};
+  DropPartial(*flow);
+  RefuseInShortage(*flow, *shared_.ports.Find(flow->id.port()), record.header_size,
+                   record.payload_size);
+  return nullptr;
 }
 
 void Receiver::OnPlaced(ReceiveFlow& flow, const FragmentFrame& fragment) {
   flow.received += fragment.length;
-  RestartStallTimer(flow);
+  flow.grants->OnPartialGrown(flow, fragment.length);
   peer_.NoteProgress();
-  if (flow.received >= flow.milestone_end + flow.partial->size() / kMilestones) {
-    flow.milestone_time = env().now;
-    flow.milestone_end = flow.received;
-  }
   if (flow.received != flow.partial->size()) return;
 
-  Port* port = shared_.ports.Find(flow.id.port());
-  if (port == nullptr || port->account.get() != flow.partial->account) {
-    DropPartial(flow);  // Its port was unbound meanwhile.
-    Reject(flow, Verdict::kNoSuchPort);
-    return;
-  }
   if (flow.received >= kLargeMessage) AckLargeMessage(flow);
-  flow.received = 0;
-  shared_.ports.Deliver(*port, std::exchange(flow.partial, nullptr));
+  // The port is still bound, since unbinding it drops the messages that are coming.
+  Port& port = *shared_.ports.Find(flow.id.port());
+  shared_.ports.Deliver(port, *this, flow.id.lane(), port.grants.TakePartial(flow));
   Advance(flow, 1);
+}
+
+void Receiver::OnPart(FlowId id, size_t size) {
+  ReceiveFlow* flow = flows_.Find(id);
+  if (flow != nullptr && flow->grants != nullptr) flow->grants->OnPart(*flow, size);
 }
 
 void Receiver::OnSkip(ReceiveFlow& flow, const SkipFrame& frame) {
@@ -255,66 +288,60 @@ void Receiver::OnSkip(ReceiveFlow& flow, const SkipFrame& frame) {
   flow.expected += passed;
   flow.rejected -= static_cast<uint32_t>(std::min<uint64_t>(passed, flow.rejected));
   DropPartial(flow);
-  if (flow.hold >= Hold::kRefused) Resume(flow, flow.allowance);
+  if (flow.grants != nullptr) flow.grants->OnSkip(flow);
 }
 
-void Receiver::OnLost(ReceiveFlow& flow, uint64_t first, uint32_t count) {
-  if (!Covers(first, count, flow.expected) || flow.rejected != 0 || flow.hold == Hold::kRefused) {
-    return;
+void Receiver::OnWant(ReceiveFlow& flow, const WantFrame& frame) {
+  if (frame.header_size > NEAP_MAX_HEADER)
+    return peer_.OnViolation("it announces a message with too long a header");
+  Port* port = shared_.ports.Find(flow.id.port());
+  if (Judge(port, frame.payload_size) == Verdict::kNone) {
+    flow.backlog = static_cast<uint32_t>(std::max<size_t>(frame.backlog, frame.weight()));
+    return port->grants.OnWant(flow, frame.weight(),
+                               BodyStore::Cost(frame.header_size, frame.payload_size));
   }
+  // A verdict is about a message that has been sent. That takes no room, so it may come at once.
+  if (flow.grants != nullptr) flow.grants->Release(flow);
+  flow.credit.Fill(frame.weight() + env().first_allowance());
+  flow.leased = true;
+  Owe(flow, Owed::kStatus);
+}
+
+void Receiver::OnRetire(ReceiveFlow& flow) {
+  if (flow.grants != nullptr) flow.grants->Release(flow);
+  flow.retired = true;
+  Owe(flow, Owed::kStatus);
+}
+
+void Receiver::OnLost(ReceiveFlow& flow, uint64_t first, uint32_t count, size_t weight) {
+  flow.credit.Spend(weight);
+  if (!Covers(first, count, flow.expected) || flow.rejected != 0 || flow.refused) return;
   DropPartial(flow);
   if (Port* port = shared_.ports.Find(flow.id.port())) {
-    RefuseInShortage(flow, *port, kPageSize);
+    RefuseInShortage(flow, *port, 0, std::min(Entry::kMaxInline, port->max_message_size));
   } else {
     Reject(flow, Verdict::kNoSuchPort);
   }
 }
 
 void Receiver::DropPartial(ReceiveFlow& flow) {
-  if (flow.partial != nullptr) env().memory.bodies().Unref(std::exchange(flow.partial, nullptr));
-  flow.received = 0;
-}
-
-void Receiver::RestartStallTimer(ReceiveFlow& flow) {
-  flow.progress_time = env().now;
-  peer_.Schedule(After(env().now, env().config.peer_timeout));
-}
-
-void Receiver::Resume(ReceiveFlow& flow, uint32_t allowance) {
-  if (flow.hold == Hold::kRefused) {
-    flow.resend = true;
-    RestartStallTimer(flow);
-  }
-  shared_.ports.LetGo(flow);
-  flow.allowance = allowance;
-  Owe(flow, Owed::kStatus);
-}
-
-Time Receiver::Expire() {
-  Time next = kNever;
-  flows_.ForEach([&](ReceiveFlow& flow) {
-    if (flow.partial == nullptr && flow.hold != Hold::kGranted) return;
-    const bool in_the_way = flow.partial != nullptr && shared_.ports.HasRefusedFlows();
-    const Time limit =
-        After(in_the_way ? flow.milestone_time : flow.progress_time, env().config.peer_timeout);
-    if (env().now < limit) {
-      next = std::min(next, limit);
-      return;
-    }
-    DropPartial(flow);
-    flow.resend = true;
-    Resume(flow, flow.allowance);
-  });
-  return next;
+  if (flow.partial != nullptr) env().memory.bodies().Unref(flow.grants->TakePartial(flow));
 }
 
 void Receiver::Stop() {
+  // Their senders then come back for their verdicts.
   flows_.ForEach([&](ReceiveFlow& flow) {
-    const bool waiting = flow.partial != nullptr || flow.hold != Hold::kFree;
-    DropPartial(flow);
-    shared_.ports.LetGo(flow);
-    flow.resend |= waiting;  // So that the sender comes back for its verdict.
+    if (flow.grants != nullptr) flow.grants->Release(flow);
   });
+}
+
+void Receiver::UnpauseAll() {
+  // Each step may destroy a holding, so this goes round by their ids.
+  FlowId id;
+  for (size_t count = holdings_.size(); count != 0 && holdings_.size() != 0; --count) {
+    id = holdings_.After(id)->id;
+    shared_.ports.SetPaused(*shared_.ports.Find(id.port()), *this, false);
+  }
 }
 
 void Receiver::Owe(ReceiveFlow& flow, Owed owed) {
@@ -332,18 +359,31 @@ void Receiver::RestateAll() {
   flows_.ForEach([&](ReceiveFlow& flow) { Owe(flow, Owed::kStatus); });
 }
 
+void Receiver::OnNewLink() {
+  // The sender retires a flow again unless it has heard.
+  for (ReceiveFlow& flow : owed_) {
+    if (flow.retired) flows_.Erase(flow);
+  }
+  flows_.ForEach([](ReceiveFlow& flow) { flow.credit.OnNewLink(); });
+  RestateAll();
+}
+
 void Receiver::AddStatus(ReceiveFlow& flow, FrameBuilder& builder) {
+  builder.Open().acked = &flow;
+  if (flow.retired) return builder.Finish(RetiredFrame(flow.id));
+  const bool credit = builder.terms().credit;
+  const size_t allowance = flow.limited ? std::max<size_t>(flow.credit.left(), 1) : 0;
   const StatusFrame status{.flow = flow.id,
                            .expected = flow.expected,
                            .received = flow.received,
                            .rejected = flow.rejected,
                            .verdict = flow.rejected != 0 ? flow.verdict : Verdict::kNone,
-                           .allowance = flow.allowance,
-                           .paused = flow.hold == Hold::kPaused,
-                           .refused = flow.hold == Hold::kRefused,
+                           .limit = credit ? flow.credit.limit() : static_cast<uint32_t>(allowance),
+                           .leased = credit && flow.leased,
+                           .paused = flow.stopped && !flow.refused,
+                           .refused = flow.refused,
                            .resend = flow.resend,
                            .begun = flow.partial != nullptr};
-  builder.Open().acked = &flow;
   builder.Finish(status.ToHeader());
 }
 
@@ -366,6 +406,8 @@ bool Receiver::BuildAcks(OwedAcks& acks, FrameBuilder& builder, bool lazy_too) {
 }
 
 void Receiver::OnTold(ReceiveFlow& flow) {
+  if (flow.retired) [[unlikely]]
+    return flows_.Erase(flow);
   flow.owed = Owed::kNothing;
   flow.resend = false;
   flow.owed_hook.Unlink();

@@ -7,7 +7,9 @@
 
 #include "core/flow/batch.h"
 #include "core/flow/env.h"
-#include "core/flow/flow_list.h"
+#include "core/flow/flow_table.h"
+#include "core/flow/holding.h"
+#include "core/flow/intake.h"
 #include "core/flow/owed_acks.h"
 #include "core/flow/peer_state.h"
 #include "core/flow/ports.h"
@@ -32,6 +34,7 @@ class Receiver {
   struct Shared {
     Env& env;
     Batch& batch;
+    Intake& intake;
     Ports& ports;
     PortZero& port_zero;
   };
@@ -40,24 +43,37 @@ class Receiver {
   Receiver(Shared& shared, PeerState& peer) : shared_(shared), peer_(peer) {}
   ~Receiver() { Stop(); }
 
+  PeerState& peer() const { return peer_; }
+
   // Finds the flow, or makes it. If there can be no more, it closes the link and returns null.
   ReceiveFlow* FlowFor(FlowId id);
+  ReceiveFlow* FindFlow(FlowId id) { return flows_.Find(id); }
+  // How many of its flows compete for that port's credit, but at least one.
+  size_t CountContenders(uint16_t port);
+
+  Holding* FindHolding(uint16_t port) { return holdings_.Find({port, Lane::kBulk}); }
+  // Null if there is no memory. The caller gives it something to hold, or destroys it.
+  Holding* MakeHolding(Port& port);
+  void Forget(Holding& holding) { holdings_.Erase(holding); }
 
   // Each of these closes the link if the frame is malformed.
   void OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload);
   void OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments header);
   void OnSkip(ReceiveFlow& flow, const SkipFrame& frame);
+  void OnWant(ReceiveFlow& flow, const WantFrame& frame);
+  void OnRetire(ReceiveFlow& flow);
   // The transport had no memory for the frame that starts these messages.
-  void OnLost(ReceiveFlow& flow, uint64_t first, uint32_t count);
+  void OnLost(ReceiveFlow& flow, uint64_t first, uint32_t count, size_t weight);
   // Returns the body that the fragment is to be written to, or null if it is not wanted. Bytes that
   // it would overwrite no longer count as received, since its checksum is not known yet.
   Body* StartFragment(const FragmentFrame& fragment);
   void OnPlaced(ReceiveFlow& flow, const FragmentFrame& fragment);
+  // Some more of a frame of that flow has come.
+  void OnPart(FlowId id, size_t size);
 
   void Owe(ReceiveFlow& flow, ReceiveFlow::Owed owed);
-  // Ends the flow's hold, and tells its sender.
-  void Resume(ReceiveFlow& flow, uint32_t allowance);
   void RestateAll();
+  void OnNewLink();
 
   template <typename Visit>
   void ForEachFlow(Visit&& visit) {
@@ -71,31 +87,40 @@ class Receiver {
   OwedAcks owed_acks() const { return OwedAcks(owed_); }
   // Lazy acks are added only with `lazy_too`.
   static bool BuildAcks(OwedAcks& acks, FrameBuilder& builder, bool lazy_too);
-  // The link has taken a frame with the flow's ack or status.
-  static void OnTold(ReceiveFlow& flow);
+  // The link has taken a frame with the flow's ack or status. That is the end of a retired flow.
+  void OnTold(ReceiveFlow& flow);
 
-  // Takes memory back from messages that have stopped coming. Returns when to look again.
-  Time Expire();
   // Frees every partial message and grant: nothing is delivered from now on.
   void Stop();
+  // Ends every pause of this peer, so that its last messages can be reported.
+  void UnpauseAll();
 
  private:
+  // One frame's messages, as they are admitted.
+  struct Arrival {
+    ReceiveFlow& flow;
+    Port* port;
+    bool covered;  // By credit.
+  };
+
   Env& env() const { return shared_.env; }
   Verdict Judge(const Port* port, size_t payload_size) const;
-  bool Admit(ReceiveFlow& flow, Port* port, uint64_t sequence, const RecordHeader& record);
+  bool MayReportInPlace(const Port& port);
+  size_t RoomFor(const Arrival& arrival) const;
+  bool Admit(const Arrival& arrival, uint64_t sequence, const RecordHeader& record);
   void Reject(ReceiveFlow& flow, Verdict verdict);
-  void RefuseInShortage(ReceiveFlow& flow, Port& port, size_t claim);
-  uint32_t ReportInPlace(const ReceiveFlow& flow, Port& port, RecordReader& reader, uint32_t count);
-  bool TakeSlowly(ReceiveFlow& flow, Port* port, uint64_t sequence, RecordReader& reader);
+  void RefuseInShortage(ReceiveFlow& flow, Port& port, size_t header_size, size_t payload_size);
+  uint32_t ReportInPlace(const Arrival& arrival, RecordReader& reader, uint32_t count);
+  bool TakeSlowly(const Arrival& arrival, uint64_t sequence, RecordReader& reader);
   void Advance(ReceiveFlow& flow, uint32_t count);
   void AckLargeMessage(const ReceiveFlow& flow);
   void DropPartial(ReceiveFlow& flow);
-  void RestartStallTimer(ReceiveFlow& flow);
   static void AddStatus(ReceiveFlow& flow, FrameBuilder& builder);
 
   Shared& shared_;
   PeerState& peer_;
-  FlowList<ReceiveFlow> flows_;
+  FlowTable<ReceiveFlow> flows_;
+  FlowTable<Holding, Holding::Disown> holdings_;
   List<ReceiveFlow> owed_;
 };
 

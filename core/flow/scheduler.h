@@ -5,12 +5,10 @@
 #ifndef NEAP_CORE_FLOW_SCHEDULER_H_
 #define NEAP_CORE_FLOW_SCHEDULER_H_
 
-#include <optional>
-#include <utility>
-#include <vector>
+#include <algorithm>
 
-#include "absl/container/btree_set.h"
 #include "core/base/base.h"
+#include "core/base/heap.h"
 #include "core/base/list.h"
 #include "core/flow/env.h"
 
@@ -22,8 +20,10 @@ class Scheduler {
  public:
   explicit Scheduler(const Env& env) : env_(env) {}
 
-  // Each of these returns null, or nothing, once none is left.
-  PeerState* PopToFlush() { return to_flush_.PopFront(); }
+  // Each of these returns null once none is left.
+  PeerState* PopToFlush() { return (prompt_.empty() ? to_flush_ : prompt_).PopFront(); }
+  // Those whose flush must come before this pass ends.
+  PeerState* PopToFlushPromptly() { return prompt_.PopFront(); }
   PeerState* PopToReport() { return to_report_.PopFront(); }
   PeerState* PopLazyAckDue() {
     if (env_.now < lazy_acks_due_) return nullptr;
@@ -31,18 +31,12 @@ class Scheduler {
     return lazy_acks_.PopFront();
   }
   // The timer stays due until the peer clears it.
-  std::optional<neap_peer> FirstTimerDue() const {
-    if (env_.now < first_timer_) return std::nullopt;
-    return timers_.begin()->second;
-  }
+  PeerState* FirstTimerDue() const;
 
-  // The peers whose acks must leave before this pass ends. The pass clears the list.
-  std::vector<neap_peer>& prompt_acks() { return prompt_acks_; }
-
-  bool has_flushes() const { return !to_flush_.empty(); }
+  bool has_flushes() const { return !to_flush_.empty() || !prompt_.empty(); }
   bool has_reports() const { return !to_report_.empty(); }
   Time NextTimer() const {
-    return std::min(first_timer_, lazy_acks_.empty() ? kNever : lazy_acks_due_);
+    return std::min(first_timer(), lazy_acks_.empty() ? kNever : lazy_acks_due_);
   }
 
  private:
@@ -55,16 +49,15 @@ class Scheduler {
     if (lazy_acks_.empty()) lazy_acks_due_ = env_.now + kLazyAckDelay;
     lazy_acks_.PushBack(hook);
   }
-  void MoveTimer(neap_peer peer, Time from, Time to);
+  Time first_timer() const { return timers_.empty() ? kNever : TimeAt(timers_.top()->heap_key()); }
 
   const Env& env_;
   List<PeerState> to_flush_;
   List<PeerState> to_report_;
   List<PeerState> lazy_acks_;
-  std::vector<neap_peer> prompt_acks_;
+  List<PeerState> prompt_;
   Time lazy_acks_due_ = kNever;
-  Time first_timer_ = kNever;  // A copy, so that a pass need not look into the tree.
-  absl::btree_set<std::pair<Time, neap_peer>> timers_;
+  Heap<HeapNode> timers_;
 };
 
 }  // namespace neap::core

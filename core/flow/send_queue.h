@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "core/base/base.h"
 #include "core/memory/body.h"
@@ -58,12 +59,36 @@ struct Entry {
   Body*& body() { return *reinterpret_cast<Body**>(this + 1); }
 
   uint64_t tag;
-  Time deadline = kNever;
+  union {
+    Time deadline = kNever;
+    Entry* next_unreported;  // While it has kUnreported.
+  };
   uint16_t span;  // The distance to the next entry.
   uint8_t flags;
   uint8_t outcome;
   neap_status cause;
   RecordHeader record;  // Last, so that it and the bytes behind it are the record on the wire.
+};
+
+// Entries whose outcome the application has yet to hear, in the order in which they got it.
+class UnreportedEntries {
+ public:
+  Entry* front() const { return last_ != nullptr ? last_->next_unreported : nullptr; }
+  void Push(Entry& entry) {
+    entry.flags |= Entry::kUnreported;
+    entry.next_unreported =
+        last_ != nullptr ? std::exchange(last_->next_unreported, &entry) : &entry;
+    last_ = &entry;
+  }
+  void Pop() {
+    Entry& entry = *front();
+    entry.flags &= ~Entry::kUnreported;
+    last_->next_unreported = entry.next_unreported;
+    if (last_ == &entry) last_ = nullptr;
+  }
+
+ private:
+  Entry* last_ = nullptr;  // They form a ring.
 };
 
 struct QueuePage {
@@ -111,6 +136,8 @@ struct Cursor {
   uint64_t announced = 0;
   uint64_t asked = 0;   // The weight at which an ack was last asked for.
   uint32_t offset = 0;  // How much of the payload at `at` has been transmitted. 0 unless `begun`.
+  uint32_t spent = 0;   // Of credit, on this link. Going back does not undo that.
+  uint32_t wanted = 0;  // The weight for which credit has been asked at `at`, if any.
   bool begun = false;   // Its BeginFrame has been transmitted.
 };
 
@@ -121,7 +148,10 @@ class SendQueue {
   bool empty() const { return head_.sequence == end_sequence_; }
   Position& head() { return head_; }
   uint64_t end_sequence() const { return end_sequence_; }
-  size_t weight() const { return end_weight_ - head_.weight; }
+  size_t weight() const { return WeightFrom(head_); }
+  size_t WeightFrom(const Position& at) const { return end_weight_ - at.weight; }
+  // Numbers an empty queue anew.
+  void Restart(uint64_t first) { head_.sequence = end_sequence_ = first; }
 
   bool HasRoom(size_t span) const {
     return Likely(tail_ != nullptr) && tail_->end + span <= kPageSize;

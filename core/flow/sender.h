@@ -1,19 +1,22 @@
 // The sending half of a connection: it keeps each message until it has its one outcome.
-// Owner thread only.
+// sender_queueing.cc accepts sends or blocks them, sender_flows.cc opens and retires flows,
+// sender_frames.cc transmits, and sender_outcomes.cc settles what the peer has answered. Owner
+// thread only.
 #ifndef NEAP_CORE_FLOW_SENDER_H_
 #define NEAP_CORE_FLOW_SENDER_H_
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "core/flow/batch.h"
 #include "core/flow/env.h"
-#include "core/flow/flow_list.h"
+#include "core/flow/flow_table.h"
 #include "core/flow/owed_acks.h"
 #include "core/flow/peer_state.h"
 #include "core/flow/send_flow.h"
+#include "core/flow/tag_index.h"
+#include "core/flow/waiters.h"
 
 namespace neap::core {
 
@@ -41,7 +44,7 @@ class Sender final : private PageSource {
     Batch& batch;
     size_t flow_window = 0;
     size_t peer_window = 0;
-    List<Sender> budget_waiters;  // Oldest first.
+    SendBudget budget{env, batch};
     Time next_latency_sample;
   };
 
@@ -65,8 +68,7 @@ class Sender final : private PageSource {
     SendFlow* flow = flows_.FindLatest(id);
     const size_t span = Entry::SpanFor(header.size + payload.size);
     if (!Likely(flow != nullptr) || !Likely(flow->queue.HasRoom(span)) ||
-        !Likely(flow->queue.weight() < shared_.flow_window) ||
-        !Likely(weight_ < shared_.peer_window)) {
+        !Likely(flow->queue.weight() < shared_.flow_window) || !Likely(!tags_)) {
       return false;
     }
     const RecordHeader record{port, static_cast<uint16_t>(header.size),
@@ -101,19 +103,30 @@ class Sender final : private PageSource {
   PeerState& peer() const { return peer_; }
   bool empty() const { return weight_ == 0; }
   size_t flow_count() const { return flows_.size(); }
-  size_t waiter_count() const { return waiters_.size(); }
+  size_t waiter_count() const { return waiters_ ? waiters_->count_blocked() : 0; }
   template <typename Visit>
   void ForEachFlow(Visit&& visit) {
     flows_.ForEach(visit);
   }
-  void set_max_flows(uint32_t max_flows) { max_flows_ = max_flows; }
+  // What the peer's hello says. The first allowance is 0 if it has no credit.
+  void Agree(uint32_t max_flows, uint32_t first_allowance) {
+    max_flows_ = max_flows;
+    first_allowance_ = first_allowance;
+  }
 
-  // These two close the link if the peer speaks of messages that were never sent. The first then
+  // For its Waiters.
+  SendFlow* FindFlow(FlowId id) { return flows_.Find(id); }
+  Standing Judge(SendFlow* flow, const Demand& demand, bool had_credit) const;
+  void NoteBlocked(SendFlow& flow, const Demand& demand, bool wants_credit);
+
+  // These three close the link if the peer speaks of what was never sent. The first then
   // returns false, since the frame that carried the ack cannot be believed either.
   [[nodiscard]] bool OnAck(Ack ack);
   void OnStatus(const StatusFrame& status, bool restating);
+  void OnRetired(FlowId id);
   // Goes back to the last ack of each flow. The peer's statuses then say where to go on.
   void OnNewLink();
+  void OnLinkUp();
 
   // Adds data, urgent flows first and a frame per flow in turn, and offers `acks` a ride. False if
   // the builder is full before all is added.
@@ -123,10 +136,8 @@ class Sender final : private PageSource {
   bool has_bulk() const { return !bulk_.empty(); }
   void OnBulkTurn() { overtaken_ = 0; }
 
-  // Frees what is settled, and adds outcomes and writable events. False if the batch is full first.
+  // Frees what is settled, and adds outcomes. False if the batch is full first.
   bool Report();
-  // For the engine, when the budget may have room again.
-  bool ReportWritable();
   void ForgetWaiters();
   // After a reload, when the room that a blocked send waits for may never come: lets each try
   // again.
@@ -136,21 +147,16 @@ class Sender final : private PageSource {
   // After this much urgent traffic, bulk gets a frame, so that it is never starved.
   static constexpr size_t kMaxOvertaking = 256 * kKiB;
 
-  struct Waiter {
-    uint16_t port;
-    FlowId flow;
-    uint32_t weight;
-    uint32_t cost;
-  };
-
   Env& env() const { return shared_.env; }
 
   // Queueing.
   neap_status Enqueue(const SendRequest& request, Gate& gate);
   void WatchDeadline(SendFlow& flow, Time deadline);
-  neap_status Check(const SendFlow* flow, size_t weight, size_t cost) const;
-  neap_status CheckEssential(const SendFlow* flow, size_t cost) const;
-  neap_status Block(const SendRequest& request, neap_status cause, size_t weight, size_t cost);
+  bool HasCreditFor(SendFlow& flow, size_t weight) const;
+  neap_status Admit(SendFlow* flow, const Demand& demand, bool internal, bool& credited);
+  neap_status AdmitEssential(const SendFlow* flow, size_t cost) const;
+  neap_status Block(const SendRequest& request, neap_status cause, const Demand& demand);
+  Waiters& MakeWaiters();
   [[gnu::always_inline]] Entry& Append(SendFlow& flow, size_t span, uint64_t tag,
                                        RecordHeader record) {
     const size_t weight = Weight(size_t{record.header_size} + record.payload_size);
@@ -165,16 +171,26 @@ class Sender final : private PageSource {
   std::byte* TakePage() override;
   void GivePage(std::byte* page) override;
 
+  // Flows.
+  bool MakePlaceForFlow();
+  SendFlow* KeepFlow(SendFlow& flow);
+  SendFlow* NewFlow(FlowId id);
+  void RetireAFlow(size_t most_looks);
+  void OpenFlows();
+
   // Acks and outcomes.
   bool Acknowledge(SendFlow& flow, uint64_t sequence);
   void Rewind(SendFlow& flow);
   void Activate(SendFlow& flow);
   void RequestReport(SendFlow& flow);
   void GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status cause, bool certain);
-  bool AwaitsLink(SendFlow& flow, Entry& entry);
+  void IndexTags();
+  bool AwaitsLink(SendFlow& flow, Entry& entry, Duration patience);
   void FreeBody(Entry& entry);
   void AddOutcome(const SendFlow& flow, const Entry& entry);
-  bool Retire(SendFlow& flow);
+  bool PopSettled(SendFlow& flow);
+  bool Settle(SendFlow& flow);
+  void OnFreed(SendFlow& flow, size_t cost);
 
   // Frames.
   bool BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& builder, OwedAcks& acks);
@@ -184,10 +200,10 @@ class Sender final : private PageSource {
 
   Shared& shared_;
   PeerState& peer_;
-  FlowList<SendFlow> flows_;
+  FlowTable<SendFlow> flows_;
   uint32_t max_flows_ = env().config.max_flows;
-  bool has_turn_ = false;  // It has waited for the budget, and need not queue again.
-  size_t weight_ = 0;      // The sum over all its queues.
+  uint32_t first_allowance_ = 0;
+  size_t weight_ = 0;  // The sum over all its queues.
 
   // Those that may have something to transmit, in the order of their turns.
   List<SendFlow> urgent_;
@@ -195,9 +211,16 @@ class Sender final : private PageSource {
   size_t overtaken_ = 0;  // The urgent weight transmitted since bulk last had a turn.
   List<SendFlow> reporting_;
 
-  std::vector<Waiter> waiters_;  // Sends that would have blocked.
-  Hook<Sender> budget_hook_{this};
-  size_t budget_claim_ = 0;  // What the first of them needs from the budget.
+  // Most peers never need these.
+  struct Turnover {
+    size_t leaving = 0;  // Flows that are being retired, and will not be used again.
+    size_t unopened = 0;
+    List<SendFlow> to_open;  // Oldest first.
+    FlowId hand;             // Where the search for an idle flow goes on.
+  };
+  std::unique_ptr<Turnover> turnover_;
+  std::unique_ptr<Waiters> waiters_;
+  std::unique_ptr<TagIndex> tags_;
 
   // The first page of queue stays attached while the connection is active.
   uint64_t* status_ = nullptr;

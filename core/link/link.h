@@ -53,6 +53,10 @@ class LinkHandler {
 
   // False once the batch is full. Hold the next frame back until after Transport::Recycle().
   virtual bool CanReceive() const = 0;
+  // For Transport::CatchUp(), on a link that has input. True if the link is overdue for a turn. The
+  // core then copies all messages for the rest of the pass, so CanReceive() holds for a while more,
+  // and the bytes of a payload need stay only during the call.
+  virtual bool Insist() = 0;
 
   // Copies kFrameHeaderSize bytes and checks them. False, with the link closed, if they are bad.
   // Each good header is followed by OnPayload(), OnPlaced() or OnDropped().
@@ -66,6 +70,9 @@ class LinkHandler {
   virtual void OnPayload(const FrameHeader& header, Segments payload) = 0;
   virtual void OnPlaced(const FrameHeader& header) = 0;   // It was all written to Target().
   virtual void OnDropped(const FrameHeader& header) = 0;  // It was unwanted, or had no room.
+
+  // That many more bytes of the payload have come, but not all. That is a sign of life.
+  virtual void OnPart(const FrameHeader& /*header*/, size_t /*size*/) {}
 
   // A DirectAccess::Move() has ended, and the link has let go of its body.
   virtual void OnMoved(uint64_t /*transfer*/, Moved /*result*/) {}
@@ -87,6 +94,7 @@ struct LinkLimits {
 struct Room {
   size_t bytes = 0;                   // An estimate. The core offers at least one frame anyway.
   size_t frame_size = kMaxFrameSize;  // May lower the agreed size for this write, to kMinFrameSize.
+  size_t fragment_size = SIZE_MAX;    // Likewise.
 };
 
 // The part of a link that moves bytes between two nodes' memory without frames. Whatever it cannot
@@ -123,6 +131,10 @@ class Link : public SlabObject {
   // Takes a prefix of the frames, each whole, and starts to transmit them. If that is not all,
   // OnWritable() or OnClosed() follows.
   virtual size_t Write(std::span<const OutFrame> frames) = 0;
+
+  // The owner of a borrowed body wants it back. The link lets go of it if it can, by copying what
+  // it has yet to send.
+  virtual void LetGo(const Body& /*body*/) {}
 
   // Urgent frames use this link, one way or the other. A link that can queue more than a
   // millisecond's worth of bytes should stop doing so.
@@ -176,11 +188,14 @@ class Transport {
   virtual void Recycle() = 0;
   // Does the work that no descriptor announces, without blocking.
   virtual void Progress() = 0;
+  // Comes after the callbacks in some passes. Gives each link that still has input a short turn, if
+  // its handler's Insist() allows it.
+  virtual void CatchUp() = 0;
   // The owner may now sleep: make sure that new work makes the event loop readable. False if there
   // is work already. Not called while the owner spins.
   virtual bool Arm() = 0;
-  // Gives back what has been idle. It runs straight after a Recycle(), soon after any activity and
-  // at the time that it returns, which may be kNever.
+  // Gives back what has been idle. It runs straight after a Recycle(), soon after any traffic but
+  // probes, and at the time that it returns, which may be kNever.
   virtual Time Maintain(Time now) = 0;
 };
 

@@ -41,11 +41,16 @@ class Body {
   enum class Storage : uint8_t {
     kInline,    // Right behind the header.
     kPooled,    // Pages and chunks; each segment starts on a page boundary.
+    kGrown,     // The same, but taken a step at a time.
     kBorrowed,  // The application's buffers.
   };
 
   Segments segments() const { return {event.payload, event.segment_count}; }
   size_t size() const { return event.payload_size; }
+  // How many bytes at the end of the payload have no memory yet.
+  size_t missing() const {
+    return storage == Storage::kGrown ? Less(size(), size_t{steps_} * kGrowthStep) : 0;
+  }
   std::byte* header() { return static_cast<std::byte*>(const_cast<void*>(event.header)); }
   uint16_t references() const { return references_; }
   // Whether it has another holder besides the caller, such as a link that is writing it.
@@ -57,11 +62,14 @@ class Body {
   Account* account = nullptr;  // Which `cost` is charged to.
   uint64_t fence = kNoFence;   // Its chunks stay hot until this has passed.
   uint32_t cost = 0;
-  Storage storage = Storage::kInline;
+  Storage storage : 2 = Storage::kInline;
 
  private:
   friend class BodyStore;
 
+  static constexpr size_t kGrowthStep = kMiB;
+
+  uint16_t steps_ : 14 = 0;
   uint16_t references_ = 1;
   // A short table of segments, the header and an inline payload follow.
 };

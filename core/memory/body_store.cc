@@ -25,6 +25,20 @@ constexpr size_t MappedTableSize(size_t segment_count) {
   return RoundUp(segment_count * sizeof(Segment), kPageSize);
 }
 
+// A body that grows starts with as long a table as fits its shell.
+constexpr size_t kFirstTableCount =
+    (Slab::kMaxSize - ShellSize(NEAP_MAX_HEADER, 0)) / sizeof(Segment);
+
+// Beyond that the table doubles, up to the worst case for which the body is charged.
+size_t GrownTableSize(const Body& body, size_t segment_count) {
+  return MappedTableSize(
+      std::min(std::bit_ceil(segment_count), RoundUp(body.size(), kPageSize) / kPageSize));
+}
+
+bool HasOwnTable(const Body& body) {
+  return body.event.payload != reinterpret_cast<const Segment*>(&body + 1);
+}
+
 }  // namespace
 
 size_t BodyStore::BorrowedCost(size_t header_size, size_t segment_count) {
@@ -56,6 +70,42 @@ Body* BodyStore::New(Account& account, size_t header_size, size_t payload_size) 
     body->storage = Body::Storage::kPooled;
   }
   return Charged(body, account, Cost(header_size, payload_size));
+}
+
+Body* BodyStore::NewUnfilled(Account& account, size_t header_size, size_t payload_size) {
+  if (payload_size <= Body::kGrowthStep) return New(account, header_size, payload_size);
+  scratch_.assign(kFirstTableCount, {});
+  Body* body = NewShell(header_size, scratch_, 0);
+  if (body == nullptr) return nullptr;
+  body->storage = Body::Storage::kGrown;
+  body->event.segment_count = 0;
+  body->event.payload_size = static_cast<uint32_t>(payload_size);
+  return Charged(body, account, Cost(header_size, payload_size));
+}
+
+bool BodyStore::GrowSlowly(Body& body, size_t size) {
+  for (neap_event& event = body.event; size > body.size() - body.missing(); ++body.steps_) {
+    scratch_.clear();
+    const bool taken = TakePooled(std::min(body.missing(), Body::kGrowthStep));
+    const size_t count = event.segment_count + scratch_.size();
+    const size_t before = HasOwnTable(body) ? GrownTableSize(body, event.segment_count) : 0;
+    const size_t after = count > kFirstTableCount ? GrownTableSize(body, count) : 0;
+    auto* table = const_cast<Segment*>(event.payload);
+    if (taken && after != before)
+      table = reinterpret_cast<Segment*>(pools_.MapAlone(PoolKind::kPages, after));
+    if (!taken || table == nullptr) {
+      pools_.Free(scratch_, kNoFence);
+      return false;
+    }
+    if (after != before) {
+      std::ranges::copy(body.segments(), table);
+      if (before != 0) pools_.UnmapAlone(PoolKind::kPages, event.payload, before);
+      event.payload = table;
+    }
+    std::ranges::copy(scratch_, table + event.segment_count);
+    event.segment_count = static_cast<uint32_t>(count);
+  }
+  return true;
 }
 
 Body* BodyStore::NewBorrowed(Account& account, size_t header_size, Segments payload) {
@@ -118,6 +168,7 @@ Body* BodyStore::NewShell(size_t header_size, Segments payload, size_t inline_si
 // serve.
 bool BodyStore::TakePooled(size_t size) {
   const size_t rounded = RoundUp(size, kPageSize);
+  scratch_.reserve(rounded / kPageSize);  // Nothing may throw once memory has been taken.
   size_t left = rounded;
   while (left >= kMinChunk && pools_.chunks().max_size() >= kMinChunk) {
     const size_t chunk = std::min(std::bit_floor(left), pools_.chunks().max_size());
@@ -136,15 +187,24 @@ bool BodyStore::TakePooled(size_t size) {
 }
 
 void BodyStore::Free(Body* body) {
-  if (body->storage == Body::Storage::kPooled) pools_.Free(body->segments(), body->fence);
-  if (body->event.payload != reinterpret_cast<Segment*>(body + 1)) {
+  const bool grown = body->storage == Body::Storage::kGrown;
+  if (grown || body->storage == Body::Storage::kPooled) pools_.Free(body->segments(), body->fence);
+  if (HasOwnTable(*body)) {
+    const size_t count = body->event.segment_count;
     pools_.UnmapAlone(PoolKind::kPages, body->event.payload,
-                      MappedTableSize(body->event.segment_count));
+                      grown ? GrownTableSize(*body, count) : MappedTableSize(count));
   }
-  Account* account = body->account;
-  budget_.Refund(*account, body->cost);
+  const size_t cost = body->cost;
+  Account* part = body->account->whole != nullptr ? body->account : nullptr;
+  Account* account = part != nullptr ? part->whole : body->account;
+  budget_.Refund(*account, cost);
   Slab::Free(body);
   budget_.set_waste(slab_.waste());
+  if (account->watcher != nullptr) account->watcher->OnFreed(cost);
+  if (part != nullptr) {
+    part->used -= cost;
+    part->watcher->OnFreed(cost);
+  }
   if (account->orphaned && account->used == 0) delete static_cast<PortAccount*>(account);
 }
 

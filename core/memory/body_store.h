@@ -32,6 +32,21 @@ class BodyStore {
   Body* New(Account& account, size_t header_size, size_t payload_size);
   Body* NewBorrowed(Account& account, size_t header_size, Segments payload);
 
+  // For a payload that is still to come. It is charged whole, but has memory only as far as Grow()
+  // has asked, so that neither a huge message nor one that never comes costs much at once.
+  Body* NewUnfilled(Account& account, size_t header_size, size_t payload_size);
+  // Makes sure that the first `size` bytes of the payload have memory. False if that is refused.
+  [[nodiscard]] bool Grow(Body& body, size_t size) {
+    return size <= body.size() - body.missing() || GrowSlowly(body, size);
+  }
+
+  // Counts the body towards a part of its account as well.
+  static void Attribute(Body& body, Account& part) {
+    NEAP_ASSERT(part.whole == body.account);
+    body.account = &part;
+    part.used += body.cost;
+  }
+
   static void Ref(Body* body) { ++body->references_; }
   void Unref(Body* body) {
     if (--body->references_ == 0) Free(body);
@@ -41,6 +56,7 @@ class BodyStore {
   Body* NewShell(size_t header_size, Segments payload, size_t inline_size);
   Body* Charged(Body* body, Account& account, size_t cost);
   bool TakePooled(size_t size);
+  bool GrowSlowly(Body& body, size_t size);
   void Free(Body* body);
 
   Memory& owner_;

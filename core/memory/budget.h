@@ -15,12 +15,24 @@
 
 namespace neap::core {
 
+class AccountWatcher {
+ public:
+  // A body of that cost has been freed and refunded.
+  virtual void OnFreed(size_t cost) = 0;
+
+ protected:
+  ~AccountWatcher() = default;
+};
+
 struct Account {
   size_t reserve = 0;
   size_t limit = std::numeric_limits<size_t>::max();
   size_t used = 0;
   bool essential = false;  // May use the headroom: acks and handshakes depend on it.
   bool orphaned = false;   // Its port is gone, and it goes with its last message.
+  // If set, this account only counts some of the bodies that are charged to that one.
+  Account* whole = nullptr;
+  AccountWatcher* watcher = nullptr;
 };
 
 class Budget {

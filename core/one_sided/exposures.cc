@@ -62,7 +62,7 @@ bool Exposures::Detach(Service& service) {
   service.streaming = false;
   Body* body = std::exchange(service.body, nullptr);
   if (body == nullptr) return true;
-  const bool free = !body->shared();
+  const bool free = !body->shared() || peer_.TakeBack(*body);
   env_.memory.bodies().Unref(body);
   return free;
 }

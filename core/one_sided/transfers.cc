@@ -140,7 +140,8 @@ void Transfers::OnAnswer(const AnswerFrame& answer, const KeyPayload& key) {
   } else if (reply == Reply::kFrames && transfer->write && answer.written == size) {
     Succeed(*transfer, env_.stats.transferred_framed_bytes);
   } else if (reply == Reply::kFrames && transfer->write && asked && answer.written < size) {
-    transfer->done = answer.written;
+    if (answer.written > transfer->confirmed) peer_.NoteDelivery();
+    transfer->done = transfer->confirmed = answer.written;
     transfer->state = State::kStreaming;
     peer_.RequestFlush();
   } else {
@@ -206,7 +207,7 @@ void Transfers::Succeed(Transfer& transfer, Counter& bytes) {
   bytes.Add(transfer.body->size());
   transfer.state = State::kMoved;
   transfer.touched = true;
-  peer_.NoteProgress();
+  peer_.NoteDelivery();
   peer_.RequestReport();
 }
 
@@ -249,9 +250,10 @@ Time Transfers::Expire() {
 }
 
 // The outcome hands the local bytes back. A peer that has just answered will soon have taken the
-// rest of a frame, so only a transfer that was given up costs the link.
+// rest of a frame, so only a transfer that was given up can cost the link, if a device has it.
 bool Transfers::LinkHasLetGo(const Transfer& transfer) {
-  if (!transfer.body->shared()) return true;
+  if (!transfer.body->shared() || (transfer.abandoned && peer_.TakeBack(*transfer.body)))
+    return true;
   if (transfer.abandoned) {
     peer_.CloseLink(LinkFault::kNone, "a transfer was given up in the middle of its bytes");
   } else {

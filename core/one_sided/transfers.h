@@ -81,6 +81,7 @@ class Transfers {
     uint16_t remote_port = 0;
     // The bytes of a read that are in place, or of a write that this link has taken.
     uint32_t done = 0;
+    uint32_t confirmed = 0;  // The bytes of a write that the owner has last said are in place.
     neap_status cause = NEAP_OK;
     uint64_t tag = 0;
     Time deadline = kNever;

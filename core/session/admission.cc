@@ -41,7 +41,9 @@ bool Admission::Accept(std::unique_ptr<Link> link, const Address& from) {
 }
 
 void Admission::Expire() {
-  while (env().now >= NextDeadline()) DropOldest(env().stats.handshakes_timed_out);
+  constexpr int kMostPerPass = 32;
+  for (int count = 0; count < kMostPerPass && env().now >= NextDeadline(); ++count)
+    DropOldest(env().stats.handshakes_timed_out);
 }
 
 void Admission::DropOldest(Counter& cause) {

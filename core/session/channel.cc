@@ -84,13 +84,17 @@ void Channel::Enter(State state, Duration limit) {
 
 Hello Channel::MakeHello() const {
   const Config& config = env().config;
-  return {.cluster = config.cluster,
-          .name = config.name,
-          .incarnation = shared_.incarnation,
-          .frame_size = max_frame_size_,
-          .fragment_size = max_fragment_size_,
-          .max_flows = config.max_flows,
-          .checksums = config.checksums};
+  return {
+      .cluster = config.cluster,
+      .name = config.name,
+      .incarnation = shared_.incarnation,
+      .frame_size = max_frame_size_,
+      .fragment_size = max_fragment_size_,
+      .max_flows = config.max_flows,
+      .checksums = config.checksums,
+      .first_allowance = config.offers_credit ? static_cast<uint32_t>(env().first_allowance()) : 0,
+      .peer_timeout_ms =
+          static_cast<uint32_t>(std::min<int64_t>(config.peer_timeout / kMillisecond, UINT32_MAX))};
 }
 
 void Channel::SendHello(const Hello& ours) {
@@ -136,6 +140,7 @@ bool Channel::ChargeHandshake(size_t before) {
 }
 
 void Channel::Send(const Handshake::Message& message) {
+  unanswered_since_ = env().now;
   if (!WriteControl(message.frame.ToHeader(), message.payload))
     Close(LinkFault::kNone, "the link takes no handshake");
 }
@@ -145,6 +150,7 @@ void Channel::Agree(const Hello& theirs) {
   terms_.frame_size = std::min(max_frame_size_, theirs.frame_size);
   terms_.fragment_size = std::min(max_fragment_size_, theirs.fragment_size);
   terms_.checksums = terms_.header_checksums && (env().config.checksums || theirs.checksums);
+  terms_.credit = env().config.offers_credit && theirs.first_allowance != 0;
 }
 
 // The limit is long, because the dialler paces its probes by its own profile, which may be slower.
@@ -156,6 +162,7 @@ void Channel::SendOnTrial(FrameType type) {
 
 void Channel::Open(Multiplexer& traffic) {
   traffic_ = &traffic;
+  if (state_ == State::kTrial) unanswered_since_ = env().now;
   Enter(State::kSyncing, env().config.link_timeout);
 }
 
@@ -179,7 +186,6 @@ bool Channel::WriteControl(const FrameHeader& header, std::string_view payload) 
 }
 
 Channel::Flushed Channel::Flush() {
-  shared_.link_activity = true;
   Flushed result;
   if (blocked_) return result;
   FrameBuilder& builder = shared_.builder;
@@ -189,13 +195,14 @@ Channel::Flushed Channel::Flush() {
   for (size_t index = 0; index < taken; ++index) {
     const Receipt& receipt = builder.receipts()[index];
     if (receipt.flow != nullptr) NoteLane(receipt.flow->id.lane());
+    in_doubt_ |= builder.frames()[index].size != kFrameHeaderSize;
     traffic_->OnTaken(receipt, builder.frames()[index]);
   }
   result.traffic = taken != 0 && !Multiplexer::IsSignal(builder.receipts()[taken - 1].type);
-  if (!complete && !blocked_) {
-    traffic_->peer().RequestFlush();
-    for (const OutFrame& frame : builder.frames()) result.continued += frame.size;
-  }
+  shared_.link_activity |= result.traffic || blocked_;
+  result.bytes = taken != 0 ? builder.size() : 0;
+  result.continued = !complete && !blocked_;
+  if (result.continued) traffic_->peer().RequestFlush();
   return result;
 }
 
@@ -252,6 +259,11 @@ const char* Channel::FindFault(const FrameHeader& header) const {
     case FrameType::kSkip:
     case FrameType::kFinish:
       break;
+    case FrameType::kWant:
+    case FrameType::kRetire:
+    case FrameType::kRetired:
+      if (!terms_.credit) return "a frame is of no known type";
+      break;
     case FrameType::kStatus:
     case FrameType::kSynced:
     case FrameType::kProbe:
@@ -273,9 +285,30 @@ bool Channel::OnHeader(const std::byte* bytes, FrameHeader& header) {
     return false;
   }
   env().stats.transports[path_.kind].received_bytes.Add(kFrameHeaderSize + header.length);
-  shared_.link_activity = true;
+  shared_.link_activity |= !Multiplexer::IsSignal(header.type);
   liveness_.OnHeard(env().now);
+  last_turn_ = shared_.intake.round();
+  shared_.intake.OnRead(header.length);
+  // Any other frame gets an answer once it is whole.
+  if (synced() && !IsOfTransfer(header)) unanswered_since_ = env().now;
   return true;
+}
+
+void Channel::OnPart(const FrameHeader& header, size_t size) {
+  liveness_.OnHeard(env().now);
+  last_turn_ = shared_.intake.round();
+  if (!synced()) return;
+  if (!IsOfTransfer(header)) traffic_->receiver().OnPart(header.flow(), size);
+  ShowLife();
+}
+
+// On a slow path the sender's probe is stuck behind its data. So it is answered unasked.
+void Channel::ShowLife() {
+  const Config& config = env().config;
+  if (env().now - unanswered_since_ < std::min(config.path_timeout, config.link_timeout) / 4)
+    return;
+  unanswered_since_ = env().now;
+  traffic_->Raise(Multiplexer::Signal::kProbeReply);
 }
 
 // Returns false, with the link closed, if the payload fails its checksum.
@@ -311,6 +344,11 @@ void Channel::OnOtherFrame(const FrameHeader& header, Segments payload) {
   switch (header.type) {
     case FrameType::kStatus:
       return traffic_->sender().OnStatus(StatusFrame::From(header), /*restating=*/!synced());
+    case FrameType::kWant:
+    case FrameType::kRetire:
+      return traffic_->OnFlowFrame(header, payload);
+    case FrameType::kRetired:
+      return traffic_->sender().OnRetired(header.flow());
     case FrameType::kAsk:
     case FrameType::kAnswer:
     case FrameType::kFinish:
@@ -322,8 +360,12 @@ void Channel::OnOtherFrame(const FrameHeader& header, Segments payload) {
       BeginTrial();  // This renews the deadline.
       return SendOnTrial(FrameType::kProbeReply);
     case FrameType::kProbeReply:
-      if (open()) return;  // It has done its job by being heard.
-      break;
+      if (!open()) break;
+      // Frames keep their order, so what was written before the probe has arrived.
+      if (std::exchange(in_doubt_, false)) traffic_->peer().NoteDelivery();
+      // The timer that waits for this reply is put off in this pass, and so needs none of its own.
+      traffic_->peer().Schedule(env().now);
+      return;
     case FrameType::kSynced:
       if (synced()) return;
       state_ = State::kSynced;
@@ -339,13 +381,21 @@ void Channel::OnPlaced(const FrameHeader& header) {
   Body* body = Target(header);
   if (body == nullptr) return OnDropped(header);
   if (!Verify(header, body->segments(), OffsetOf(header))) return;
-  if (!IsOfTransfer(header)) NoteLane(header.flow().lane());
+  if (IsOfTransfer(header)) {
+    ShowLife();
+  } else {
+    NoteLane(header.flow().lane());
+  }
   traffic_->OnPlaced(header);
 }
 
 void Channel::OnDropped(const FrameHeader& header) {
   if (!open()) return Close(LinkFault::kNoMemory, "the handshake");
-  if (!IsOfTransfer(header)) NoteLane(header.flow().lane());
+  if (IsOfTransfer(header)) {
+    ShowLife();
+  } else {
+    NoteLane(header.flow().lane());
+  }
   traffic_->OnDropped(header);
 }
 

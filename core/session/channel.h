@@ -24,7 +24,7 @@
 #include <string_view>
 #include <variant>
 
-#include "core/flow/batch.h"
+#include "core/flow/intake.h"
 #include "core/link/link.h"
 #include "core/session/liveness.h"
 #include "core/session/multiplexer.h"
@@ -59,7 +59,7 @@ class Channel final : public SlabObject, private LinkHandler {
   // What all the channels of a node share.
   struct Shared {
     Env& env;
-    const Batch& batch;
+    Intake& intake;
     FrameBuilder& builder;
     OneSided::Shared& one_sided;
     const TransportSet& transports;
@@ -67,7 +67,8 @@ class Channel final : public SlabObject, private LinkHandler {
     const Random& random;
     const uint64_t incarnation;
     Teardown teardown;
-    // Set when a link is made, used or closed. The transports then have upkeep to do.
+    // Set when a link is made, closed, or used for more than a probe. The transports then have
+    // upkeep to do.
     bool link_activity = false;
   };
 
@@ -99,6 +100,14 @@ class Channel final : public SlabObject, private LinkHandler {
   bool IsSameUser() const { return link_->IsSameUser(); }
   int PeerProcess() const { return link_->PeerProcess(); }
   DirectAccess* direct() const { return open() ? link_->direct() : nullptr; }
+  void LetGo(const Body& body) {
+    if (state_ != State::kClosed) link_->LetGo(body);
+  }
+  bool has_credit() const { return terms_.credit; }
+  // Since this end's hello. Until the link is synced, that is one round trip.
+  Duration SinceHello() const { return env().now - unanswered_since_; }
+  // Whether it has carried payloads, of which nothing has shown that they arrived.
+  bool in_doubt() const { return in_doubt_; }
   Liveness& liveness() { return liveness_; }
 
   // When the peer must have taken the next step: finished the handshake, restated its flows, or on
@@ -130,8 +139,9 @@ class Channel final : public SlabObject, private LinkHandler {
   // Makes it a connection's link. `traffic` must stay until the channel is closed.
   void Open(Multiplexer& traffic);
   struct Flushed {
-    bool traffic = false;  // The write ended in something other than a signal.
-    size_t continued = 0;  // The size of the write, if there is more and the link would take it.
+    bool traffic = false;    // The write ended in something other than a signal.
+    bool continued = false;  // There is more, and the link would take it.
+    size_t bytes = 0;
   };
   // Makes one write of what the Multiplexer has. The channel must be open.
   Flushed Flush();
@@ -154,7 +164,8 @@ class Channel final : public SlabObject, private LinkHandler {
   void OnTruncated(const std::string& cause) override {
     Close(synced() ? LinkFault::kNone : LinkFault::kViolation, cause);
   }
-  bool CanReceive() const override { return shared_.batch.HasRoomForFrame(); }
+  bool CanReceive() const override { return shared_.intake.CanReceive(); }
+  bool Insist() override { return shared_.intake.Insist(last_turn_); }
   bool OnHeader(const std::byte* bytes, FrameHeader& header) override;
   Body* Target(const FrameHeader& header) override {
     return synced() ? traffic_->Target(header) : nullptr;
@@ -162,6 +173,7 @@ class Channel final : public SlabObject, private LinkHandler {
   void OnPayload(const FrameHeader& header, Segments payload) override;
   void OnPlaced(const FrameHeader& header) override;
   void OnDropped(const FrameHeader& header) override;
+  void OnPart(const FrameHeader& header, size_t size) override;
   void OnMoved(uint64_t transfer, Moved result) override;
 
   Env& env() const { return shared_.env; }
@@ -174,6 +186,7 @@ class Channel final : public SlabObject, private LinkHandler {
   const char* FindFaultBeforeOpen(const FrameHeader& header) const;
   bool Verify(const FrameHeader& header, Segments segments, size_t offset);
   void OnOtherFrame(const FrameHeader& header, Segments payload);
+  void ShowLife();
   void NoteLane(Lane lane);
 
   size_t Write(std::span<const OutFrame> frames);
@@ -191,13 +204,18 @@ class Channel final : public SlabObject, private LinkHandler {
   bool short_queues_ = false;
   bool can_fail_silently_;
   FrameType unsent_{};  // The probe or reply that a blocked trial link still has to send.
+  bool in_doubt_ = false;
   PathId path_;
+  Intake::Round last_turn_ = 0;
   Terms terms_;              // For what this end sends.
   uint32_t max_frame_size_;  // For what it receives.
   uint32_t max_fragment_size_;
   const Address address_;
   Liveness liveness_;
   Time deadline_;
+  // When the input began that this end has not answered. Before the link is synced, when this end
+  // last spoke in the handshake.
+  Time unanswered_since_;
   Handshake handshake_;
   std::unique_ptr<LinkLoss> loss_;
   Hook<Channel> teardown_hook_{this};

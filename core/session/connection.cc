@@ -31,6 +31,7 @@ Connection::~Connection() {
   if (!ended()) env().stats.peers.Subtract();
   set_phase(Phase::kEnded);
   ReleaseLinks();
+  if (old_peer_) shared_.receivers.ports.CountOldPeers(-1);
   env().memory.budget().Refund(env().memory.link_account(), kHeapCost);
 }
 
@@ -82,14 +83,17 @@ void Connection::GetInfo(neap_peer_info& info) const {
 
 void Connection::Attach(ChannelPtr channel, const Hello& theirs) {
   Sender& sender = traffic_.sender();
-  if (sender.flow_count() > theirs.max_flows) {
+  if (links_up_ == 0 && sender.flow_count() > theirs.max_flows) {
     return End(NEAP_INCOMPATIBLE, absl::StrCat("messages are queued for ", sender.flow_count(),
                                                " of its ports, but it takes ", theirs.max_flows,
                                                "; raise limits.flows_per_peer there"));
   }
   if (!dialled()) identity_.generation = theirs.generation;
   name_ = theirs.name;
-  sender.set_max_flows(std::min(max_flows(), theirs.max_flows));
+  set_has_credit(channel->has_credit());
+  if (!has_credit() && !std::exchange(old_peer_, true)) shared_.receivers.ports.CountOldPeers(1);
+  sender.Agree(std::min(max_flows(), theirs.max_flows),
+               has_credit() ? std::min<size_t>(theirs.first_allowance, kMaxCredit) : 0);
   StartLink(std::move(channel), LinkState::kSyncing);
 }
 
@@ -111,7 +115,10 @@ void Connection::TakeOver(ChannelPtr trial, const PromoteFrame& promotion) {
 
 // The old link is closed before anything is read from the new one.
 void Connection::StartLink(ChannelPtr channel, LinkState state) {
+  if (channel->has_credit() != has_credit())
+    return End(NEAP_INCOMPATIBLE, "its links disagree on whether it has credit");
   if (link_state_ == LinkState::kUp) {
+    if (CarriesNoData()) return;
     const LinkLoss* loss = channel_->loss();
     if (loss != nullptr) LogLoss(*loss);
     give_up_time_ = After(loss != nullptr ? loss->time : env().now, env().config.peer_timeout);
@@ -146,8 +153,11 @@ void Connection::OnSynced() {
   path_ = channel_->path();
   address_ = channel_->address();
   trouble_.reset();
+  ForgetRoundTrip();
+  OnRoundTrip(channel_->SinceHello());
+  traffic_.sender().OnLinkUp();
   RequestFlush();
-  Schedule(After(env().now, env().config.idle_probe));
+  Schedule(After(env().now, IdleProbeDelay()));
   if (dialler_) dialler_->OnLinkUp();
 }
 
@@ -199,12 +209,44 @@ void Connection::LoseLink(const LinkLoss& loss) {
     give_up_time_ = After(loss.time, env().config.peer_timeout);
     // A link that outlived the time allowed for setting it up was no failure of the dialling.
     if (loss.time > channel_->deadline()) NoteProgress();
+    if (CarriesNoData()) return;
   }
   channel_.reset();
   link_state_ = LinkState::kDown;
   Schedule(give_up_time_);
   if (closing()) RequestReport();
   if (dialler_) dialler_->OnLinkLost(was_up, loss.time);
+}
+
+// Judges the link that is being lost. A handshake is not progress, so this ends the connection if
+// links come up and no data gets through any of them. It then returns true.
+bool Connection::CarriesNoData() {
+  constexpr int kBarrenLinks = 3;
+  const bool delivered = TakeDelivery();
+  if (delivered || barren_links_ == 0) barren_since_ = env().now;
+  if (delivered || !traffic_.busy()) {
+    barren_links_ = 0;
+  } else if (channel_->in_doubt() && barren_links_ < kBarrenLinks) {
+    ++barren_links_;
+  }
+  if (barren_links_ < kBarrenLinks || !channel_->in_doubt() ||
+      env().now - barren_since_ < env().config.peer_timeout) {
+    return false;
+  }
+  End(NEAP_TIMED_OUT,
+      "links come up, but no data has got through within timeouts.peer; check the MTU along the "
+      "path, and whatever filters it");
+  return true;
+}
+
+bool Connection::TakeBack(const Body& body) {
+  if (channel_) channel_->LetGo(body);
+  return !body.shared();
+}
+
+Duration Connection::IdleProbeDelay() const {
+  return std::min(env().config.idle_probe,
+                  dialler_ ? dialler_->IdleProbeDelay(*channel_) : kForever);
 }
 
 void Connection::LogLoss(const LinkLoss& loss) const {
@@ -216,15 +258,15 @@ void Connection::NoteTrouble(const char* transport, const std::string& cause) {
   trouble_ = std::make_unique<Trouble>(Trouble{absl::StrCat(transport, ": ", cause)});
 }
 
-size_t Connection::Flush() {
-  if (!has_open_link()) return 0;
+Channel::Flushed Connection::Flush() {
+  if (!has_open_link()) return {};
   const bool was_busy = traffic_.busy();
   const Channel::Flushed flushed = channel_->Flush();
   if (traffic_.receiver().owes_nothing()) OnNoAcksOwed();
   if (was_busy) Schedule(env().now + Liveness::BusyProbeDelay(env().config.link_timeout));
   // Whatever arrives is acknowledged or answered, so this sees the traffic of both directions.
   if (dialler_ && (was_busy || flushed.traffic)) dialler_->OnTraffic(*channel_);
-  return flushed.continued;
+  return flushed;
 }
 
 Connection::Reported Connection::Report() {
@@ -265,7 +307,7 @@ Time Connection::WatchLink() {
   const Duration busy_delay = Liveness::BusyProbeDelay(config.link_timeout);
   Liveness& liveness = channel_->liveness();
   if (!liveness.probing()) {
-    Duration delay = traffic_.busy() ? busy_delay : config.idle_probe;
+    Duration delay = traffic_.busy() ? busy_delay : IdleProbeDelay();
     if (dialler_) {
       dialler_->OnLinkHeard();
       delay = std::min(delay, dialler_->ProbeDelay(*channel_, traffic_.busy()));
@@ -359,6 +401,7 @@ void Connection::End(neap_status cause, const std::string& details) {
   env().stats.peers.Subtract();
 
   traffic_.StopTaking();
+  traffic_.receiver().UnpauseAll();
   if (OneSided* one_sided = traffic_.one_sided()) one_sided->exposures.Stop();
   // The statuses before a goodbye are final, so what they do not acknowledge was not delivered.
   const bool certain = cause == NEAP_PEER_CLOSED;

@@ -65,6 +65,7 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   // Takes no more messages, flushes until `deadline`, and says goodbye.
   void Close(Time deadline);
   void CloseLink(LinkFault fault, const std::string& cause) override;
+  bool TakeBack(const Body& body) override;
   DirectAccess* direct() const override { return channel_ ? channel_->direct() : nullptr; }
   void OnReload(bool new_keys);
 
@@ -74,8 +75,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
 
   // Its turns in a pass.
 
-  // Makes one write. If there is more, it asks for another turn and returns the size of this write.
-  size_t Flush();
+  // Makes one write. If there is more, it asks for another turn.
+  Channel::Flushed Flush();
   enum class Reported : uint8_t {
     kAll,
     kBatchFull,
@@ -111,8 +112,10 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   void OnSynced();
   void LoseLink(const LinkLoss& loss);
 
+  bool CarriesNoData();
   void LogLoss(const LinkLoss& loss) const;
   void ReportMove();
+  Duration IdleProbeDelay() const;
   Time WatchLink();
   Time AwaitLink();
   Time WatchTrials();
@@ -130,11 +133,15 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   LinkState link_state_ = LinkState::kDown;
   // These two are of the latest link that was up. Before the first, the address is the one dialled.
   PathId path_;
+  // How many links in a row have been given data, and were lost before any of it had arrived.
+  uint8_t barren_links_ = 0;
+  bool old_peer_ = false;  // It is counted among those that cannot retire flows.
   Address address_;
   Identity identity_;
   uint64_t links_up_ = 0;  // The application has been told of the connection once this is not 0.
   Time give_up_time_;      // Applies unless the link is up.
   Time close_time_ = kNever;
+  Time barren_since_;
   std::string name_;
 };
 

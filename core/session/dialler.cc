@@ -162,6 +162,15 @@ Duration Dialler::ProbeDelay(const Channel& link, bool busy) const {
   return std::min(config.path_timeout, config.peer_timeout) / 2;
 }
 
+// The listener may have something to send just after a NAT has forgotten the link.
+Duration Dialler::IdleProbeDelay(const Channel& link) const {
+  const Config& config = env().config;
+  if (!link.can_fail_silently()) return kForever;
+  const Duration timeout =
+      listener_timeout_ms_ != 0 ? listener_timeout_ms_ * kMillisecond : config.peer_timeout;
+  return std::max(timeout - config.link_timeout, Liveness::BusyProbeDelay(config.link_timeout));
+}
+
 Hello Dialler::HelloFor(const Channel& channel) const {
   Hello hello = channel.MakeHello();
   hello.max_flows = peer_.max_flows();
@@ -224,6 +233,7 @@ void Dialler::OnAnswer(Channel& channel, const Hello& theirs) {
     channel.BeginTrial();
     return OnTrialAnswered(PathOf(channel));
   }
+  listener_timeout_ms_ = theirs.peer_timeout_ms;
   identity_.incarnation = theirs.incarnation;
   identity_.acceptor_id = theirs.acceptor_id;
   if (!has_other_paths() && !LearnPaths(theirs))

@@ -68,6 +68,8 @@ class Dialler final : public SlabObject, private ChannelOwner {
   void OnTraffic(const Channel& link);
   // The longest that the link may be silent before a probe, for the sake of failing over in time.
   Duration ProbeDelay(const Channel& link, bool busy) const;
+  // The same for an idle link, so that a redial comes before the listener gives up.
+  Duration IdleProbeDelay(const Channel& link) const;
 
   // Closes the link that is being dialled for the connection, if there is one.
   void CloseAttempt(LinkFault fault, const std::string& cause);
@@ -147,6 +149,7 @@ class Dialler final : public SlabObject, private ChannelOwner {
   Time search_time_ = kNever;  // The current path is in doubt from then on.
   Time current_since_;
   Time reply_likely_until_;
+  uint32_t listener_timeout_ms_ = 0;  // 0 if it has not said.
   uint8_t current_ = 0;
   uint8_t failed_rounds_ = 0;  // Since data last got through.
   bool answered_ = false;      // The listener has said which paths it has.

@@ -40,8 +40,12 @@ void Multiplexer::OnFlowFrame(const FrameHeader& header, Segments payload) {
     receiver_.OnPacked(*flow, PackedFrame::From(header), payload);
   } else if (header.type == FrameType::kBegin) {
     receiver_.OnBegin(*flow, BeginFrame::From(header), payload);
-  } else {
+  } else if (header.type == FrameType::kSkip) {
     receiver_.OnSkip(*flow, SkipFrame::From(header));
+  } else if (header.type == FrameType::kWant) {
+    receiver_.OnWant(*flow, WantFrame::From(header));
+  } else {
+    receiver_.OnRetire(*flow);
   }
 }
 
@@ -69,9 +73,10 @@ void Multiplexer::OnDropped(const FrameHeader& header) {
   if (flow == nullptr) return;
   if (header.type == FrameType::kPacked) {
     const PackedFrame packed = PackedFrame::From(header);
-    receiver_.OnLost(*flow, packed.first, packed.count);
+    receiver_.OnLost(*flow, packed.first, packed.count, packed.weight());
   } else if (header.type == FrameType::kBegin) {
-    receiver_.OnLost(*flow, BeginFrame::From(header).sequence, 1);
+    const BeginFrame begin = BeginFrame::From(header);
+    receiver_.OnLost(*flow, begin.sequence, 1, begin.weight());
   }
 }
 
@@ -98,7 +103,7 @@ bool Multiplexer::Build(FrameBuilder& builder, bool synced) {
 
 void Multiplexer::OnTaken(const Receipt& receipt, const OutFrame& frame) {
   if (receipt.one_sided) return one_sided_->OnTaken(frame, sender_);
-  if (receipt.acked != nullptr) Receiver::OnTold(*receipt.acked);
+  if (receipt.acked != nullptr) receiver_.OnTold(*receipt.acked);
   if (receipt.flow != nullptr) {
     if (one_sided_ && receipt.flow->id.lane() == Lane::kBulk) one_sided_->OnBulkMessageTaken();
     sender_.OnTransmitted(*receipt.flow, receipt.cursor, receipt.type);
@@ -112,15 +117,14 @@ void Multiplexer::OnTaken(const Receipt& receipt, const OutFrame& frame) {
 void Multiplexer::OnNewLink() {
   sender_.OnNewLink();
   if (one_sided_) one_sided_->OnNewLink();
-  receiver_.RestateAll();
+  receiver_.OnNewLink();
   signals_ = 0;
   Raise(Signal::kSynced);
   if (peer().phase() == PeerState::Phase::kLeaving) Raise(Signal::kGoodbye);
 }
 
 Time Multiplexer::Expire() {
-  Time next = sender_.Expire();
-  next = std::min(next, receiver_.Expire());
+  const Time next = sender_.Expire();
   return one_sided_ ? std::min(next, one_sided_->transfers.Expire()) : next;
 }
 

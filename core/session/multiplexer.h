@@ -29,7 +29,10 @@ class Multiplexer {
   OneSided* one_sided() { return one_sided_.get(); }  // Null until either end has used it.
   OneSided* MakeOneSided(OneSided::Shared& shared);   // Null if there is no memory.
   // Whether the peer owes an answer to something that the application has started.
-  bool busy() const { return !sender_.empty() || (one_sided_ && !one_sided_->transfers.empty()); }
+  bool busy() const {
+    return !sender_.empty() || sender_.waiter_count() != 0 ||
+           (one_sided_ && !one_sided_->transfers.empty());
+  }
 
   // Frames from the link, whose headers and checksums the Channel has checked. LinkHandler explains
   // the calls.
@@ -52,7 +55,7 @@ class Multiplexer {
 
   // Has every flow and transfer restated, and then the peer told that they have been.
   void OnNewLink();
-  // Adds outcomes and writable events. Returns false if the batch is full first.
+  // Adds outcomes. Returns false if the batch is full first.
   bool Report() { return (!one_sided_ || one_sided_->transfers.Report()) && sender_.Report(); }
   // Acts on the deadlines that have passed. Returns when to look again.
   Time Expire();

@@ -40,8 +40,9 @@ Connection* PeerTable::Add(std::unique_ptr<Connection> connection) {
   return added;
 }
 
-void PeerTable::RemoveDown() {
-  for (const neap_peer peer : down_) {
+void PeerTable::RemoveDown(size_t most) {
+  for (; most != 0 && has_down(); --most, down_.pop_back()) {
+    const neap_peer peer = down_.back();
     const std::unique_ptr<Connection> connection =
         std::move(slots_[static_cast<uint32_t>(peer)].connection);
     // A newer connection may have come with the same id.
@@ -51,7 +52,6 @@ void PeerTable::RemoveDown() {
     // A slot whose count would wrap is never used again.
     if (peer + kOneUse > peer) free_.push_back(peer + kOneUse);
   }
-  down_.clear();
 }
 
 void PeerTable::Clear() {

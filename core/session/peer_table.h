@@ -22,7 +22,10 @@ class PeerTable final : public PeerDirectory {
                ? slots_[index].connection.get()
                : nullptr;
   }
-  PeerState* FindPeer(neap_peer handle) const override { return Find(handle); }
+  Receiver* FindReceiver(neap_peer handle) const override {
+    Connection* connection = Find(handle);
+    return connection != nullptr ? &connection->traffic().receiver() : nullptr;
+  }
   // These two pass over a connection that has ended.
   Connection* FindLive(neap_peer peer) const;
   Connection* FindAccepted(uint64_t dialler_id) const;
@@ -42,7 +45,7 @@ class PeerTable final : public PeerDirectory {
   void MarkDown(neap_peer peer) { down_.push_back(peer); }
   bool has_down() const { return !down_.empty(); }
   bool all_down() const { return size_ == down_.size(); }
-  void RemoveDown();
+  void RemoveDown(size_t most);
   void Clear();
 
  private:

@@ -20,8 +20,8 @@ void Teardown::TellOwners() {
   while (Channel* channel = closed_.PopFront()) channel->owner_->OnLost(*channel, *channel->loss_);
 }
 
-void Teardown::DestroyReleased() {
-  while (Channel* channel = released_.PopFront()) delete channel;
+void Teardown::DestroyReleased(size_t most) {
+  for (; most != 0 && has_released(); --most) delete released_.PopFront();
 }
 
 }  // namespace neap::core

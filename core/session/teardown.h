@@ -12,6 +12,8 @@
 #ifndef NEAP_CORE_SESSION_TEARDOWN_H_
 #define NEAP_CORE_SESSION_TEARDOWN_H_
 
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "core/base/list.h"
@@ -40,7 +42,7 @@ class Teardown {
   bool has_closed() const { return !closed_.empty(); }
   bool has_released() const { return !released_.empty(); }
   void TellOwners();
-  void DestroyReleased();
+  void DestroyReleased(size_t most = SIZE_MAX);
 
  private:
   List<Channel> closed_;

@@ -27,34 +27,41 @@ inline FrameHeader OfFlow(FlowId flow, FrameHeader header) {
 // Whole messages, each a RecordHeader and its bytes.
 struct PackedFrame {
   static PackedFrame From(const FrameHeader& header) {
-    return {header.flow(), header.sequence, header.count, header.length};
+    return {header.flow(), header.sequence, header.count, header.size, header.length};
   }
   FrameHeader ToHeader() const {
-    return OfFlow(flow, {.type = FrameType::kPacked, .sequence = first, .count = count});
+    return OfFlow(flow,
+                  {.type = FrameType::kPacked, .sequence = first, .count = count, .size = backlog});
   }
+  size_t weight() const { return length + count * (Weight(0) - sizeof(RecordHeader)); }
 
   FlowId flow;
   uint64_t first = 0;
   uint32_t count = 0;
+  uint32_t backlog = 0;  // With credit: the weight that the sender would send after this frame.
   uint32_t length = 0;
 };
 
 // Opens a message that comes in fragments. The frame's payload is the message's header.
 struct BeginFrame {
   static BeginFrame From(const FrameHeader& header) {
-    return {header.flow(), header.sequence, header.detail, header.size, header.length};
+    return {header.flow(), header.sequence, header.detail,
+            header.size,   header.count,    header.length};
   }
   FrameHeader ToHeader() const {
     return OfFlow(flow, {.type = FrameType::kBegin,
                          .sequence = sequence,
+                         .count = backlog,
                          .size = payload_size,
                          .detail = source_port});
   }
+  size_t weight() const { return Weight(size_t{header_size} + payload_size); }
 
   FlowId flow;
   uint64_t sequence = 0;
   uint16_t source_port = 0;
   uint32_t payload_size = 0;
+  uint32_t backlog = 0;  // As in a PackedFrame.
   uint32_t header_size = 0;
 };
 
@@ -87,7 +94,31 @@ struct SkipFrame {
   uint32_t count = 0;
 };
 
-// Any of those four may carry an ack for a flow in the other direction: see FrameHeader::set_ack().
+// Announces a message for which the sender lacks credit. It is owed a status.
+struct WantFrame {
+  static WantFrame From(const FrameHeader& header) {
+    return {header.flow(), header.detail, header.size, header.count};
+  }
+  FrameHeader ToHeader() const {
+    return OfFlow(
+        flow,
+        {.type = FrameType::kWant, .count = backlog, .size = payload_size, .detail = header_size});
+  }
+  size_t weight() const { return Weight(size_t{header_size} + payload_size); }
+
+  FlowId flow;
+  uint16_t header_size = 0;
+  uint32_t payload_size = 0;
+  uint32_t backlog = 0;  // The weight that the sender would send, with this message.
+};
+
+// Ends a flow. Its sender says nothing more of it until kRetired has come back, and then numbers
+// its messages anew. Both frames consist of their type and the flow.
+inline FrameHeader RetireFrame(FlowId flow) { return OfFlow(flow, {.type = FrameType::kRetire}); }
+inline FrameHeader RetiredFrame(FlowId flow) { return OfFlow(flow, {.type = FrameType::kRetired}); }
+
+// Any frame from a flow's sender may carry an ack for a flow in the other direction: see
+// FrameHeader::set_ack().
 struct Ack {
   static bool IsOn(const FrameHeader& header) { return HasFlag(header, kHasAck); }
   static Ack From(const FrameHeader& header) { return {header.acked_flow(), header.ack}; }
@@ -108,7 +139,8 @@ struct StatusFrame {
             .received = header.size,
             .rejected = header.count,
             .verdict = static_cast<Verdict>(header.detail),
-            .allowance = header.ack,
+            .limit = header.ack,
+            .leased = (header.ack_port & 1) != 0,
             .paused = HasFlag(header, kPaused),
             .refused = HasFlag(header, kRefused),
             .resend = HasFlag(header, kResend),
@@ -123,7 +155,8 @@ struct StatusFrame {
                          .count = rejected,
                          .size = received,
                          .detail = static_cast<uint16_t>(verdict),
-                         .ack = allowance});
+                         .ack_port = static_cast<uint16_t>(leased),
+                         .ack = limit});
   }
 
   FlowId flow;
@@ -131,11 +164,15 @@ struct StatusFrame {
   uint32_t received = 0;  // How many bytes of that message have come.
   uint32_t rejected = 0;  // How many messages, from that one on, will never be delivered.
   Verdict verdict = Verdict::kNone;  // Why they will not.
-  uint32_t allowance = 0;  // The weight that the sender may have in flight; 0 for no limit.
-  bool paused = false;     // Finish the current message, but start no other.
-  bool refused = false;    // Data is being dropped for lack of memory.
-  bool resend = false;     // Data was dropped: go back to the stated position.
-  bool begun = false;  // The expected message has been admitted, and needs no second BeginFrame.
+  // With credit, the low bits of the weight that the flow may have started on this link in all.
+  // Without, the weight that it may have in flight, or 0 for any.
+  uint32_t limit = 0;
+  bool leased = false;  // Room is set aside for that credit. Otherwise it is a first allowance.
+  // The flow is held back. Without credit that means: finish this message, but start no other.
+  bool paused = false;
+  bool refused = false;  // Data is being dropped for lack of memory.
+  bool resend = false;   // Data was dropped: go back to the stated position.
+  bool begun = false;    // The expected message has been admitted, and needs no second BeginFrame.
 };
 
 // The frames of one-sided transfers.

@@ -49,6 +49,8 @@ std::string Encode(const Hello& hello) {
   message.set_address_number(hello.address_number);
   for (const Address& address : hello.advertised) message.add_advertised(address.ToString());
   message.set_transports(hello.transports);
+  message.set_first_allowance(hello.first_allowance);
+  message.set_peer_timeout(hello.peer_timeout_ms);
   return message.SerializeAsString();
 }
 
@@ -77,7 +79,9 @@ std::optional<Hello> DecodeHello(const std::string& bytes) {
                .trial = message.trial(),
                .address_number = static_cast<uint8_t>(message.address_number()),
                .advertised = AdvertisedIn(message),
-               .transports = message.transports()};
+               .transports = message.transports(),
+               .first_allowance = message.first_allowance(),
+               .peer_timeout_ms = message.peer_timeout()};
 }
 
 Hello Redacted(const Hello& hello) {

@@ -38,6 +38,9 @@ struct Hello {
   uint8_t address_number = 0;
   std::vector<Address> advertised;  // At most kMaxAdvertised.
   uint32_t transports = 0;
+
+  uint32_t first_allowance = 0;
+  uint32_t peer_timeout_ms = 0;
 };
 
 constexpr uint32_t BitOf(TransportKind kind) { return 1U << static_cast<int>(kind); }

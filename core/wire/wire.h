@@ -3,6 +3,7 @@
 #define NEAP_CORE_WIRE_WIRE_H_
 
 #include <bit>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 
@@ -30,6 +31,10 @@ enum class FrameType : uint8_t {
   kChallenge = 14,
   kProof = 15,
   kPromote = 16,
+  // These three only if both hellos offer credit.
+  kWant = 17,
+  kRetire = 18,
+  kRetired = 19,
 };
 
 // The low bits of a header's flags. What a bit means depends on the frame's type.
@@ -62,7 +67,7 @@ class FlowId {
 
   constexpr uint16_t port() const { return static_cast<uint16_t>(bits_); }
   constexpr Lane lane() const { return static_cast<Lane>(bits_ >> 16); }
-  bool operator==(const FlowId&) const = default;
+  auto operator<=>(const FlowId&) const = default;
 
  private:
   uint32_t bits_ = 0;
@@ -144,10 +149,13 @@ inline constexpr uint32_t kMaxPackedCount = 256;
 inline constexpr uint32_t kMaxTransfers = 32;  // Asked for and not finished, in each direction.
 inline constexpr size_t kMaxTransferPayload = 256;  // Of an ask or an answer, which may grow.
 
-// What a message counts against a flow's allowance. The constant stands for the receiver's
+// What a message counts against windows and credit. The constant stands for the receiver's
 // bookkeeping, so that empty messages are not free.
 constexpr size_t Weight(size_t bytes) { return bytes + 128; }
-inline constexpr size_t kMinAllowance = 16 * kKiB;
+// No first allowance is less than this, which fits a page with any header.
+inline constexpr size_t kMinAllowance = 4 * kKiB + 512;
+// No flow has more credit than this, so that the difference of two counts fits 31 bits.
+inline constexpr size_t kMaxCredit = 1536 * kMiB;
 
 // CRC32C, in steps.
 class Crc {

@@ -35,6 +35,7 @@ constexpr size_t kMostMapped = 8 * kMiB;
 // The hub's ports. A crowd binds the one that it uses.
 enum Port : uint16_t { kHealthy = 1, kBusy, kKeeping, kBacklog, kStalled, kFar };
 
+const char* NameOf(Trouble trouble) { return kTroubleNames.at(static_cast<size_t>(trouble)); }
 int64_t Millis(Duration duration) { return duration / kMillisecond; }
 
 class LoadTrial {
@@ -51,7 +52,7 @@ class LoadTrial {
     frame_size_ = Pick({16 * kKiB, 64 * kKiB});
     StartHubAndWitness();
     for (const Trouble trouble : troubles_) {
-      ++result_.reached[kTroubleNames.at(static_cast<size_t>(trouble))];
+      ++result_.reached[NameOf(trouble)];
       Prepare(trouble);
     }
 
@@ -63,12 +64,19 @@ class LoadTrial {
     for (const auto& begin : late_beginnings_) begin();
     Pass(run_);
     for (const Stream* stream : witnessed) {
+      if (stream->sender == hub_ && hub_may_fill_) continue;
       // Credit may take a round trip, and the hub's application a batch for each step.
-      ExpectServed(*stream, kSecond + 6 * hub_->longest_batch,
-                   stream->sender == hub_ ? "a message to the witness" : "the witness's message");
+      ExpectServed(
+          *stream,
+          kSecond + 6 * hub_->longest_batch + (stream->sender == hub_ ? hub_round_ : Duration()),
+          stream->sender == hub_ ? "a message to the witness" : "the witness's message");
     }
     for (const auto& check : checks_) check();
     CheckEveryone();
+    for (const Trouble trouble : troubles_) {
+      if (!result_.violation.empty())
+        result_.violation += std::string(" [") + NameOf(trouble) + "]";
+    }
     return result_;
   }
 
@@ -119,6 +127,8 @@ class LoadTrial {
     to_hub_ = witness_->Connect(*hub_);
     world_.RunUntil([&] { return hub_->ups == 1 && witness_->ups == 1; });
     to_witness_ = hub_->latest_up;
+    light_ = witness_->Connect(*hub_);
+    world_.RunUntil([&] { return hub_->ups == 2 && witness_->ups == 2; });
   }
   static Stream Witnessing() {
     return {.port = kHealthy,
@@ -199,7 +209,7 @@ class LoadTrial {
     Flood(crowd, *crowd.worker, kBusy, sizes);
     late_beginnings_.emplace_back([this, &crowd, cost] {
       const Stream& light =
-          witness_->Start(to_hub_, {.port = kBusy, .sizes = {64}, .think = 30 * kMillisecond});
+          witness_->Start(light_, {.port = kBusy, .sizes = {64}, .think = 30 * kMillisecond});
       checks_.emplace_back([this, &crowd, &light, cost, before = CountOf(crowd)] {
         const Duration path = 2 * world_.network.conditions.delay + kTick;
         ExpectServed(light, 3 * hub_->longest_batch + path, "a light client's message");
@@ -221,7 +231,7 @@ class LoadTrial {
           {Pick<size_t>({500, 4 * kKiB}), Pick<size_t>({4 * kKiB, 20 * kKiB, 100 * kKiB})});
     late_beginnings_.emplace_back([this, &crowd] {
       const Stream& light =
-          witness_->Start(to_hub_, {.port = kKeeping, .sizes = {64}, .think = 30 * kMillisecond});
+          witness_->Start(light_, {.port = kKeeping, .sizes = {64}, .think = 30 * kMillisecond});
       checks_.emplace_back([this, &crowd, &light] {
         ExpectServed(light, 250 * kMillisecond + 3 * hub_->longest_batch,
                      "a light client's message to a full port");
@@ -262,6 +272,7 @@ class LoadTrial {
     // Enough of them to fill the hub's budget.
     Crowd& crowd = AddCrowd(Way::kFromHub, PickCount(100), kStalled, {.queue_limit_bytes = 1});
     crowd.worker->node().engine().Pause(kStalled, true);
+    hub_may_fill_ |= crowd.worker->old();  // Each of those is trusted with one message.
     if (dead) beginnings_.emplace_back([this, &crowd] { Freeze(*crowd.worker); });
     Flood(crowd, *hub_, kStalled, {Pick<size_t>({4 * kKiB, 60 * kKiB, kLargest, kLargest})});
   }
@@ -269,11 +280,13 @@ class LoadTrial {
   void PrepareHungryPeers() {
     if (!hub_->node().engine().IsBound(kFar)) hub_->Bind(kFar);
     Crowd& crowd = AddCrowd(Way::kFromHub, PickCount(40), kFar);
+    const size_t rate = 12 * kMiB;
     // The application has the rest of the budget, so that few messages fill it.
     void* buffer = nullptr;
     const size_t rest = hub_->node().memory().budget().reservable() - kMiB;
     if (troubles_.size() == 1) NEAP_ASSERT(hub_->node().engine().AllocateBuffer(rest, buffer) == 0);
-    world_.network.SetUplink(hub_->host(), {.rate = 12 * kMiB});
+    world_.network.SetUplink(hub_->host(), {.rate = rate, .to = crowd.worker->host()});
+    hub_round_ = kSecond * crowd.peers.size() * 80 * kKiB / rate;
     Flood(crowd, *hub_, kFar, {Pick<size_t>({20 * kKiB, 70 * kKiB})});
     checks_.emplace_back([this, &crowd] { ExpectFairShares(crowd, "a sender's budget"); });
   }
@@ -294,7 +307,8 @@ class LoadTrial {
   void PrepareSlowPath() {
     const size_t rate = Pick({128 * kKiB, 512 * kKiB});
     if (!hub_->node().engine().IsBound(kFar)) hub_->Bind(kFar);
-    Crowd& crowd = AddCrowd(Way::kToHub, PickCount(4, 100), kFar);
+    // No more than get a packet through in a second. Beyond that the path is dead for each.
+    Crowd& crowd = AddCrowd(Way::kToHub, PickCount(4, rate / (6 * kKiB)), kFar);
     world_.network.SetUplink(crowd.worker->host(), {.rate = rate});
     Flood(crowd, *crowd.worker, kFar, {Pick<size_t>({4 * kKiB, rate / 2})});
     RunAtLeast(10 * kSecond);
@@ -356,12 +370,12 @@ class LoadTrial {
   void ExpectFairShares(const Crowd& crowd, const char* what) {
     const uint64_t mean = WeightOf(crowd) / crowd.streams.size();
     for (const Stream* stream : crowd.streams) {
-      const size_t turn = std::max(core::Weight(stream->sizes[0]), core::kMinAllowance);
+      const size_t turn = std::max(core::Weight(stream->sizes[0]), core::kMinTurn);
       if (stream->weight + turn >= mean / 2) continue;
       return result_.Violate(absl::StrFormat("of %s one peer got %d KiB, and the mean is %d KiB",
                                              what, stream->weight / kKiB, mean / kKiB));
     }
-    if (mean > 4 * core::kMinAllowance) ++result_.reached["shares judged over many turns"];
+    if (mean > 4 * core::kMinTurn) ++result_.reached["shares judged over many turns"];
   }
 
   void ExpectLittleSentTwice(const Crowd& crowd) {
@@ -404,6 +418,9 @@ class LoadTrial {
   Worker* witness_ = nullptr;
   neap_peer to_hub_ = 0;
   neap_peer to_witness_ = 0;
+  neap_peer light_ = 0;  // Another connection of the witness, on which it sends little.
+  bool hub_may_fill_ = false;
+  Duration hub_round_{};  // In which all that wait for its budget have a turn.
 
   // A run is: the beginnings, the onset, the late beginnings, the run proper, the checks, and if a
   // trouble needs one an epilogue with final checks.

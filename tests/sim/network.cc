@@ -116,7 +116,8 @@ void Network::Send(Wire& wire, int direction, std::string bytes) {
   const auto found = uplinks_.find(pipe.from);
   const Uplink uplink = found != uplinks_.end() ? found->second : Uplink();
   pipe.lost |= bytes.size() > uplink.longest_write;
-  if (!bytes.empty() && uplink.rate != 0 && !pipe.lost) {
+  if (!bytes.empty() && uplink.rate != 0 && (uplink.to == 0 || uplink.to == pipe.to) &&
+      !pipe.lost) {
     Enqueue(wire, pipe, uplink, bytes);
   } else if (!bytes.empty()) {
     Push(pipe, std::move(bytes));

@@ -60,6 +60,7 @@ struct Path {
 struct Uplink {
   size_t rate = 0;     // Bytes a second; 0 for no limit.
   bool shared = true;  // Its links take turns at that rate. Otherwise each has it.
+  uint16_t to = 0;     // Unless 0, the rate holds only towards this host.
   // A longer write never arrives, and nor does what follows it on its link.
   size_t longest_write = SIZE_MAX;
 };

@@ -77,7 +77,7 @@ class Transport::Link final : public core::Link, private PipeReader {
     transports::Input none;
     if (open()) decoder_.Feed(none, *handler());
     while (open() && handler()->CanReceive() && network_.NextArrival(in()) <= network_.now())
-      Read();
+      Read(SIZE_MAX);
     if (open() && blocked_ && out().size < capacity()) {
       blocked_ = false;
       handler()->OnWritable();
@@ -85,7 +85,18 @@ class Transport::Link final : public core::Link, private PipeReader {
     if (idle()) hook_.Unlink();
   }
 
+  void CatchUp() {
+    const auto has_input = [&] { return open() && network_.NextArrival(in()) <= network_.now(); };
+    if (!(has_input() || decoder_.wants_feed()) || !handler()->Insist()) return;
+    transports::Input none;
+    decoder_.Feed(none, *handler());
+    for (size_t read = 0; read < kLateTurn && has_input() && handler()->CanReceive();)
+      read += Read(kLateTurn);
+  }
+
  private:
+  static constexpr size_t kLateTurn = 32 * core::kKiB;
+
   void OnInput() final {
     if (open()) transport_.busy_.PushBack(hook_);
   }
@@ -103,14 +114,14 @@ class Transport::Link final : public core::Link, private PipeReader {
     while (!held_.empty() && held_.front().first <= now) held_.pop_front();
   }
 
-  void Read() {
+  size_t Read(size_t most) {
     std::string& bytes = in().packets.front().bytes;
     if (bytes.empty()) {
       handler()->OnClosed("the wire was cut");
-      return;
+      return 0;
     }
-    const size_t size =
-        network_.conditions.split_reads ? 1 + dice().Below(bytes.size()) : bytes.size();
+    const size_t size = std::min(
+        network_.conditions.split_reads ? 1 + dice().Below(bytes.size()) : bytes.size(), most);
     const std::string& buffer = transport_.buffers_.emplace_back(bytes, 0, size);
 
     std::array<core::Segment, 4> places{};
@@ -130,6 +141,7 @@ class Transport::Link final : public core::Link, private PipeReader {
 
     in().size -= size - input.size();
     if (bytes.erase(0, size - input.size()).empty()) in().packets.pop_front();
+    return size;
   }
 
   Transport& transport_;
@@ -181,13 +193,20 @@ void Transport::Progress() {
       network_.Shut(wire->pipes[1]);
     }
   }
-  // One link's frames can close another. None is destroyed before the next pass.
+  for (Link* link : InSomeOrder()) link->Progress();
+}
+
+void Transport::CatchUp() {
+  for (Link* link : InSomeOrder()) link->CatchUp();
+}
+
+// A copy, because one link's frames can close another. None is destroyed before the next pass.
+std::vector<Transport::Link*> Transport::InSomeOrder() {
   std::vector<Link*> links;
   for (Link& link : busy_) links.push_back(&link);
   const size_t first = links.empty() ? 0 : Dice(core::NanosOf(network_.now())).Below(links.size());
-  for (size_t index = 0; index < links.size(); ++index) {
-    links[(first + index) % links.size()]->Progress();
-  }
+  std::rotate(links.begin(), links.begin() + static_cast<ptrdiff_t>(first), links.end());
+  return links;
 }
 
 Time Transport::NextArrival() const {

@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/base/list.h"
 #include "core/link/link.h"
@@ -31,6 +32,7 @@ class Transport final : public core::Transport {
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address) override;
   void Recycle() final;
   void Progress() override;
+  void CatchUp() override;
   bool Arm() override { return NextArrival() > network_.now(); }
   Time Maintain(Time /*now*/) override { return core::kNever; }
 
@@ -40,6 +42,8 @@ class Transport final : public core::Transport {
 
  private:
   class Link;
+
+  std::vector<Link*> InSomeOrder();
 
   Network& network_;
   const uint16_t host_;

@@ -82,7 +82,7 @@ class Trial : private Stage {
   }
 
   void Start(uint16_t host) {
-    NodeOptions options{.config = {.first_sequence = first_sequence_},
+    NodeOptions options{.config = {.first_sequence = first_sequence_, .offers_credit = !OneIn(5)},
                         .frame_size = Pick<size_t>({4 * kKiB, 16 * kKiB, 64 * kKiB}),
                         .pools = pools_,
                         .transports = transports_};

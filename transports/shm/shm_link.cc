@@ -29,6 +29,8 @@ constexpr size_t kPieceSize = 32 * kKiB;
 constexpr size_t kLightWrite = 512;
 // What counts as one message against the quota of a pass.
 constexpr size_t kBytesPerQuota = 2 * kKiB;
+// The quota of a link that is late.
+constexpr size_t kLateQuota = 128;
 
 // The writer fills one share of a ring while the reader works on another.
 size_t ShareOf(const RingEnd& ring) { return std::max(ring.capacity() / 4, kSmallRingSize); }
@@ -195,6 +197,12 @@ bool ShmLink::Poll() {
   return true;
 }
 
+bool ShmLink::CatchUp() {
+  if (!duplex_->HasRecord() || !handler()->Insist()) return false;
+  context_.quota = kLateQuota;
+  return Poll();
+}
+
 void ShmLink::Receive() {
   Record record;
   RingReader::Found found = duplex_->Pop(record);
@@ -293,9 +301,19 @@ bool ShmLink::Push(RingWriter& ring, const OutFrame& frame) {
   }
   std::memcpy(&rest_header_, frame.segments[0].data, sizeof rest_header_);
   rest_ = core::BodyRef(*frame.body);
+  rest_base_ = 0;
   if (PushRest(ring) || rest_header_.length != size) return true;
   rest_.reset();
   return false;
+}
+
+void ShmLink::LetGo(const core::Body& body) {
+  if (rest_.get() != &body) return;
+  core::BodyRef copy = context_.memory.NewBuffer(rest_header_.length);
+  if (!copy) return;
+  rest_base_ = core::OffsetOf(rest_header_);
+  core::CopySegments(copy->segments(), 0, body.segments(), rest_base_, rest_header_.length);
+  rest_ = std::move(copy);
 }
 
 // True if no rest is left.
@@ -305,7 +323,7 @@ bool ShmLink::PushRest(RingWriter& ring) {
   while (rest_header_.length != 0) {
     const FrameHeader piece = core::FrontOf(rest_header_, limit);
     if (!Fits(ring, piece.length)) return false;
-    ring.Push(duplex_->TakeNumber(), &piece, rest_->segments(), core::OffsetOf(piece),
+    ring.Push(duplex_->TakeNumber(), &piece, rest_->segments(), core::OffsetOf(piece) - rest_base_,
               piece.length);
     rest_header_ = core::RestOf(rest_header_, piece.length);
   }

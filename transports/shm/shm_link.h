@@ -48,12 +48,15 @@ class ShmLink final : public core::Link, private Watcher {
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
+  void LetGo(const core::Body& body) override;
   bool IsSameUser() const override { return CheckUser(socket_, {}).ok(); }
   int PeerProcess() const override { return ProcessOf(socket_); }
   void Close() override;
 
   // Receives, and goes on with a blocked write. False if the pass can take no more.
   bool Poll();
+  // Polls it beyond the quota, if it has input and the core lets it insist. True if so.
+  bool CatchUp();
   // The batch is over.
   void Recycle();
   // Leaves the poll set, unless there is work.
@@ -100,6 +103,7 @@ class ShmLink final : public core::Link, private Watcher {
   // What is left of a fragment that is going out in pieces, as the header of a fragment.
   core::BodyRef rest_;
   core::FrameHeader rest_header_;
+  uint32_t rest_base_ = 0;  // Where in its message the bytes of `rest_` begin.
 };
 
 }  // namespace neap::transports::shm

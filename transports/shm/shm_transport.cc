@@ -80,6 +80,20 @@ class ShmTransport final : public core::Transport {
     }
   }
 
+  void CatchUp() override {
+    core::List<ShmLink>& polled = context_.polled;
+    // Those that get no turn keep their places, ahead of those that do.
+    core::List<ShmLink> served;
+    polled.PushBack(mark_);
+    while (ShmLink* link = polled.PopFront()) {
+      polled.PushBack(link->poll_hook);
+      if (!link->CatchUp() || !link->poll_hook.linked()) continue;
+      link->poll_hook.Unlink();
+      served.PushBack(link->poll_hook);
+    }
+    while (ShmLink* link = served.PopFront()) polled.PushBack(link->poll_hook);
+  }
+
   bool Arm() override {
     // A peer may be waiting for the space that the batch holds.
     if (!context_.holding.empty()) return false;

@@ -17,4 +17,12 @@ std::chrono::microseconds LeastRoundTrip(int socket) {
   return std::chrono::microseconds(known ? info.tcpi_min_rtt : UINT32_MAX);
 }
 
+size_t BytesSentIn(int socket, std::chrono::microseconds time) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  if (getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0 || info.tcpi_rtt == 0)
+    return SIZE_MAX;
+  return size_t{info.tcpi_snd_cwnd} * info.tcpi_snd_mss * time.count() / info.tcpi_rtt;
+}
+
 }  // namespace neap::transports

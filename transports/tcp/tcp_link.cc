@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <chrono>
 #include <climits>
@@ -32,6 +33,12 @@ constexpr size_t kWriteSize = core::kMiB;
 // lands in the window has to be copied.
 constexpr size_t kLookahead = 2 * kFrameHeaderSize + NEAP_MAX_HEADER;
 constexpr int kReadsPerPass = 4;
+// The links that are late share this much in a pass, within these bounds for each.
+constexpr size_t kLateBytes = core::kMiB;
+constexpr size_t kMinLateTurn = 4 * kKiB;
+constexpr size_t kMaxLateTurn = 256 * kKiB;
+// On a slow path a fragment takes about this long, so that acks come and other flows get a turn.
+constexpr std::chrono::milliseconds kFragmentTime{50};
 // With urgent traffic: the most in one write, unsent in the kernel, and (doubled by it) unread.
 constexpr int kShortQueue = 2 * kFragmentSize;
 // Fits that buffer even where net.core.rmem_max is the usual 208 KiB.
@@ -51,6 +58,7 @@ bool WouldBlock(int error) { return error == EAGAIN || error == EINTR; }
 
 absl::Status TcpLink::Start() {
   awaiting_room_ = connecting_;
+  if (!connecting_) SizeFragments();
   return context_.loop.Add(socket_.get(), connecting_ ? EPOLLIN | EPOLLOUT : EPOLLIN, *this);
 }
 
@@ -58,7 +66,16 @@ core::LinkLimits TcpLink::limits() const {
   return {.frame_size = context_.window->fragment_size(), .fragment_size = kFragmentSize};
 }
 
-core::Room TcpLink::room() const { return {short_queues_ ? size_t{kShortQueue} : kWriteSize}; }
+core::Room TcpLink::room() const {
+  return {.bytes = short_queues_ ? size_t{kShortQueue} : kWriteSize,
+          .fragment_size = fragment_pages_ * core::kPageSize};
+}
+
+void TcpLink::SizeFragments() {
+  const size_t size = std::min(BytesSentIn(socket_.get(), kFragmentTime), kFragmentSize);
+  fragment_pages_ =
+      static_cast<uint8_t>(std::max<size_t>(std::bit_floor(size / core::kPageSize), 1));
+}
 
 // An urgent frame waits behind all that the kernel holds: unsent here, and unread over there.
 void TcpLink::KeepQueuesShort() {
@@ -153,6 +170,7 @@ void TcpLink::OnConnected() {
     return;
   }
   connecting_ = false;
+  SizeFragments();
   AwaitRoom(false);
   handler()->OnOpen();
 }
@@ -174,22 +192,54 @@ void TcpLink::TakeTurn() {
   // After a read that was filled, the frame that it cut is finished: it would hold memory while
   // the other links have their turns.
   for (int reads = 0; reads < kReadsPerPass && MayRead(); ++reads) {
-    const size_t limit = decoder_.in_fragment() ? kLookahead : (reads == 0 ? SIZE_MAX : 0);
-    if (!ReadOnce(limit) || decoder_.missing() == 0) return;
+    // Short fragments are cheaper to copy than to read one by one.
+    const bool looks_ahead = decoder_.fragment_length() >= kFragmentSize / 8;
+    const size_t limit = looks_ahead ? kLookahead : (reads == 0 ? SIZE_MAX : 0);
+    if (ReadOnce(limit, /*spill=*/false) == 0 || decoder_.missing() == 0) return;
   }
 }
 
-// True if it filled all that it offered, and the link is still open.
-bool TcpLink::ReadOnce(size_t window_limit) {
+void TcpLink::CatchUp(TcpContext& context) {
+  core::List<TcpLink>& waiting = context.waiting;
+  size_t count = 0;
+  for (auto each = waiting.begin(); each != waiting.end() && count < kLateBytes / kMinLateTurn;
+       ++each)
+    ++count;
+  if (count == 0) return;
+  const size_t turn = std::min(kLateBytes / count, kMaxLateTurn);
+
+  // A handler may close any link, so the list is rotated up to a mark rather than walked.
+  core::Hook<TcpLink> mark(nullptr);
+  waiting.PushBack(mark);
+  while (TcpLink* link = waiting.PopFront()) {
+    waiting.PushBack(link->turn_);
+    if (context.spill_in_use || !link->handler()->Insist()) continue;
+    if (context.unfinished != nullptr) context.unfinished->Decode();
+    if (link->socket_.valid() && link->MayRead()) link->TakeLateTurn(turn);
+  }
+}
+
+void TcpLink::TakeLateTurn(size_t size) {
+  turn_.Unlink();
+  for (size_t read = 1; size != 0 && read != 0 && MayRead(); size = core::Less(size, read)) {
+    read = ReadOnce(std::min(size, context_.spill.size()), /*spill=*/true);
+    context_.spill_in_use = context_.unfinished != nullptr;
+  }
+}
+
+// Reads up to `limit` bytes beyond those that go straight to their place. Returns the size of the
+// read if it filled all that it offered and the link is still open, and otherwise 0.
+size_t TcpLink::ReadOnce(size_t limit, bool spill) {
   constexpr size_t kMaxDirect = kFragmentSize / core::kPageSize + 1;
   std::array<Segment, kMaxDirect + ReceiveWindow::kMaxSegments> segments;  // NOLINT(*-member-init)
   size_t count = decoder_.Destination(*handler(), std::span(segments).first(kMaxDirect));
   const size_t direct = core::SizeOf({segments.data(), count});
-  if (count == 0) window_limit = std::max(window_limit, decoder_.missing());
+  if (count == 0 && !spill) limit = std::max(limit, decoder_.missing());
   if (count == 0 || direct == decoder_.missing()) {
-    count += context_.window->Offer(window_limit, std::span(segments).subspan(count));
+    if (spill) segments[count++] = context_.spilt = {context_.spill.data(), limit};
+    if (!spill) count += context_.window->Offer(limit, std::span(segments).subspan(count));
   }
-  if (count == 0) return false;
+  if (count == 0) return 0;
 
   msghdr message = MessageOf({segments.data(), count});
   const ssize_t result =
@@ -197,7 +247,7 @@ bool TcpLink::ReadOnce(size_t window_limit) {
                  : recvmsg(socket_.get(), &message, 0);
   if (result <= 0) {
     if (result == 0 || !WouldBlock(errno)) Fail(result == 0 ? 0 : errno);
-    return false;
+    return 0;
   }
   context_.stats.reads.Add();
   context_.streak = context_.latest == this ? context_.streak + 1 : 0;
@@ -206,9 +256,10 @@ bool TcpLink::ReadOnce(size_t window_limit) {
   const auto size = static_cast<size_t>(result);
   if (old_window_ != 0) UseUpOldWindow(size);
   decoder_.OnPlaced(std::min(size, direct));
-  context_.input = context_.window->Claim(size - std::min(size, direct));
+  const size_t rest = core::Less(size, direct);
+  context_.input = spill ? Input(&context_.spilt, 0, rest) : context_.window->Claim(rest);
   Decode();
-  return socket_.valid() && size == core::SizeOf({segments.data(), count});
+  return socket_.valid() && size == core::SizeOf({segments.data(), count}) ? size : 0;
 }
 
 void TcpLink::Decode() {
@@ -244,6 +295,8 @@ size_t TcpLink::Write(std::span<const OutFrame> frames) {
   for (; taken < frames.size() && written >= frames[taken].size; ++taken) {
     written -= frames[taken].size;
   }
+  const bool shrunk = fragment_pages_ * core::kPageSize < kFragmentSize;
+  if (frames.back().body != nullptr && (shrunk || taken < frames.size())) SizeFragments();
   if (taken == frames.size()) return taken;
   AwaitRoom(true);
   if (written == 0) return taken;
@@ -259,12 +312,19 @@ void TcpLink::KeepRest(const OutFrame& frame, size_t written) {
     rest_offset_ = frame.offset + written - kFrameHeaderSize;
     return;
   }
+  CopyRest(frame.segments, written);
+}
+
+void TcpLink::LetGo(const core::Body& body) {
+  if (rest_.get() != &body) return;
+  const core::BodyRef old = std::move(rest_);
+  CopyRest(old->segments(), rest_offset_);
+}
+
+void TcpLink::CopyRest(core::Segments from, size_t offset) {
   rest_offset_ = 0;
   rest_ = context_.memory.NewBuffer(rest_size_);
-  if (rest_) {
-    core::CopySegments(rest_->segments(), 0, frame.segments, written, rest_size_);
-    return;
-  }
+  if (rest_) return core::CopySegments(rest_->segments(), 0, from, offset, rest_size_);
   // The stream cannot go on without those bytes. A new link loses nothing.
   context_.memory.stats().links_dropped_for_memory.Add();
   write_error_ = ENOMEM;

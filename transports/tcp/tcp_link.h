@@ -3,6 +3,7 @@
 #ifndef NEAP_TRANSPORTS_TCP_TCP_LINK_H_
 #define NEAP_TRANSPORTS_TCP_TCP_LINK_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -19,7 +20,14 @@ namespace neap::transports {
 class TcpLink;
 
 // What a node's TCP links share.
-struct TcpContext {
+struct TcpContext {  // NOLINT(*-member-init)
+  TcpContext(core::LinkMemory link_memory, EventLoop& event_loop,
+             std::unique_ptr<ReceiveWindow> receive_window)
+      : memory(link_memory),
+        loop(event_loop),
+        stats(memory.stats().transports[kTcp]),
+        window(std::move(receive_window)) {}
+
   core::LinkMemory memory;
   EventLoop& loop;
   core::TransportStats& stats;
@@ -34,6 +42,13 @@ struct TcpContext {
   // The link that was read last, and how many times in a row.
   TcpLink* latest = nullptr;
   uint32_t streak = 0;
+
+  // What is read while catching up, when the window is full of messages that the batch shows.
+  // Those in here are copied at once, unless the pass ends in the middle of them. It is left
+  // uninitialised, so that a node which never needs it never touches it.
+  std::array<std::byte, 32 * core::kKiB> spill;
+  core::Segment spilt{};
+  bool spill_in_use = false;
 };
 
 class TcpLink final : public core::Link, private Watcher {
@@ -48,6 +63,7 @@ class TcpLink final : public core::Link, private Watcher {
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
+  void LetGo(const core::Body& body) override;
   void KeepQueuesShort() override;
   bool IsSameUser() const override;
   void Close() override;
@@ -56,6 +72,8 @@ class TcpLink final : public core::Link, private Watcher {
   void Read();
   // Goes on with the shared input.
   void Decode();
+  // Gives a turn to the links that are waiting, as far as the core lets them insist.
+  static void CatchUp(TcpContext& context);
 
  private:
   void OnReady(uint32_t events) override;
@@ -64,9 +82,12 @@ class TcpLink final : public core::Link, private Watcher {
 
   bool MayRead() const;
   void TakeTurn();
-  bool ReadOnce(size_t window_limit);
+  void TakeLateTurn(size_t size);
+  size_t ReadOnce(size_t limit, bool spill);
+  void SizeFragments();
   size_t Transmit(std::span<core::Segment> segments);
   void KeepRest(const core::OutFrame& frame, size_t written);
+  void CopyRest(core::Segments from, size_t offset);
   void WriteRest();
   void AwaitRoom(bool wanted);
   void UseUpOldWindow(size_t read);
@@ -77,6 +98,7 @@ class TcpLink final : public core::Link, private Watcher {
   bool connecting_;
   bool awaiting_room_ = false;
   bool short_queues_ = false;
+  uint8_t fragment_pages_ = 1;  // As many as its path takes a moment for.
   int write_error_ = 0;
   uint32_t old_window_ = 0;  // What is left to read before the receive buffer may shrink.
   StreamDecoder decoder_{context_.buffers};

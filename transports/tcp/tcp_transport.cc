@@ -44,8 +44,7 @@ class TcpTransport final : public core::Transport {
  public:
   TcpTransport(core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
                std::unique_ptr<ReceiveWindow> window)
-      : context_{memory, loop, memory.stats().transports[kind()], std::move(window)},
-        logger_(logger) {}
+      : context_(memory, loop, std::move(window)), logger_(logger) {}
   ~TcpTransport() override { FreeSpent(); }
 
   core::TransportKind kind() const override { return kTcp; }
@@ -91,7 +90,9 @@ class TcpTransport final : public core::Transport {
 
   void Recycle() override {
     FreeSpent();
-    if (context_.unfinished == nullptr) context_.window->Rewind();
+    if (context_.unfinished != nullptr) return;
+    context_.window->Rewind();
+    context_.spill_in_use = false;
   }
 
   void Progress() override {
@@ -103,6 +104,8 @@ class TcpTransport final : public core::Transport {
       context_.loop.NoteDirectPoll();
     }
   }
+
+  void CatchUp() override { TcpLink::CatchUp(context_); }
 
   bool Arm() override { return context_.unfinished == nullptr; }
 

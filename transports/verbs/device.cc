@@ -270,6 +270,14 @@ void Device::Progress() {
   while (Endpoint* endpoint = ready_.PopFront()) endpoint->Notify();
 }
 
+// All links share one queue, so one that is overdue has those before it delivered too.
+void Device::CatchUp() {
+  const auto insists = [](const Arrival& arrival) {
+    return arrival.endpoint != nullptr && arrival.endpoint->Insist();
+  };
+  if (std::ranges::any_of(std::span(arrivals_).subspan(delivered_), insists)) Progress();
+}
+
 bool Device::Arm() {
   if (delivered_ == 0) Answer();
   // With its receives or its updates held by the current batch, the queue might never complete

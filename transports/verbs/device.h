@@ -39,6 +39,7 @@ class Device {
 
   void Recycle();
   void Progress();
+  void CatchUp();
   bool Arm();
   Time Maintain(Time now);
 

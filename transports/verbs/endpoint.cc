@@ -315,6 +315,8 @@ bool Endpoint::OnReceived(ibv_wc_status status) {
 
 bool Endpoint::CanReceive() const { return link_->handler()->CanReceive(); }
 
+bool Endpoint::Insist() { return link_->handler()->Insist(); }
+
 void Endpoint::Deliver(core::Segments buffer, size_t size, bool asks) {
   if (--arrivals_ == 0 && state_ == State::kDead) device_.Schedule(*this);
   if (size == 0) return;

@@ -48,6 +48,7 @@ class Endpoint final : public core::SlabObject {
   bool OnReceived(ibv_wc_status status);
   void OnUpdate(const WindowUpdate& update, Time now);
   bool CanReceive() const;
+  bool Insist();
   void Deliver(core::Segments buffer, size_t size, bool asks);
   // Sends the update that the peer has asked for, unless a frame has. False if that has to wait.
   bool Answer();

@@ -26,6 +26,9 @@ class Endpoint::Link final : public core::Link, private core::DirectAccess {
   size_t Write(std::span<const core::OutFrame> frames) override {
     return endpoint == nullptr ? 0 : endpoint->Write(frames);
   }
+  void LetGo(const core::Body& body) override {
+    if (endpoint != nullptr) endpoint->sends_.LetGo(body);
+  }
   void KeepQueuesShort() override {
     if (endpoint != nullptr) endpoint->sends_.KeepShort();
   }

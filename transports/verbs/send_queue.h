@@ -40,6 +40,10 @@ class SendQueue {
   bool waiting() const { return count_ > unsignalled_; }
   // A SEND reads from a message's own memory.
   bool reads_bodies() const;
+  // SENDs that are posted keep their references until they complete.
+  void LetGo(const core::Body& body) {
+    if (lender_.get() == &body) EndLoan();
+  }
   // A work request may be using the application's bytes, which no fence can keep.
   bool uses_application_bytes() const;
   // A post has failed, so some completions will never come.

@@ -59,6 +59,7 @@ class End final : public core::LinkHandler {
   void OnClosed(const std::string& cause) override { closed = cause; }
   void OnViolation(const std::string& cause) override { violation = cause; }
   bool CanReceive() const override { return batch_.size() < batch_limit; }
+  bool Insist() override { return false; }
   bool OnHeader(const std::byte* bytes, core::FrameHeader& header) override;
   core::Body* Target(const core::FrameHeader& /*header*/) override { return nullptr; }
   void OnPayload(const core::FrameHeader& header, core::Segments payload) override;

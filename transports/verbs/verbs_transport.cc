@@ -142,6 +142,11 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     for (size_t index = 0; index < devices_.size(); ++index) devices_[index].device->Progress();
   }
 
+  void CatchUp() override {
+    // NOLINTNEXTLINE(modernize-loop-convert): as above.
+    for (size_t index = 0; index < devices_.size(); ++index) devices_[index].device->CatchUp();
+  }
+
   bool Arm() override {
     return std::all_of(devices_.begin(), devices_.end(),
                        [](const OpenDevice& open) { return open.device->Arm(); });

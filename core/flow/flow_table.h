@@ -1,0 +1,89 @@
+#ifndef NEAP_CORE_FLOW_FLOW_TABLE_H_
+#define NEAP_CORE_FLOW_FLOW_TABLE_H_
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "absl/container/btree_map.h"
+#include "core/wire/wire.h"
+
+namespace neap::core {
+
+// Owns one side's flows, or anything else that has a FlowId `id`. Most peers have only one, which
+// takes no memory besides its own.
+template <typename Flow, typename Delete = std::default_delete<Flow>>
+class FlowTable {
+ public:
+  using Owner = std::unique_ptr<Flow, Delete>;
+
+  FlowTable() = default;
+  FlowTable(const FlowTable&) = delete;
+  FlowTable& operator=(const FlowTable&) = delete;
+  ~FlowTable() {
+    if (!all_ && latest_ != nullptr) Delete()(std::exchange(latest_, nullptr));
+  }
+
+  size_t size() const { return all_ ? all_->size() : latest_ != nullptr; }
+
+  // Looks only at the result of the last Find(), and returns null if that is another.
+  Flow* FindLatest(FlowId id) const {
+    return Likely(latest_ != nullptr) && Likely(latest_->id == id) ? latest_ : nullptr;
+  }
+  Flow* Find(FlowId id) {
+    if (Flow* latest = FindLatest(id)) [[likely]]
+      return latest;
+    if (!all_) return nullptr;
+    const auto found = all_->find(id);
+    return found == all_->end() ? nullptr : latest_ = found->second.get();
+  }
+  // The one with the next higher id, or else the lowest. Null only if there is none.
+  Flow* After(FlowId id) const {
+    if (!all_) return latest_;
+    const auto found = all_->upper_bound(id);
+    return (found == all_->end() ? all_->begin() : found)->second.get();
+  }
+
+  // Passes null through.
+  Flow* Add(Owner flow) {
+    if (!flow) return nullptr;
+    if (size() == 0) return latest_ = flow.release();
+    if (!all_) {
+      auto all = std::make_unique<Map>();
+      (*all)[latest_->id].reset(latest_);
+      all_ = std::move(all);
+    }
+    Owner& slot = (*all_)[flow->id];
+    slot = std::move(flow);
+    return latest_ = slot.get();
+  }
+  void Erase(Flow& flow) {
+    const Owner doomed(&flow);
+    latest_ = nullptr;
+    if (!all_) return;
+    const auto found = all_->find(flow.id);
+    static_cast<void>(found->second.release());
+    all_->erase(found);
+    if (all_->empty()) all_.reset();
+  }
+
+  // `visit` must neither add nor erase.
+  template <typename Visit>
+  void ForEach(Visit&& visit) const {
+    if (all_) {
+      for (const auto& [id, flow] : *all_) visit(*flow);
+    } else if (latest_ != nullptr) {
+      visit(*latest_);
+    }
+  }
+
+ private:
+  using Map = absl::btree_map<FlowId, Owner>;
+
+  Flow* latest_ = nullptr;  // Without `all_`, it is the only one, and owned.
+  std::unique_ptr<Map> all_;
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_FLOW_FLOW_TABLE_H_

@@ -1,0 +1,102 @@
+#include "core/flow/send_budget.h"
+
+#include <algorithm>
+
+#include "core/flow/waiters.h"
+
+namespace neap::core {
+namespace {
+
+// While others wait, a turn is for at least this much, so that small messages need few events.
+constexpr size_t kSendTurn = 64 * kKiB;
+
+}  // namespace
+
+bool SendBudget::TakesWithoutCredit(size_t cost, bool light) const {
+  const size_t used = uncredited();
+  // Backlogs leave a part for light flows, which then need no round trip.
+  if (light) return used + cost <= capacity() / 8 * 5;
+  if (!oversized_.empty()) return false;
+  const size_t half = capacity() / 2;
+  if (used + cost <= half) return true;
+  // The message that crosses the half is let in, unless it would leave no room for another.
+  const size_t largest = Memory::ReserveFor(env_.config.max_message_size);
+  return used < half && (used + cost + largest <= capacity() || used <= kSendTurn);
+}
+
+bool SendBudget::HasRoom(size_t cost, bool first_of_flow) const {
+  return cost <= room() && (turns_.empty() || (first_of_flow && cost <= 3 * kPageSize));
+}
+
+void SendBudget::OnBlocked(Waiter& waiter) {
+  if (waiter.woken) Forget(waiter);
+  if (waiter.age_hook.linked()) return;
+  waiter.since = env_.now;
+  blocked_.Add(waiter.age_hook);
+}
+
+void SendBudget::Draw(Waiter& waiter, size_t cost) {
+  const size_t drawn = std::min(cost, waiter.set_aside);
+  waiter.set_aside -= drawn;
+  env_.memory.budget().Refund(env_.memory.send_account(), drawn);
+}
+
+void SendBudget::Forget(Waiter& waiter) {
+  if (waiter.set_aside != 0) Draw(waiter, SIZE_MAX);
+  blocked_.Remove(waiter.age_hook);
+  waiter.woken = waiter.entitled = waiter.had_credit = false;
+}
+
+bool SendBudget::has_work() const {
+  if (!has_waiters() || env_.in_shortage()) return false;
+  if (const Waiter* waiter = oversized_.front(); waiter != nullptr && !IsOversized(*waiter))
+    return true;
+  // What is freed is saved up for the first in line.
+  if (const Waiter* waiter = turns_.front())
+    return waiter->demand.cost <= room() || IsOversized(*waiter);
+  const Waiter* waiter = without_credit_.front();
+  return waiter != nullptr && TakesWithoutCredit(waiter->demand.cost, waiter->light);
+}
+
+void SendBudget::Report() {
+  for (size_t looks = 0; looks < Batch::kCapacity && has_work() && !batch_.full(); ++looks) {
+    if (Waiter* waiter = oversized_.front(); waiter != nullptr && !IsOversized(*waiter)) {
+      turns_.Join(*waiter);
+    } else if (waiter = turns_.front(); waiter == nullptr) {
+      waiter = without_credit_.front();
+      waiter->waiters.Reconsider(*waiter);
+    } else if (!waiter->waiters.Reconsider(*waiter)) {
+      continue;  // Since it joined, another send has taken what it counted on.
+    } else if (IsOversized(*waiter)) {
+      oversized_.Join(*waiter, turns_);
+    } else {
+      Wake(*waiter);
+    }
+  }
+}
+
+void SendBudget::Wake(Waiter& waiter) {
+  const Demand& demand = waiter.demand;
+  waiter.set_aside = std::min(std::max(demand.cost, kSendTurn), room());
+  env_.memory.budget().Charge(env_.memory.send_account(), waiter.set_aside);
+  // A peer gets one share, however many of its flows wait.
+  turns_.Charge(waiter, waiter.set_aside * waiter.waiters.count_in_line());
+  waiter.waiters.OnWoken(waiter);
+  blocked_.Remove(waiter.age_hook);
+  waiter.woken = waiter.entitled = true;
+  waiter.since = env_.now;
+  woken_.PushBack(waiter.age_hook);
+  batch_.Add({.type = NEAP_EVENT_WRITABLE,
+              .peer = waiter.waiters.peer(),
+              .port = demand.port,
+              .remote_port = demand.flow.port()});
+}
+
+void SendBudget::Expire() {
+  while (NextExpiry() <= env_.now) {
+    Waiter& waiter = *woken_.front();
+    waiter.waiters.Erase(waiter);
+  }
+}
+
+}  // namespace neap::core

@@ -1,0 +1,109 @@
+// How a node's sends share the budget.
+//
+// A copy that is accepted for a stalled flow is stuck. So copies without credit may fill only half
+// of what sending may use, and the rest is for those that a receiver has asked for. Sends that find
+// no room take turns, and each that is woken has its room set aside.
+//
+// Ownership: it owns no waiter. Threading: owner thread only.
+#ifndef NEAP_CORE_FLOW_SEND_BUDGET_H_
+#define NEAP_CORE_FLOW_SEND_BUDGET_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/base/list.h"
+#include "core/flow/batch.h"
+#include "core/flow/env.h"
+#include "core/flow/turns.h"
+#include "core/flow/waiting_list.h"
+#include "core/wire/wire.h"
+
+namespace neap::core {
+
+class Waiters;
+
+// What a send needs.
+struct Demand {
+  uint16_t port = 0;
+  uint16_t header_size = 0;
+  FlowId flow;
+  size_t weight = 0;  // 0 for a transfer without a datagram.
+  size_t cost = 0;
+};
+
+// The sends from one port to one flow, after one of them would have blocked.
+struct Waiter : Turn {
+  explicit Waiter(Waiters& owner) : waiters(owner) {}
+
+  Waiters& waiters;
+  Demand demand;
+  bool had_credit = false;  // That counts even if the lease lapses while it waits for its turn.
+  bool light = false;       // As TakesWithoutCredit() means it.
+  bool in_line = false;     // It needs only a turn.
+  bool woken = false;       // It has had its writable event.
+  bool entitled = false;    // And has not sent since, so no window can stop it.
+  size_t set_aside = 0;
+  Time since;  // When it blocked, or was woken.
+  Hook<Waiter> age_hook{this};
+  Hook<Waiter> peer_hook{this};
+};
+
+class SendBudget {
+ public:
+  SendBudget(Env& env, Batch& batch) : env_(env), batch_(batch) {}
+
+  // A `light` send is for a flow that has next to nothing queued.
+  bool TakesWithoutCredit(size_t cost, bool light) const;
+  // Whether a send that nothing was set aside for may have the room, and need not wait for a turn.
+  bool HasRoom(size_t cost, bool first_of_flow) const;
+
+  // The part of the account that was accepted on credit.
+  void AddCredited(size_t cost) { credited_ += cost; }
+  void RemoveCredited(size_t cost) { credited_ -= cost; }
+
+  void OnBlocked(Waiter& waiter);
+  // It needs only a turn, or else room among the copies without credit.
+  void AwaitTurn(Waiter& waiter) { turns_.Join(waiter); }
+  void AwaitShare(Waiter& waiter) { without_credit_.Join(waiter, turns_); }
+  // Gives back up to that much of what was set aside, for the caller to take.
+  void Draw(Waiter& waiter, size_t cost);
+  void Forget(Waiter& waiter);
+
+  bool has_waiters() const {
+    return !turns_.empty() || !without_credit_.empty() || !oversized_.empty();
+  }
+  const Waiter* oldest_blocked() const { return blocked_.oldest(); }
+  // Adds writable events for those whose turn has come.
+  void Report();
+  // Whether Report() would get anywhere.
+  bool has_work() const;
+
+  // What is set aside lasts until the end of the batch, and at least for this long.
+  void set_grace(Duration grace) { grace_ = grace; }
+  Time NextExpiry() const { return woken_.empty() ? kNever : woken_.front()->since + grace_; }
+  void Expire();
+
+ private:
+  size_t room() const { return env_.memory.budget().Room(env_.memory.send_account()); }
+  size_t uncredited() const { return Less(env_.memory.send_account().used, credited_); }
+  size_t capacity() const { return env_.memory.send_account().used + room(); }
+  bool IsOversized(const Waiter& waiter) const {
+    return waiter.demand.cost > capacity() - uncredited();
+  }
+  void Wake(Waiter& waiter);
+
+  Env& env_;
+  Batch& batch_;
+  size_t credited_ = 0;
+  Turns<Waiter> turns_;
+  Turns<Waiter> without_credit_;
+  // These would not fit even if all the copies on credit had gone, so nothing is saved up for them.
+  Turns<Waiter> oversized_;
+  WaitingList<Waiter> blocked_{env_.stats.blocked_send_since};
+  List<Waiter> woken_;  // Oldest first.
+  Duration grace_{};
+};
+
+}  // namespace neap::core
+
+#endif  // NEAP_CORE_FLOW_SEND_BUDGET_H_

@@ -1,0 +1,105 @@
+#include <array>
+
+#include "core/flow/flow_writer.h"
+#include "core/flow/sender.h"
+
+namespace neap::core {
+namespace {
+
+// The most flows in one write. The rest wait for the next.
+constexpr size_t kFlowsPerWrite = 16;
+// For the whole node, so that timing costs the same however many messages and flows there are.
+constexpr Duration kLatencySampleInterval = kMillisecond;
+
+}  // namespace
+
+bool Sender::Build(FrameBuilder& builder, OwedAcks& acks) {
+  if (urgent_.empty()) [[likely]]
+    return BuildFrom(bulk_, SIZE_MAX, builder, acks);
+  if (!may_overtake()) {
+    // Bulk's one frame has a write to itself, since a link may take only the first frames of one.
+    if (!BuildFrom(bulk_, 1, builder, acks) || !builder.empty()) return false;
+    overtaken_ = 0;
+  }
+  return BuildFrom(urgent_, SIZE_MAX, builder, acks) && BuildFrom(bulk_, SIZE_MAX, builder, acks);
+}
+
+bool Sender::BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& builder,
+                       OwedAcks& acks) {
+  const auto write = [&](FlowWriter& writer) {
+    Receipt& receipt = builder.Open();
+    FrameHeader header;
+    Body* body = writer.Write(builder, header);
+    // A blocked sender, or one that is closing, has nothing else to wait for.
+    if (writer.at_end() && (waiter_count() != 0 || peer_.closing())) AskForAck(header);
+    acks.AttachNext(header, receipt);
+    receipt.flow = &writer.flow();
+    receipt.cursor = writer.cursor();
+    builder.Finish(header, body);
+  };
+
+  // Uninitialised, because one flow is the rule and this runs for every lone message.
+  union Writers {
+    Writers() {}  // NOLINT(modernize-use-equals-default,*-member-init)
+    std::array<FlowWriter, kFlowsPerWrite> all;
+  } writers;
+  size_t count = 0;
+  bool complete = true;
+  for (SendFlow& flow : flows) {
+    if (count == kFlowsPerWrite) {
+      complete = false;
+      break;
+    }
+    auto* writer =
+        new (&writers.all[count]) FlowWriter(flow, shared_.flow_window, builder.terms().credit);
+    if (writer->Prepare()) {
+      ++count;
+    } else {
+      flow.active_hook.Unlink();
+    }
+  }
+  for (size_t index = 0; count != 0; index = index + 1 < count ? index + 1 : 0) {
+    if (!builder.HasRoom() || max_frames-- == 0) return false;
+    write(writers.all[index]);
+    if (!writers.all[index].Prepare() && index != --count) writers.all[index] = writers.all[count];
+  }
+  return complete;
+}
+
+void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type) {
+  if (type == FrameType::kRetire) [[unlikely]] {
+    flow.stage = SendFlow::Stage::kRetiring;
+    return flow.active_hook.Unlink();
+  }
+  const uint64_t before = flow.cursor.announced;
+  const uint64_t after = cursor.announced + (cursor.begun ? 1 : 0);
+  if (type == FrameType::kPacked || type == FrameType::kBegin) {
+    if (before < flow.transmitted) {
+      env().stats.messages_resent.Add(std::min(after, flow.transmitted) - before);
+    }
+    if (env().now >= shared_.next_latency_sample && after > flow.transmitted &&
+        flow.timed_since == kNever) [[unlikely]] {
+      // The pass's time will not do: a flush comes before it is read, or between two passes.
+      flow.timed_since = env().memory.clock().Now();
+      flow.timed = static_cast<uint32_t>(flow.transmitted);
+      shared_.next_latency_sample = flow.timed_since + kLatencySampleInterval;
+    }
+  }
+  if (flow.id.lane() == Lane::kUrgent) {
+    overtaken_ += cursor.at.weight + cursor.offset - flow.cursor.at.weight - flow.cursor.offset;
+  } else {
+    OnBulkTurn();
+  }
+  flow.cursor = cursor;
+  flow.transmitted = std::max(flow.transmitted, after);
+  // Its next turn comes after the others'.
+  flow.active_hook.Unlink();
+  if (flow.has_more()) TurnsOf(flow).PushBack(flow.active_hook);
+}
+
+void Sender::Activate(SendFlow& flow) {
+  TurnsOf(flow).PushBack(flow.active_hook);
+  peer_.RequestFlush();
+}
+
+}  // namespace neap::core

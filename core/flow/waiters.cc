@@ -1,0 +1,98 @@
+#include "core/flow/waiters.h"
+
+#include "core/flow/sender.h"
+
+namespace neap::core {
+
+neap_peer Waiters::peer() const { return sender_.peer().handle(); }
+
+Waiter* Waiters::Find(uint16_t port, FlowId flow) {
+  const auto found = all_.find({flow, port});
+  return found != all_.end() ? &found->second : nullptr;
+}
+
+bool Waiters::Has(FlowId flow) const {
+  const auto found = all_.lower_bound({flow, 0});
+  return found != all_.end() && found->first.first == flow;
+}
+
+void Waiters::Block(const Demand& demand) {
+  const auto [place, added] = all_.try_emplace({demand.flow, demand.port}, *this);
+  Waiter& waiter = place->second;
+  if (added || waiter.woken) ++blocked_;
+  if (demand.weight > waiter.demand.weight) waiter.had_credit = false;
+  waiter.demand = demand;
+  budget_.OnBlocked(waiter);
+  Reconsider(waiter);
+}
+
+bool Waiters::Reconsider(Waiter& waiter) {
+  const Demand& demand = waiter.demand;
+  SendFlow* flow = sender_.FindFlow(demand.flow);
+  const Standing standing = sender_.Judge(flow, demand, waiter.had_credit);
+  waiter.had_credit = standing == Standing::kCredited;
+  waiter.light = flow != nullptr && flow->IsLightWith(demand.weight);
+  if (flow != nullptr && demand.weight != 0) {
+    sender_.NoteBlocked(*flow, demand,
+                        standing == Standing::kPeerFull || standing == Standing::kShareFull);
+  }
+  waiter.peer_hook.Unlink();
+  if (standing == Standing::kPeerFull) for_peer_window_.PushBack(waiter.peer_hook);
+  if (standing == Standing::kDraining) for_drain_.PushBack(waiter.peer_hook);
+
+  const bool in_line = standing >= Standing::kAllowed;
+  if (in_line && !waiter.in_line) budget_.AwaitTurn(waiter);
+  if (!in_line && (waiter.in_line || standing != Standing::kShareFull)) waiter.LeaveHeap();
+  if (standing == Standing::kShareFull && !waiter.in_heap()) budget_.AwaitShare(waiter);
+  SetInLine(waiter, in_line);
+  return in_line;
+}
+
+void Waiters::SetInLine(Waiter& waiter, bool in_line) {
+  in_line_ = in_line_ - waiter.in_line + in_line;
+  waiter.in_line = in_line;
+}
+
+void Waiters::OnWoken(Waiter& waiter) {
+  SetInLine(waiter, false);
+  --blocked_;
+  // If another send still waits for the flow, the next ack says so again.
+  SendFlow* flow = sender_.FindFlow(waiter.demand.flow);
+  if (flow != nullptr && !flow->wants_credit) flow->blocked_weight = 0;
+}
+
+void Waiters::Erase(Waiter& waiter) {
+  SetInLine(waiter, false);
+  if (!waiter.woken) --blocked_;
+  budget_.Forget(waiter);
+  all_.erase({waiter.demand.flow, waiter.demand.port});
+}
+
+void Waiters::Clear() {
+  while (!all_.empty()) Erase(all_.begin()->second);
+}
+
+void Waiters::OnFlowChanged(SendFlow& flow) {
+  flow.blocked_weight = 0;
+  flow.wants_credit = false;
+  for (auto each = all_.lower_bound({flow.id, 0});
+       each != all_.end() && each->first.first == flow.id; ++each) {
+    if (!each->second.woken) Reconsider(each->second);
+  }
+}
+
+void Waiters::ReconsiderAll(List<Waiter>& waiters) {
+  List<Waiter> due;
+  while (Waiter* waiter = waiters.PopFront()) due.PushBack(waiter->peer_hook);
+  while (Waiter* waiter = due.PopFront()) Reconsider(*waiter);
+}
+
+void Waiters::RetryAll() {
+  for (auto& [key, waiter] : all_) {
+    if (waiter.woken) continue;
+    waiter.demand.cost = kPageSize;
+    Reconsider(waiter);
+  }
+}
+
+}  // namespace neap::core

@@ -8,7 +8,7 @@ BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
-.PHONY: bench-failover bench-isolation fuzz soak package abi-baseline compile-commands
+.PHONY: bench-failover bench-isolation fuzz soak package abi-baseline compile-commands test-released
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -19,7 +19,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint fuzz bench peers package embedding editor monitoring
+	@$(SETUP) build guest lint fuzz bench peers package embedding editor monitoring released
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -33,6 +33,10 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 test: ## Run every test, those for RDMA in the guest
 	@$(SETUP) build guest bench package embedding monitoring
 	$(BAZEL) test $(BAZEL_FLAGS) //...
+
+test-released: ## Run the released commands against today's, each way; CASE chooses cases
+	@$(SETUP) build released
+	BAZEL_FLAGS="$(BAZEL_FLAGS)" tests/compatibility/released "$(CASE)"
 
 fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz

@@ -1,0 +1,180 @@
+#!/bin/bash
+# Two installations serve each other while links break, and nothing is lost, repeated or spoiled.
+# CASE picks the cases whose printed name contains it.
+if (($# < 3 || $# > 4)); then
+  echo "usage: $0 OLD_PREFIX NEW_PREFIX PROXY [CASE], or make test-released" >&2
+  exit 2
+fi
+# shellcheck source=tools/neap/testing.sh
+source "$(dirname "$0")/../../tools/neap/testing.sh"
+
+declare -rA programs=([old]=$1/bin/neap [new]=$2/bin/neap)
+proxy=$3 only=${4:-}
+mib=$((1 << 20))
+# These make a client soon give up on a frozen server, even if it only awaits an echo.
+impatient=(--set timeouts.link=200ms --set timeouts.idle_probe=200ms)
+
+# begin SERVER_ARGS...: starts the server of this case, and sets $target, which clients dial.
+begin() {
+  neap=${programs[$serving]} serve --set "transports=[$transport]" "$@"
+  target=$address relay='' frozen='' clients=()
+}
+
+# cut_within BYTES: on TCP, a proxy ends each link at some byte up to that one.
+# Handshakes pass whole, because a node counts one that is cut short as a protocol error.
+cut_within() {
+  [[ $transport == tcp ]] || return 0
+  start proxy "$proxy" "$target" --min-bytes 4096 --max-bytes "$1" --seed 1
+  target=$address relay=$pid
+}
+
+# launch VERSION PEERS COUNT PERF_ARGS...: starts a client.
+launch() {
+  local id=${#clients[@]}
+  "${programs[$1]}" perf "$target" --set "transports=[$transport]" --verify --json \
+    --peers "$2" --count "${@:3}" >"$scratch/out$id" 2>"$scratch/err$id" &
+  clients[id]=$! totals[id]=$(($2 * $3))
+}
+
+ended() { ! kill -0 "$1" 2>/dev/null; }
+sockets() { find "/proc/$1/fd" -lname 'socket:*' -printf '%l\n' 2>/dev/null || true; }
+lost_a_socket() { ended "$1" || grep -qvxFf <(sockets "$1") <<<"$2"; }
+
+# No proxy can stand in shared memory, so the server is frozen until each client has dropped a link.
+freeze() {
+  local id before=()
+  frozen=yes
+  kill -STOP "$server"
+  for id in "${!clients[@]}"; do before[id]=$(sockets "${clients[id]}"); done
+  for id in "${!clients[@]}"; do await lost_a_socket "${clients[id]}" "${before[id]}"; done
+  kill -CONT "$server"
+}
+
+carried() {
+  local name=neap_transport
+  echo $(($(metric "${name}_sent_bytes_total") + $(metric "${name}_received_bytes_total")))
+}
+carried_or_ended() { (($(carried) >= $1)) || ended "${clients[0]}"; }
+
+# This breaks the links three times, with traffic before each break.
+freeze_in_traffic() {
+  for _ in 1 2 3; do
+    await carried_or_ended $(($(carried) + mib))
+    freeze
+  done
+}
+
+# A client serves no metrics, but it warns of each protocol error, so it has to be silent.
+no_protocol_errors() {
+  [[ ! -s $err ]] || fail "the client complained"
+  metric_is 'neap_link_failures_total{reason="protocol"}' -eq 0 ||
+    fail "the server counted protocol errors"
+}
+
+# Awaits the clients, and checks what they and the server saw.
+finish() {
+  local id status cuts
+  for id in "${!clients[@]}"; do
+    local out=$scratch/out$id err=$scratch/err$id
+    await ended "${clients[id]}"
+    status=0
+    wait "${clients[id]}" || status=$?
+    ((status == 0)) || fail "neap perf exited with $status"
+    intact "${totals[id]}"
+    has "$out" "\"transport\": \"$transport\""
+    result reconnects -ge 1
+    no_protocol_errors
+  done
+  metric_is neap_reconnects_total -ge 1 || fail "the server saw no link break"
+  echo "  reconnects: $(metric neap_reconnects_total), flow stops: $(metric neap_flow_stops_total)"
+  [[ -n $relay ]] || return 0
+  stop "$relay"
+  cuts=$(sed -n 's/^cuts: //p' "$scratch/proxy")
+  ((cuts >= 3)) || fail "only $cuts cuts"
+  # A node limits its log, so after many cuts a client's protocol error shows only as a lost link.
+  [[ -n $frozen ]] || metric_is neap_reconnects_total -le "$cuts" ||
+    fail "more links broke than the $cuts that were cut"
+}
+
+# traffic MAX_BYTES_PER_LINK PEERS TCP_COUNT SHM_COUNT PERF_ARGS...
+# Shared memory gets more messages, since they have to outlast the freezes.
+traffic() {
+  begin
+  if [[ $transport == tcp ]]; then
+    cut_within "$1"
+    launch "$dialling" "$2" "$3" "${@:5}"
+  else
+    launch "$dialling" "$2" "$4" "${@:5}" "${impatient[@]}"
+    freeze_in_traffic
+  fi
+  finish
+}
+
+test_small_stream() { traffic 800000 1 500000 3000000 --size 64; }
+test_medium_stream() { traffic 1000000 1 2000 50000 --size 20000 --urgent-pings; }
+test_large_stream() { traffic $((48 * mib)) 1 8 48 --size 16MiB --borrow; }
+test_small_ping_pong() { traffic 20000 1 500 40000 --size 1000 --mode latency; }
+test_large_ping_pong() { traffic $((48 * mib)) 1 4 20 --size 16MiB --mode latency; }
+test_medium_reads() { traffic 1000000 1 200 5000 --size 200000 --mode read; }
+test_medium_writes() { traffic 1000000 1 200 5000 --size 200000 --mode write; }
+test_large_reads() { traffic $((48 * mib)) 1 8 40 --size 16MiB --mode read; }
+test_large_writes() { traffic $((48 * mib)) 1 8 40 --size 16MiB --mode write; }
+test_eight_clients() { traffic 1000000 8 1000 20000 --size 4097; }
+
+# held_back MAX_BYTES_PER_LINK PERF_ARGS...: the server keeps a burst that is beyond its budget.
+held_back() {
+  begin --set memory.budget=64MiB
+  cut_within "$1"
+  launch "$dialling" "${@:2}" --mode burst "${impatient[@]}"
+  break_while_held_back
+}
+
+# A proxy counts bytes, so only a freeze breaks a link on which nothing may be sent.
+break_while_held_back() {
+  await metric_is neap_flow_stops_total -ge 1
+  freeze
+  finish
+  metric_is neap_memory_peak_bytes -le $((64 * mib)) || fail "the server passed its budget"
+}
+
+test_held_back_small() { held_back $((8 * mib)) 3 100000 --size 256; }
+test_held_back_large() { held_back $((48 * mib)) 3 4 --size 16MiB --borrow; }
+
+test_held_back_with_both_versions() {
+  begin --set memory.budget=64MiB
+  cut_within $((8 * mib))
+  launch old 2 2500 --size 20000 --mode burst "${impatient[@]}"
+  launch new 2 2500 --size 20000 --mode burst "${impatient[@]}"
+  break_while_held_back
+}
+
+test_ping_and_info() {
+  begin
+  expect 0 ping "$target" --set "transports=[$transport]" --count 3 --size 1KiB
+  has "$out" "^reply 3 from $target" '^3 of 3 answered'
+  no_protocol_errors
+  expect 0 info "$target" --set "transports=[$transport]"
+  has "$out" "over $transport holds .* of 256 MiB" '^pool +in_use' '^port +state'
+  no_protocol_errors
+  expect 0 info "$target" --set "transports=[$transport]" --json
+  has "$out" '^\{"name": .*"port": 18700, .*"asker": true'
+  no_protocol_errors
+}
+
+passed=0
+for way in old:new new:old; do
+  dialling=${way%:*} serving=${way#*:}
+  neap=${programs[$dialling]}
+  for transport in tcp shm; do
+    for name in $(compgen -A function test_); do
+      title="$dialling client, $serving server, $transport: ${name#test_}"
+      [[ $title == *"$only"* ]] || continue
+      echo "$title"
+      "$name"
+      stop "$server"
+      ((++passed))
+    done
+  done
+done
+((passed > 0)) || fail "no case has '$only' in its name"
+echo "$passed cases passed in $SECONDS s."

@@ -76,6 +76,11 @@ void Pin(int core) {
   Check(sched_setaffinity(0, sizeof cores, &cores), "pin to a core");
 }
 
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 double NumberAfter(const std::string& text, const std::string& label) {
   const size_t at = text.find(label);
   if (at == std::string::npos) throw std::runtime_error("no " + label + " in: " + text);
@@ -181,11 +186,17 @@ std::string Process::Ask(const std::string& line) {
   return Read();
 }
 
+bool Process::Ended() const {
+  siginfo_t info{};
+  return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
+}
+
 void Process::AwaitEnd() const {
-  Await("the end of " + name_, [&] {
-    siginfo_t info{};
-    return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
-  });
+  Await("the end of " + name_, [&] { return Ended(); });
+}
+
+void Process::CheckAlive() const {
+  if (Ended()) throw std::runtime_error(name_ + " has ended");
 }
 
 double Process::Bytes(const std::string& field) const {

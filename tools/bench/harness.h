@@ -30,6 +30,8 @@ void Sleep(double seconds);
 void Await(const std::string& what, const std::function<bool()>& condition);
 void Pin(int core);  // The calling thread.
 
+double Median(std::vector<double> values);  // Of one or more.
+
 // The number that follows `label` in `text`.
 double NumberAfter(const std::string& text, const std::string& label);
 std::string ReadFile(const std::string& path);
@@ -57,7 +59,9 @@ class Process {
   std::string Read(const std::string& text = "");
   std::string Ask(const std::string& line);
   double Number(const std::string& question) { return std::stod(Ask(question)); }
+  bool Ended() const;
   void AwaitEnd() const;
+  void CheckAlive() const;
 
   double Bytes(const std::string& field) const;  // VmRSS and the like.
   double CpuSeconds() const;

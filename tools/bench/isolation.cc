@@ -66,11 +66,6 @@ double MeasureRate(const std::string& transport, size_t size, bool flood) {
   return rate_over(kRunSeconds * stretch);
 }
 
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 void PrintRow(const std::string& transport, size_t size) {
   std::vector<double> alone;
   std::vector<double> flooded;

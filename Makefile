@@ -8,7 +8,8 @@ BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
-.PHONY: bench-failover bench-isolation fuzz soak package abi-baseline compile-commands test-released
+.PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
+.PHONY: compile-commands test-released
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -42,7 +43,7 @@ fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/build/fuzz $(SECONDS) $(FUZZERS)
 
-bench: bench-memory bench-speed bench-failover bench-isolation ## Run all the benchmarks
+bench: bench-memory bench-speed bench-failover bench-isolation bench-overload ## Run all the benchmarks
 
 bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and options
 	@$(SETUP) build guest bench
@@ -61,6 +62,11 @@ bench-isolation: ## Measure a port's rate while another is flooded
 	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench:isolation
 	bazel-bin/tools/bench/isolation shm tcp
 	tools/guest/run "$$(realpath bazel-bin)/tools/bench/isolation verbs"
+
+bench-overload: ## Measure fairness and goodput under overload; ARGS chooses rows and options
+	@$(SETUP) build guest
+	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench/overload
+	"$$(realpath bazel-bin)/tools/bench/overload/overload" $(ARGS)
 
 soak: ## Run COUNT seeds of the simulation (100000) from FIRST on (1), on every core
 	@$(SETUP) build

@@ -142,9 +142,9 @@ void WritePeer(JsonObject& json, Connection& connection, bool asker, Time now) {
 void WritePort(JsonObject& json, const Port& port, size_t budget) {
   json.Number("port", port.number);
   json.Text("state", kPortStateNames.at(static_cast<size_t>(port.state())));
+  json.Number("held_bytes", port.held());
   json.Number("peer_limit_bytes", port.peer_limit);
   json.Number("waiting_flows", port.grants.waiting_flows());
-  json.Number("held_bytes", port.held());
   json.Number("reserve_bytes", port.account->reserve);
   json.Number("limit_bytes", std::min(port.account->limit, budget));
 }

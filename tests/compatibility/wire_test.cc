@@ -262,8 +262,8 @@ TEST_F(EngineTest, EachEndKeepsToTheOthersLimits) {
     for (const Seen& message : app->messages) EXPECT_TRUE(message.text == payload);
     EXPECT_GT(app->node.stats().protocol_errors.get(), 0);
   }
-  EXPECT_EQ(client.Send("a second flow", {}, kPort + 1), NEAP_TOO_MANY_FLOWS);
   ASSERT_EQ(client.Send(std::string(65 * kKiB, 'l')), NEAP_OK);
+  EXPECT_EQ(client.Send("a second flow", {}, kPort + 1), NEAP_TOO_MANY_FLOWS);
   ASSERT_TRUE(Await(client.outcomes, 1));
   EXPECT_EQ(client.outcomes[0].cause, NEAP_TOO_LARGE);
 }

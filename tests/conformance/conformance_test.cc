@@ -176,12 +176,15 @@ TEST_F(Conformance, ACancelledBorrowedBufferIsNeverReadAgain) {
   ASSERT_TRUE(Await(client_->ups, 1));
   ASSERT_TRUE(Await(server_->ups, 1));
   {
-    // The server is not polled, so the link sticks somewhere in this message.
+    // Once the message is admitted the server is not polled, so the link sticks somewhere in it.
     std::string buffer = Pattern(16 * kKiB * kKiB, 1);
     Send(buffer, {.tag = 7, .borrow = true});
-    client_->Poll();
+    ASSERT_TRUE(cluster_.RunUntil([&] { return service_.stats().held_bytes != 0; }));
+    for (int poll = 0; poll < 100; ++poll) client_->Poll(std::chrono::milliseconds(1));
     ASSERT_TRUE(port_.Cancel(peer_, 7).ok());
     client_->Poll();
+    // A device cannot be made to let go, and is given a moment to finish.
+    while (Cluster::transport() == "verbs" && client_->outcomes.empty()) client_->Poll(kForever);
     ASSERT_EQ(client_->outcomes.size(), 1);
     EXPECT_EQ(client_->outcomes[0].outcome, Outcome::kUnknown);
     EXPECT_EQ(client_->outcomes[0].cause, NEAP_CANCELLED);
@@ -192,6 +195,41 @@ TEST_F(Conformance, ACancelledBorrowedBufferIsNeverReadAgain) {
       [&] { return !server_->messages.empty() && server_->messages.back().payload == "next"; }));
   EXPECT_TRUE(server_->messages.size() == 1 ||
               server_->messages[0].payload == Pattern(16 * kKiB * kKiB, 1));
+  EXPECT_EQ(client_->node.stats().reconnects, 0);
+  EXPECT_EQ(server_->node.stats().protocol_errors, 0);
+}
+
+TEST_F(Conformance, ABacklogAtOnePortDoesNotKeepAnotherFromBeingRead) {
+  Start({}, {}, {.queue_limit_bytes = 16 * kKiB * kKiB});
+  const Port other = server_->node.Bind(kService + 1).value();
+  ASSERT_TRUE(service_.Pause().ok());
+  size_t sent = 0;
+  ASSERT_TRUE(cluster_.RunUntil([&] {
+    while (sent < 40'000 && port_.Send(peer_, kService, AsBytes("backlog")).ok()) ++sent;
+    return client_->node.stats().messages_acknowledged == 40'000;
+  }));
+  ASSERT_TRUE(service_.Pause(false).ok());
+  Send("meanwhile", {}, other.number());
+  // The application is slow: each batch takes it this long.
+  while (std::ranges::count(server_->messages, other.number(), &Seen::port) == 0) {
+    ASSERT_LT(server_->messages.size(), sent);
+    client_->Poll(std::chrono::milliseconds(20));
+    server_->Poll();
+  }
+  EXPECT_LT(server_->messages.size(), sent);
+}
+
+TEST_F(Conformance, AConnectionOutlastsItsLimitOnFlows) {
+  Start({"limits.flows_per_peer=8"});
+  for (size_t request = 0; request < 100; ++request) {
+    const Port port = client_->node.Bind(0).value();
+    ASSERT_TRUE(port.Send(peer_, kService, AsBytes("question")).ok());
+    ASSERT_TRUE(Await(server_->messages, request + 1));
+    const Seen& question = server_->messages.back();
+    ASSERT_TRUE(service_.Send(question.peer, question.remote_port, AsBytes("answer")).ok());
+    ASSERT_TRUE(Await(client_->messages, request + 1));
+    ASSERT_TRUE(port.Unbind().ok());
+  }
 }
 
 TEST_F(Conformance, KeptMessagesOutliveTheirNodeAndThread) {

@@ -81,7 +81,8 @@ void Actor::Bind(uint16_t port) {
       .flags = static_cast<uint32_t>((port == 1 ? NEAP_PORT_URGENT : 0) |
                                      (stage_.OneIn(3) ? NEAP_PORT_ALIGNED : 0)),
       .max_message_size = stage_.OneIn(4) ? stage_.max_size / 2 : 0,
-      .queue_limit_bytes = stage_.Pick<uint64_t>({0, 1, 32 * kMiB})};
+      .queue_limit_bytes = stage_.Pick<uint64_t>({0, 1, 32 * kMiB}),
+      .peer_limit_bytes = stage_.Pick<uint64_t>({0, 0, 0, 20 * kKiB})};
   engine().Bind(port, options).IgnoreError();  // Then it is simply not bound.
 }
 
@@ -264,7 +265,8 @@ void Actor::Act() {
     }
   } else if (choice < 86) {
     const uint16_t port = AnyPort();
-    engine().Pause(port, stage_.OneIn(2));
+    const bool paused = stage_.OneIn(2);
+    stage_.OneIn(3) ? engine().PausePeer(port, *peer, paused) : engine().Pause(port, paused);
   } else if (choice < 90) {
     const uint16_t port = AnyPort();
     engine().Drain(port, stage_.OneIn(4));
@@ -299,6 +301,7 @@ void Actor::StopStalling() {
   for (uint16_t port = 1; port <= kPorts; ++port) {
     engine().Pause(port, false);
     engine().Drain(port, false);
+    for (const auto& [peer, host] : peers_) engine().PausePeer(port, peer, false);
   }
   for (void* data : std::exchange(buffers_, {})) engine().ReleaseBuffer(data);
 }

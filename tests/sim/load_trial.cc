@@ -265,6 +265,14 @@ class LoadTrial {
       hub_->Start(to_witness_, flood);
       witness_->Start(to_hub_, flood);
     });
+    checks_.emplace_back([this] {
+      const Node& hub = hub_->node();
+      const auto is_stall = [](const std::string& line) { return line.starts_with("stalled: "); };
+      if (hub.stats().blocked_send_since.get() == 0 || hub.stats().held_flow_since.get() == 0 ||
+          std::ranges::count_if(hub.log, is_stall) < 2) {
+        result_.Violate("a stall shows in no gauge, or not in the log");
+      }
+    });
   }
 
   void PrepareStuckPeers(bool dead) {

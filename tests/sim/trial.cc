@@ -11,6 +11,8 @@ using core::kMiB;
 using core::kMillisecond;
 using core::kSecond;
 
+constexpr uint32_t kManyFlows = 256;
+
 class Trial : private Stage {
  public:
   using Stage::Stage;
@@ -51,6 +53,8 @@ class Trial : private Stage {
     // An ack carries 32 bits of a number. No flow lives to see all 64 wrap.
     first_sequence_ = Pick<uint64_t>({0, UINT32_MAX, INT64_MAX, UINT64_MAX - 100'000}) & ~Below(64);
     keyed_ = OneIn(4);
+    // With few, flows are retired all the time. Peers of the first release cannot do that.
+    max_flows_ = Pick<uint32_t>({kManyFlows, kManyFlows, 3});
     rails_ = 1 + Below(2);
     using transports::kTcp, transports::kVerbs;
     transports_ = Pick<std::vector<core::TransportKind>>({{kTcp}, {kVerbs}, {kVerbs, kTcp}});
@@ -82,7 +86,9 @@ class Trial : private Stage {
   }
 
   void Start(uint16_t host) {
-    NodeOptions options{.config = {.first_sequence = first_sequence_, .offers_credit = !OneIn(5)},
+    NodeOptions options{.config = {.max_flows = max_flows_,
+                                   .first_sequence = first_sequence_,
+                                   .offers_credit = max_flows_ < kManyFlows || !OneIn(4)},
                         .frame_size = Pick<size_t>({4 * kKiB, 16 * kKiB, 64 * kKiB}),
                         .pools = pools_,
                         .transports = transports_};
@@ -194,6 +200,7 @@ class Trial : private Stage {
   }
 
   uint64_t first_sequence_ = 0;
+  uint32_t max_flows_ = 0;
   bool keyed_ = false;
   uint8_t rails_ = 1;
   std::vector<core::TransportKind> transports_;

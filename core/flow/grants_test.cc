@@ -1,0 +1,154 @@
+// A port's credit, case by case. The simulation's liveness mode judges it under load.
+#include "tests/sim/engine_fixture.h"
+#include "tests/sim/played_link.h"
+
+namespace neap::core {
+namespace {
+
+class GrantsTest : public EngineTest {
+ protected:
+  static constexpr Duration kDelay = 10 * kMillisecond;  // And at random up to twice that.
+
+  void MakeThePathLong() {
+    world_.network.conditions.delay = kDelay;
+    world_.network.conditions.capacity = 64 * kMiB;
+  }
+};
+
+TEST_F(GrantsTest, ALoneMessageNeedsNoRoundTripUnlessItIsLarge) {
+  App& server = Add(kServer);
+  App& client = AddClient();
+  MakeThePathLong();
+  for (const size_t size : {64 * kKiB, kMiB, 64 * kKiB}) {
+    const Time start = now();
+    client.Send(std::string(size, 'm'));
+    ASSERT_TRUE(Await(server.messages, server.messages.size() + 1));
+    EXPECT_EQ(now() - start > 2 * kDelay + kMillisecond, size == kMiB);
+    world_.RunFor(3 * kSecond);  // The lease lapses.
+  }
+}
+
+TEST_F(GrantsTest, ALoneSenderHasItsWholeWindowWithinAFewRoundTrips) {
+  for (const size_t size : {4 * kKiB, kMiB}) {
+    App& server = Add(kServer + size / kKiB);
+    server.node.on_event = nullptr;
+    App& client = Add(kClient + size / kKiB);
+    client.Connect(kServer + size / kKiB);
+    ASSERT_TRUE(Await(client.ups, 1));
+    MakeThePathLong();
+    const auto received = [&](int round_trips) {
+      const uint64_t before = server.node.stats().messages_received.get();
+      world_.RunUntil([&] { return client.Flood(size), false; }, round_trips * 4 * kDelay);
+      return (server.node.stats().messages_received.get() - before) * size;
+    };
+    received(3);
+    EXPECT_GE(received(5), 5 * Config().flow_window) << size;
+  }
+}
+
+TEST_F(GrantsTest, AMessageThatWaitsForCreditHasCertainlyFailedIfItIsCancelled) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.engine.Pause(kPort, true);
+  App& client = AddClient();
+  for (const uint64_t tag : {1, 2}) client.Send(std::string(kMiB, 'm'), {.tag = tag});
+  world_.RunFor(kSecond);
+  EXPECT_NE(server.node.stats().held_flow_since.get(), 0);
+  ASSERT_EQ(client.engine.Cancel(kPort, client.peer, 2), NEAP_OK);
+  world_.RunFor(kSecond);
+  EXPECT_EQ(client.outcomes.at(0).outcome, NEAP_FAILED);
+  EXPECT_EQ(server.node.stats().held_flow_since.get(), 0);
+  EXPECT_EQ(server.node.stats().refusals.get(), 0);
+}
+
+TEST_F(GrantsTest, AFlowThatWaitsGetsItsVerdictWhenThePortGoes) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.engine.Pause(kPort, true);
+  App& client = AddClient();
+  const size_t sent = client.Flood(kMiB);
+  world_.RunFor(kSecond);
+  server.engine.Unbind(kPort);
+  ASSERT_TRUE(Await(client.outcomes, sent - 1, kSecond));
+  EXPECT_EQ(std::ranges::count(client.outcomes, NEAP_NO_SUCH_PORT, &Seen::cause), sent - 1);
+}
+
+TEST_F(GrantsTest, APeerThatHoldsNothingIsServedByAPortThatAnotherHasFilled) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 8 * kMiB});
+  server.keeps = true;
+  App& greedy = AddClient();
+  for (int round = 0; round < 20; ++round, world_.RunFor(kMillisecond)) greedy.Flood(4 * kKiB);
+  ASSERT_NE(server.PortStats().congested, 0);
+  server.keeps = false;
+  const size_t kept = server.messages.size();
+
+  App& other = AddClient(kClient + 1);
+  for (const size_t size : {size_t{64}, 4 * kKiB, kMiB}) {
+    const size_t goal = server.messages.size() + other.Flood(size);
+    EXPECT_TRUE(Await(server.messages, goal, kSecond)) << size;
+  }
+  EXPECT_EQ(std::ranges::count(server.messages, server.ups[0].peer, &Seen::peer), kept);
+}
+
+TEST_F(GrantsTest, APortIsWokenWhenAnotherGivesTheBudgetBack) {
+  const Config config{.budget = 16 * kMiB, .max_message_size = kMiB};
+  App& server = Add(kServer, config, {.queue_limit_bytes = config.budget});
+  server.engine.Pause(kPort, true);
+  void* buffer = nullptr;
+  ASSERT_EQ(server.engine.AllocateBuffer(server.node.memory().budget().reservable() - kMiB, buffer),
+            NEAP_OK);
+  App& client = AddClient();
+  const size_t sent = client.Flood(kMiB);
+  world_.RunFor(kSecond);
+  ASSERT_LT(server.node.stats().messages_received.get(), sent);
+  server.engine.ReleaseBuffer(buffer);
+  world_.RunFor(10 * kMillisecond);
+  EXPECT_EQ(server.node.stats().messages_received.get(), sent);
+}
+
+TEST_F(GrantsTest, StalledPortsCostNoPasses) {
+  App& server = Add(kServer, {.link_timeout = 400 * kSecond, .peer_timeout = 900 * kSecond});
+  App& client = AddClient(kClient, {.link_timeout = 400 * kSecond, .peer_timeout = 900 * kSecond});
+  for (uint16_t port = 1; port <= 50; ++port) {
+    server.Bind(port, {.max_message_size = 4 * kKiB, .queue_limit_bytes = 1});
+    server.engine.Pause(port, true);
+    for (int round = 0; round < 3; ++round, world_.RunFor(kMillisecond))
+      client.Flood(4 * kKiB, port);
+  }
+  world_.RunFor(5 * kSecond);
+  const uint64_t before = world_.passes();
+  world_.RunFor(60 * kSecond);
+  EXPECT_LT(world_.passes() - before, 20);
+}
+
+TEST_F(GrantsTest, AHugeMessageGetsItsMemoryAsItComes) {
+  const Config config{.budget = 512 * kMiB, .max_message_size = 64 * kMiB};
+  // With chunks this small, its list of segments has to grow too.
+  pools_ = plugins::TestPools("nsge", {{plugins::Role::kChunks, {{"region_size", 64 * kKiB}}}});
+  App& server = Add(kServer, config);
+  App& client = AddClient(kClient, config);
+  const std::string payload = PatternAt(0, 64 * kMiB - 5);
+  client.Send(payload, {.flags = NEAP_SEND_BORROW});
+  ASSERT_TRUE(Await(server.messages, 1));
+  EXPECT_TRUE(server.messages[0].text == payload);
+  EXPECT_LE(server.node.busiest.mapped, 3 * kMiB);
+  world_.RunFor(5 * kSecond);
+  EXPECT_LE(server.node.mapper->mapped, 128 * kKiB);
+}
+
+TEST_F(GrantsTest, ASlowSenderFinishesThoughAQuickOneAlwaysWantsTheOnlyPlace) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.node.on_event = nullptr;
+  App& slow = AddClient();
+  App& quick = AddClient(kClient + 1);
+  world_.network.SetUplink(kClient, {.rate = 200 * kKiB});
+  world_.network.SetUplink(kClient + 1, {.rate = 20 * kMiB});
+  slow.Send(std::string(kMiB, 's'), {.flags = NEAP_SEND_REPORT});
+  for (int round = 0; round < 300 && slow.outcomes.empty(); ++round) {
+    quick.Flood(kMiB);
+    world_.RunFor(100 * kMillisecond);
+  }
+  EXPECT_EQ(slow.outcomes.size(), 1);
+  EXPECT_GT(quick.node.stats().messages_acknowledged.get(), 0);
+}
+
+}  // namespace
+}  // namespace neap::core

@@ -1,0 +1,45 @@
+#include "core/flow/pace.h"
+
+#include <gtest/gtest.h>
+
+namespace neap::core {
+namespace {
+
+// Runs ten seconds in which more flows want to send than may, and returns how many then do. Each
+// has a path with the one rate, and together they have a path with the other.
+size_t FlowsAtOnce(size_t each_rate, size_t shared_rate) {
+  Pace pace;
+  size_t flows = 0;
+  for (Time now; now < Time(10 * kSecond); now += 10 * kMillisecond) {
+    pace.Advance(now);
+    flows = std::min<size_t>(RoundUp(pace.limit(), Pace::kMostPerFlow) / Pace::kMostPerFlow, 100);
+    pace.OnLimited();
+    pace.OnArrived(std::min(flows * each_rate, shared_rate) / 100);
+  }
+  return flows;
+}
+
+TEST(Pace, FewSendAtOnceOnASharedSlowPath) { EXPECT_LE(FlowsAtOnce(100 * kMiB, kMiB), 5); }
+
+TEST(Pace, AllSendAtOnceOnSeparateSlowPaths) { EXPECT_EQ(FlowsAtOnce(200 * kKiB, SIZE_MAX), 100); }
+
+TEST(Pace, EnoughSendAtOnceToFillAPathThatEachCanUseOnlyAPartOf) {
+  const size_t flows = FlowsAtOnce(128 * kKiB, 2 * kMiB);
+  EXPECT_GE(flows, 15);
+  EXPECT_LE(flows, 40);
+}
+
+TEST(Pace, FlowsThatSendNothingDoNotKeepOthersWaiting) { EXPECT_EQ(FlowsAtOnce(0, 0), 100); }
+
+TEST(Pace, BytesThatCameInPartsCountOnce) {
+  Pace whole;
+  Pace parts;
+  whole.OnArrived(kMiB);
+  parts.OnPart(kMiB / 2);
+  parts.OnPart(kMiB / 4);
+  parts.OnArrived(kMiB);
+  EXPECT_EQ(parts.limit(), whole.limit());
+}
+
+}  // namespace
+}  // namespace neap::core

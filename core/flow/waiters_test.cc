@@ -1,0 +1,101 @@
+// Sends that would have blocked, and how they share the budget.
+#include "tests/sim/engine_fixture.h"
+
+namespace neap::core {
+namespace {
+
+class WaitersTest : public EngineTest {
+ protected:
+  static constexpr Config kSmall{.budget = 16 * kMiB, .max_message_size = kMiB};
+
+  // The client floods peers whose port is paused, until it has accepted all that it will.
+  void FillWithStuckCopies(App& client) {
+    App& stalled = Add(kClient + 1, kSmall, {.queue_limit_bytes = 1});
+    stalled.engine.Pause(kPort, true);
+    const neap_peer healthy = client.peer;
+    for (int count = 0; count < 30; ++count) {
+      stuck_.push_back(client.Connect(kClient + 1));
+      for (int round = 0; round < 3; ++round, world_.RunFor(kMillisecond)) client.Flood(kMiB);
+    }
+    client.peer = healthy;
+    client.writables.clear();
+  }
+
+  std::vector<neap_peer> stuck_;
+  const std::string large_ = std::string(kMiB, 'l');
+};
+
+TEST_F(WaitersTest, CopiesWithoutCreditLeaveRoomForThoseWithIt) {
+  App& server = Add(kServer);
+  App& client = AddClient(kClient, kSmall);
+  FillWithStuckCopies(client);
+  EXPECT_LT(client.node.memory().send_account().used, kSmall.budget / 2);
+
+  EXPECT_EQ(client.Send("a light flow needs no credit"), NEAP_OK);
+  ASSERT_EQ(client.Send(large_), NEAP_BUDGET_FULL);
+  ASSERT_TRUE(Await(client.writables, 1, kMillisecond));
+  EXPECT_EQ(client.writables[0].peer, client.peer);
+  EXPECT_EQ(client.Send(large_), NEAP_OK);
+  EXPECT_TRUE(Await(server.messages, 2, 10 * kMillisecond));
+}
+
+TEST_F(WaitersTest, ASendWithoutCreditIsWokenWhenStuckCopiesGo) {
+  Add(kServer);
+  App& client = AddClient(kClient, kSmall);
+  FillWithStuckCopies(client);
+  client.Connect(kClient + 2);  // Nobody is there.
+  ASSERT_EQ(client.Send(large_), NEAP_BUDGET_FULL);
+  for (const neap_peer peer : stuck_) client.engine.Disconnect(peer, {});
+  world_.RunFor(kMillisecond);
+  EXPECT_EQ(std::ranges::count(client.writables, client.peer, &Seen::peer), 1);
+}
+
+TEST_F(WaitersTest, EveryWritableEventStandsForASendThatIsAccepted) {
+  App& server = Add(kServer);
+  server.node.on_event = nullptr;
+  App& client = Add(kClient, kSmall);
+  std::map<neap_peer, size_t> sent;
+  size_t in_vain = 0;
+  client.node.on_event = [&](const neap_event& event) {
+    client.peer = event.peer;
+    const size_t count = client.Flood(100 * kKiB);
+    sent[event.peer] += count;
+    in_vain += event.type == NEAP_EVENT_WRITABLE && count == 0 ? 1 : 0;
+  };
+  for (int count = 0; count < 200; ++count) client.Connect(kServer);
+  world_.RunUntil([&] { return server.node.stats().messages_received.get() > 2000; });
+  EXPECT_EQ(in_vain, 0);
+  for (const auto& [peer, count] : sent) EXPECT_GE(count, 5);
+}
+
+TEST_F(WaitersTest, PortsThatShareAFlowAllGetTurns) {
+  App& server = Add(kServer);
+  App& client = AddClient(kClient, {.flow_window = 64 * kKiB});
+  client.Bind(kPort + 1);
+  const Segment payload{large_.data(), 8 * kKiB};
+  const auto flood = [&](uint16_t port) {
+    while (client.engine.Send(port, client.peer, kPort, {&payload, 1}, {}) == NEAP_OK) continue;
+  };
+  client.node.on_event = [&](const neap_event& event) { flood(event.port); };
+  flood(kPort);
+  flood(kPort + 1);
+  ASSERT_TRUE(Await(server.messages, 500));
+  EXPECT_GT(std::ranges::count(server.messages, kPort + 1, &Seen::remote_port), 25);
+}
+
+TEST_F(WaitersTest, RoomThatIsNotUsedGoesBackAfterTheBatchOrAfterAWhileWithThreads) {
+  Add(kServer);
+  App& client = AddClient();
+  const Account& account = client.node.memory().send_account();
+  for (const bool threads : {false, true}) {
+    if (threads) client.engine.ExpectOtherThreads();
+    client.Flood(kMiB);
+    world_.RunFor(50 * kMillisecond);
+    EXPECT_EQ(account.used >= kMiB, threads);
+    world_.RunFor(kSecond);
+    EXPECT_EQ(account.used, 0);
+  }
+}
+
+}  // namespace
+}  // namespace neap::core

@@ -79,10 +79,17 @@ void Pass::Flush() {
 }
 
 void Pass::FlushSome() {
-  for (size_t continued = 0;
-       parts_.scheduler.has_flushes() && continued < kFlushLimit && writes_left_ > 0;) {
-    const Channel::Flushed flushed = Connection::Of(*parts_.scheduler.PopToFlush()).Flush();
-    if (flushed.continued) continued += flushed.bytes;
+  const PeerState* first_continued = nullptr;
+  bool all_had_a_turn = false;
+  for (size_t continued = 0; parts_.scheduler.has_flushes() && writes_left_ > 0;) {
+    all_had_a_turn |= parts_.scheduler.next_to_flush() == first_continued;
+    if (all_had_a_turn && continued >= kFlushLimit) return;
+    PeerState& peer = *parts_.scheduler.PopToFlush();
+    const Channel::Flushed flushed = Connection::Of(peer).Flush();
+    if (flushed.continued) {
+      continued += flushed.bytes;
+      if (first_continued == nullptr) first_continued = &peer;
+    }
     // One that writes nothing is cheap, but not free.
     writes_left_ -= flushed.bytes == 0 ? kWriteCost / 16
                                        : std::max(static_cast<int64_t>(flushed.bytes), kWriteCost);

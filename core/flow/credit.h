@@ -45,11 +45,12 @@ class ReceiveCredit {
   uint32_t limit() const { return spent_ + left_; }
 
   void Fill(size_t window) { left_ = window_ = static_cast<int32_t>(std::min(window, kMaxCredit)); }
-  // Takes back all that is left, but remembers the window.
-  void TakeBack() { left_ = std::min(left_, 0); }
-  // Takes back what is left beyond `most`.
-  void Cut(size_t most) {
+  // Both take back what is left beyond `most`. The first remembers the window.
+  void TakeBack(size_t most) {
     left_ = static_cast<int32_t>(std::min<int64_t>(left_, static_cast<int64_t>(most)));
+  }
+  void Cut(size_t most) {
+    TakeBack(most);
     window_ = static_cast<int32_t>(std::min<size_t>(window_, most));
   }
   // What is left carries over, so that breaking links gains a sender nothing.

@@ -21,7 +21,7 @@ TEST(Credit, BothEndsAgreeWhileTheirCountsWrap) {
 
 TEST(Credit, WhatCrossesATakingBackIsOwed) {
   ReceiveCredit credit(1000);
-  credit.TakeBack();
+  credit.TakeBack(0);
   EXPECT_EQ(CreditLeft(credit.limit(), /*spent=*/600), 0);
   EXPECT_FALSE(credit.Spend(600));
   EXPECT_EQ(credit.overdrawn(), 600);

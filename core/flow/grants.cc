@@ -111,11 +111,13 @@ void Grants::Refill(ReceiveFlow& flow, size_t need) {
   if (!HasCredit(flow)) {
     if (LeaveAlone(flow, shares)) return;
     // It states no backlog, and cannot ask. One that has used all that it had is taken to have
-    // more.
-    flow.stopped = flow.credit.left() == 0;
-    flow.backlog = flow.stopped ? kMaxCredit : 0;
-    if (!flow.claimed) flow.need = flow.need_cost = 0;
-    if (flow.stopped) Unclaim(flow);
+    // more of the same.
+    flow.backlog = flow.credit.left() == 0 ? kMaxCredit : 0;
+    if (flow.backlog != 0) {
+      Stop(flow, flow.need,
+           BodyStore::Cost(0, std::min(Less(flow.need, Weight(0)), port_.max_message_size)));
+      return Await(flow, /*was_stopped=*/false);
+    }
   }
   if (TryRenew(flow, shares)) return;
   Join(flow);
@@ -196,7 +198,7 @@ void Grants::Stop(ReceiveFlow& flow, size_t need, size_t cost) {
   Unclaim(flow);
   flow.stopped = true;
   flow.leased = false;
-  flow.credit.TakeBack();
+  flow.credit.TakeBack(HasCredit(flow) ? need - 1 : 0);  // What cannot be used counts next time.
   flow.need = static_cast<uint32_t>(need);
   flow.need_cost = static_cast<uint32_t>(cost);
   Join(flow);
@@ -206,8 +208,6 @@ void Grants::Stop(ReceiveFlow& flow, size_t need, size_t cost) {
 void Grants::Join(ReceiveFlow& flow) {
   const bool large = flow.need > kLargeNeed;
   if (flow.counted.in_line && flow.counted.large == large) return Recount(flow);
-  if (flow.speed == Speed::kUnknown && IsPaced(flow, large) && pace_.TakeTry(env().attentive))
-    flow.speed = Speed::kQuick;
   Enter(flow, IsPaced(flow, large));
 }
 
@@ -219,6 +219,10 @@ bool Grants::IsPaced(const ReceiveFlow& flow, bool large) const {
 }
 
 void Grants::Enter(ReceiveFlow& flow, bool paced) {
+  if (paced && flow.speed == Speed::kUnknown && pace_.TakeTry(env().attentive)) {
+    flow.speed = Speed::kQuick;
+    paced = false;
+  }
   Unpark(flow);
   flow.wait = paced ? Wait::kPaced : Wait::kInLine;
   const bool large = flow.need > kLargeNeed;
@@ -357,7 +361,7 @@ size_t Grants::WindowFor(const ReceiveFlow& flow, const Shares& shares) const {
   if (flows > 1 && flow.speed != Speed::kQuick) share = std::min(share, pace_.limit() / flows);
   if (!port_.paused && !port_.queue.empty()) share = std::min(share, port_.queue.share());
   share = std::clamp(share, kMinTurn, std::max(4 * flow.credit.window(), kFirstWindow));
-  if (congested_) share = std::min(share, shares.little());
+  if (congested_) share = std::min(share, std::max(shares.little(), Less(widest_, HeldBy(flow))));
   if (port_.peer_limit != 0) share = std::min(share, Less(port_.peer_limit, HeldBy(flow)) / 2);
 
   // While others wait, it gets only what it has asked for. Otherwise it gets enough to run on.
@@ -390,7 +394,8 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
   if (large && in_line_ > 1) window -= window % flow.need;
 
   const size_t gain = Less(window, flow.credit.left());
-  const size_t charge = gain == 0 ? 0 : gain + flow.credit.overdrawn();
+  // What it has sent beyond its credit counts too, unless that was dropped.
+  const size_t charge = gain == 0 || flow.refused ? gain : gain + flow.credit.overdrawn();
   (flow.wait == Wait::kPaced ? paced_ : lines_)[large].Charge(
       flow, charge * flow.receiver.CountContenders(flow.id.port()));
   flow.wait = Wait::kNowhere;
@@ -458,7 +463,7 @@ void Grants::Recount(ReceiveFlow& flow) {
   const size_t lease = flow.leased ? flow.credit.left() : 0;
   const size_t rest =
       flow.partial != nullptr && !flow.stale ? flow.partial->size() - flow.received : 0;
-  const bool active = flow.leased || flow.partial != nullptr;
+  const bool active = flow.leased || flow.claimed || flow.partial != nullptr;
   const bool in_line = flow.wait == Wait::kInLine || flow.wait == Wait::kPaced;
   const ReceiveFlow::Counted after{
       .promised = static_cast<uint32_t>(Less(lease, flow.claimed ? flow.need : 0)),

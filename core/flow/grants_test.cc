@@ -72,7 +72,7 @@ TEST_F(GrantsTest, AFlowThatWaitsGetsItsVerdictWhenThePortGoes) {
 }
 
 TEST_F(GrantsTest, APeerThatHoldsNothingIsServedByAPortThatAnotherHasFilled) {
-  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 8 * kMiB});
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 16 * kMiB});
   server.keeps = true;
   App& greedy = AddClient();
   for (int round = 0; round < 20; ++round, world_.RunFor(kMillisecond)) greedy.Flood(4 * kKiB);
@@ -105,18 +105,20 @@ TEST_F(GrantsTest, APortIsWokenWhenAnotherGivesTheBudgetBack) {
 }
 
 TEST_F(GrantsTest, StalledPortsCostNoPasses) {
-  App& server = Add(kServer, {.link_timeout = 400 * kSecond, .peer_timeout = 900 * kSecond});
-  App& client = AddClient(kClient, {.link_timeout = 400 * kSecond, .peer_timeout = 900 * kSecond});
+  App& server = Add(kServer, {.idle_probe = 900 * kSecond});
+  App& client = AddClient();
   for (uint16_t port = 1; port <= 50; ++port) {
     server.Bind(port, {.max_message_size = 4 * kKiB, .queue_limit_bytes = 1});
     server.engine.Pause(port, true);
     for (int round = 0; round < 3; ++round, world_.RunFor(kMillisecond))
       client.Flood(4 * kKiB, port);
   }
-  world_.RunFor(5 * kSecond);
+  world_.RunFor(10 * kSecond);
+  ASSERT_NE(server.node.stats().held_flow_since.get(), 0);
+  client.node.frozen_until = kNever;
   const uint64_t before = world_.passes();
   world_.RunFor(60 * kSecond);
-  EXPECT_LT(world_.passes() - before, 20);
+  EXPECT_LT(world_.passes() - before, 5);
 }
 
 TEST_F(GrantsTest, AHugeMessageGetsItsMemoryAsItComes) {

@@ -51,6 +51,7 @@ struct ReceiveFlow : SlabObject, Turn {
   Verdict verdict = Verdict::kNone;
   Owed owed = Owed::kNothing;
   bool resend : 1 = false;   // The next status says that data was dropped.
+  bool asked : 1 = false;    // And that it answers a WantFrame.
   bool retired : 1 = false;  // It goes once its sender has been told so.
 
   // The rest is its port's Grants' to change.

@@ -294,6 +294,7 @@ void Receiver::OnSkip(ReceiveFlow& flow, const SkipFrame& frame) {
 void Receiver::OnWant(ReceiveFlow& flow, const WantFrame& frame) {
   if (frame.header_size > NEAP_MAX_HEADER)
     return peer_.OnViolation("it announces a message with too long a header");
+  flow.asked = true;
   Port* port = shared_.ports.Find(flow.id.port());
   if (Judge(port, frame.payload_size) == Verdict::kNone) {
     flow.backlog = static_cast<uint32_t>(std::max<size_t>(frame.backlog, frame.weight()));
@@ -380,6 +381,7 @@ void Receiver::AddStatus(ReceiveFlow& flow, FrameBuilder& builder) {
                            .verdict = flow.rejected != 0 ? flow.verdict : Verdict::kNone,
                            .limit = credit ? flow.credit.limit() : static_cast<uint32_t>(allowance),
                            .leased = credit && flow.leased,
+                           .answers = flow.asked,
                            .paused = flow.stopped && !flow.refused,
                            .refused = flow.refused,
                            .resend = flow.resend,
@@ -409,7 +411,7 @@ void Receiver::OnTold(ReceiveFlow& flow) {
   if (flow.retired) [[unlikely]]
     return flows_.Erase(flow);
   flow.owed = Owed::kNothing;
-  flow.resend = false;
+  flow.resend = flow.asked = false;
   flow.owed_hook.Unlink();
 }
 

@@ -34,6 +34,7 @@ class Scheduler {
   PeerState* FirstTimerDue() const;
 
   bool has_flushes() const { return !to_flush_.empty() || !prompt_.empty(); }
+  const PeerState* next_to_flush() const { return (prompt_.empty() ? to_flush_ : prompt_).front(); }
   bool has_reports() const { return !to_report_.empty(); }
   Time NextTimer() const {
     return std::min(first_timer(), lazy_acks_.empty() ? kNever : lazy_acks_due_);

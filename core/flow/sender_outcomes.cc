@@ -105,13 +105,14 @@ void Sender::OnStatus(const StatusFrame& status, bool restating) {
     return;
   }
   if (!Acknowledge(*flow, status.expected)) return;
+  // Once its request is answered, and it waits no longer, a flow that still lacks credit asks
+  // again.
+  if (!status.paused && (status.answers || flow->paused)) flow->cursor.wanted = 0;
   flow->paused = status.paused;
   flow->refused = status.refused;
   flow->leased = status.leased;
   flow->limit = status.limit;
   if (status.received > std::exchange(flow->received, status.received)) peer_.NoteDelivery();
-  // Unless the receiver says that the flow waits, it has answered all that was asked.
-  if (!status.paused) flow->cursor.wanted = 0;
   if (status.rejected != 0) {
     const neap_status cause = CauseOf(status.verdict);
     ForEachOpen(*flow, status.expected + status.rejected, [&](Entry& entry, uint64_t sequence) {

@@ -67,8 +67,8 @@ class Turns {
     const int64_t bytes = std::min<int64_t>(static_cast<int64_t>(size), INT32_MAX);
     if (!turn.fresh_) clock_ = std::max(clock_, turn.start_);
     lead_ += turn.fresh_ ? bytes : -3 * bytes;
-    if (lead_ < 0 || others_.empty()) lead_ = 0;
-    turn.start_ += bytes;
+    if (lead_ < 0 || (turn.fresh_ && others_.empty())) lead_ = 0;
+    turn.start_ = std::max(turn.start_, clock_) + bytes;
     turn.last_charge_ = static_cast<uint32_t>(bytes);
   }
 

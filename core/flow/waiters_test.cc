@@ -6,11 +6,11 @@ namespace {
 
 class WaitersTest : public EngineTest {
  protected:
-  static constexpr Config kSmall{.budget = 16 * kMiB, .max_message_size = kMiB};
+  const Config small_{.budget = 16 * kMiB, .max_message_size = kMiB};
 
   // The client floods peers whose port is paused, until it has accepted all that it will.
   void FillWithStuckCopies(App& client) {
-    App& stalled = Add(kClient + 1, kSmall, {.queue_limit_bytes = 1});
+    App& stalled = Add(kClient + 1, small_, {.queue_limit_bytes = 1});
     stalled.engine.Pause(kPort, true);
     const neap_peer healthy = client.peer;
     for (int count = 0; count < 30; ++count) {
@@ -27,9 +27,9 @@ class WaitersTest : public EngineTest {
 
 TEST_F(WaitersTest, CopiesWithoutCreditLeaveRoomForThoseWithIt) {
   App& server = Add(kServer);
-  App& client = AddClient(kClient, kSmall);
+  App& client = AddClient(kClient, small_);
   FillWithStuckCopies(client);
-  EXPECT_LT(client.node.memory().send_account().used, kSmall.budget / 2);
+  EXPECT_LT(client.node.memory().send_account().used, small_.budget / 2);
 
   EXPECT_EQ(client.Send("a light flow needs no credit"), NEAP_OK);
   ASSERT_EQ(client.Send(large_), NEAP_BUDGET_FULL);
@@ -41,7 +41,7 @@ TEST_F(WaitersTest, CopiesWithoutCreditLeaveRoomForThoseWithIt) {
 
 TEST_F(WaitersTest, ASendWithoutCreditIsWokenWhenStuckCopiesGo) {
   Add(kServer);
-  App& client = AddClient(kClient, kSmall);
+  App& client = AddClient(kClient, small_);
   FillWithStuckCopies(client);
   client.Connect(kClient + 2);  // Nobody is there.
   ASSERT_EQ(client.Send(large_), NEAP_BUDGET_FULL);
@@ -53,7 +53,7 @@ TEST_F(WaitersTest, ASendWithoutCreditIsWokenWhenStuckCopiesGo) {
 TEST_F(WaitersTest, EveryWritableEventStandsForASendThatIsAccepted) {
   App& server = Add(kServer);
   server.node.on_event = nullptr;
-  App& client = Add(kClient, kSmall);
+  App& client = Add(kClient, small_);
   std::map<neap_peer, size_t> sent;
   size_t in_vain = 0;
   client.node.on_event = [&](const neap_event& event) {

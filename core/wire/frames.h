@@ -133,6 +133,10 @@ inline void AskForAck(FrameHeader& header) { header.flags |= kAckWanted; }
 
 // The state of a flow, from its receiver. It acknowledges all before `expected`.
 struct StatusFrame {
+  // More flags, in `ack_port`.
+  static constexpr uint16_t kLeased = 1;
+  static constexpr uint16_t kAnswers = 2;
+
   static StatusFrame From(const FrameHeader& header) {
     return {.flow = header.flow(),
             .expected = header.sequence,
@@ -140,7 +144,8 @@ struct StatusFrame {
             .rejected = header.count,
             .verdict = static_cast<Verdict>(header.detail),
             .limit = header.ack,
-            .leased = (header.ack_port & 1) != 0,
+            .leased = (header.ack_port & kLeased) != 0,
+            .answers = (header.ack_port & kAnswers) != 0,
             .paused = HasFlag(header, kPaused),
             .refused = HasFlag(header, kRefused),
             .resend = HasFlag(header, kResend),
@@ -149,14 +154,15 @@ struct StatusFrame {
   FrameHeader ToHeader() const {
     const int flags = FlagIf(paused, kPaused) | FlagIf(refused, kRefused) |
                       FlagIf(resend, kResend) | FlagIf(begun, kBegun);
-    return OfFlow(flow, {.type = FrameType::kStatus,
-                         .flags = static_cast<uint8_t>(flags),
-                         .sequence = expected,
-                         .count = rejected,
-                         .size = received,
-                         .detail = static_cast<uint16_t>(verdict),
-                         .ack_port = static_cast<uint16_t>(leased),
-                         .ack = limit});
+    return OfFlow(
+        flow, {.type = FrameType::kStatus,
+               .flags = static_cast<uint8_t>(flags),
+               .sequence = expected,
+               .count = rejected,
+               .size = received,
+               .detail = static_cast<uint16_t>(verdict),
+               .ack_port = static_cast<uint16_t>((leased ? kLeased : 0) | (answers ? kAnswers : 0)),
+               .ack = limit});
   }
 
   FlowId flow;
@@ -167,7 +173,8 @@ struct StatusFrame {
   // With credit, the low bits of the weight that the flow may have started on this link in all.
   // Without, the weight that it may have in flight, or 0 for any.
   uint32_t limit = 0;
-  bool leased = false;  // Room is set aside for that credit. Otherwise it is a first allowance.
+  bool leased = false;   // Room is set aside for that credit. Otherwise it is a first allowance.
+  bool answers = false;  // A WantFrame has come since the last status.
   // The flow is held back. Without credit that means: finish this message, but start no other.
   bool paused = false;
   bool refused = false;  // Data is being dropped for lack of memory.

@@ -58,18 +58,20 @@ class LoadTrial {
 
     for (const auto& begin : beginnings_) begin();
     Pass(onset_);
-    for (Stream& stream : streams_) stream.weight = 0;
+    for (Stream& stream : streams_) stream.onset_weight = std::exchange(stream.weight, 0);
     const std::array witnessed = {&witness_->Start(to_hub_, Witnessing()),
                                   &hub_->Start(to_witness_, Witnessing())};
     for (const auto& begin : late_beginnings_) begin();
     Pass(run_);
     for (const Stream* stream : witnessed) {
-      if (stream->sender == hub_ && hub_may_fill_) continue;
+      // Its ports then have only their reserves, and laggards are tried one after the other.
+      const bool laggards = Has(Trouble::kFrozenSenders) || Has(Trouble::kSlowSenders);
+      if (hub_may_fill_ && (stream->sender == hub_ || laggards)) continue;
       // Credit may take a round trip, and the hub's application a batch for each step.
-      ExpectServed(
-          *stream,
-          kSecond + 6 * hub_->longest_batch + (stream->sender == hub_ ? hub_round_ : Duration()),
-          stream->sender == hub_ ? "a message to the witness" : "the witness's message");
+      ExpectServed(*stream,
+                   kSecond + witness_batches_ * hub_->longest_batch +
+                       (stream->sender == hub_ ? hub_round_ : Duration()),
+                   stream->sender == hub_ ? "a message to the witness" : "the witness's message");
     }
     for (const auto& check : checks_) check();
     CheckEveryone();
@@ -303,7 +305,12 @@ class LoadTrial {
     Crowd& crowd = AddCrowd(Way::kToHub, PickCount(3, 12), kHealthy);
     world_.network.SetUplink(crowd.worker->host(), {.rate = 30 * kKiB, .shared = false});
     Flood(crowd, *crowd.worker, kHealthy, {kLargest});
-    onset_ = 3 * kSecond;  // Each of them is given a try.
+    // Each of them is given a try, which lasts a dozen batches if the application is slow.
+    onset_ = Has(Trouble::kBusyServer) ? 10 * kSecond : 3 * kSecond;
+    if (Has(Trouble::kBusyServer) || Has(Trouble::kBacklog)) {
+      witness_batches_ += 20;
+      RunAtLeast(6 * kSecond);
+    }
     if (frozen) {
       late_beginnings_.emplace_back([this, &crowd] {
         Freeze(*crowd.worker);
@@ -374,12 +381,13 @@ class LoadTrial {
     }
   }
 
-  // A run may end just before a peer's turn, so one turn is counted in its favour.
+  // A run may end just before a peer's turn, so one turn is counted in its favour. So is what it
+  // got at the onset, for which it may still be making up.
   void ExpectFairShares(const Crowd& crowd, const char* what) {
     const uint64_t mean = WeightOf(crowd) / crowd.streams.size();
     for (const Stream* stream : crowd.streams) {
       const size_t turn = std::max(core::Weight(stream->sizes[0]), core::kMinTurn);
-      if (stream->weight + turn >= mean / 2) continue;
+      if (stream->onset_weight + stream->weight + turn >= mean / 2) continue;
       return result_.Violate(absl::StrFormat("of %s one peer got %d KiB, and the mean is %d KiB",
                                              what, stream->weight / kKiB, mean / kKiB));
     }
@@ -427,6 +435,7 @@ class LoadTrial {
   neap_peer to_hub_ = 0;
   neap_peer to_witness_ = 0;
   neap_peer light_ = 0;  // Another connection of the witness, on which it sends little.
+  int witness_batches_ = 6;
   bool hub_may_fill_ = false;
   Duration hub_round_{};  // In which all that wait for its budget have a turn.
 

@@ -31,7 +31,8 @@ struct Stream {
   uint32_t received = 0;
   bool blocked = false;
   uint64_t weight = 0;  // Of what has been received.
-  Time due;             // Since when the application has wanted its lone message to go.
+  uint64_t onset_weight = 0;
+  Time due;  // Since when the application has wanted its lone message to go.
   Duration longest_delay{};
 };
 

@@ -1,6 +1,7 @@
 #include "metrics/definitions.h"
 
 #include <limits>
+#include <map>
 #include <sstream>
 #include <string_view>
 #include <utility>
@@ -24,17 +25,35 @@ constexpr auto kCounter = prometheus::MetricType::Counter;
 constexpr auto kGauge = prometheus::MetricType::Gauge;
 constexpr auto kHistogram = prometheus::MetricType::Histogram;
 
-// A field of PoolStats gives a series for each `pool`, and one of TransportStats for each
-// `transport`.
+// A moment, or 0 for none, that is exported as the time since then.
+struct Age {
+  Counter Stats::*since;
+};
+
+struct PortReading {
+  uint64_t held_bytes;
+  uint64_t limit_bytes;
+  uint64_t state;
+};
+
+// A node's ports are read once for each scrape, so that all families list the same ones.
+struct NodeReading {
+  const Source& source;
+  core::Time now;
+  std::map<uint64_t, PortReading> ports;  // By number.
+};
+
+// A field of PoolStats gives a series for each `pool`, one of TransportStats for each `transport`,
+// and one of PortReading for each `port`.
 struct Field {
   std::variant<Counter Stats::*, Counter PoolStats::*, Counter TransportStats::*,
-               LatencyStats Stats::*>
+               LatencyStats Stats::*, Age, uint64_t PortReading::*>
       member;
   const char* label_value = nullptr;
 };
 
 struct Definition {
-  const char* name;  // One that ends in "_seconds_total" is counted in nanoseconds.
+  const char* name;  // One with "_seconds" in it is counted in nanoseconds.
   prometheus::MetricType type;
   const char* help;
   std::vector<Field> fields;
@@ -127,6 +146,18 @@ std::vector<Definition> Definitions() {
      "reason"},
     {"neap_flow_stops_total", kCounter, "Times that this node held a sender back.",
      {{&Stats::pauses, "high_mark"}, {&Stats::refusals, "memory"}}, "reason"},
+    {"neap_oldest_blocked_send_seconds", kGauge, "How long the oldest blocked send has waited, or 0.",
+     {{Age{&Stats::blocked_send_since}}}},
+    {"neap_oldest_held_flow_seconds", kGauge,
+     "How long the oldest flow that this node holds back has waited for a turn, or 0.",
+     {{Age{&Stats::held_flow_since}}}},
+
+    {"neap_port_held_bytes", kGauge, "Memory that a port's messages hold.",
+     {{&PortReading::held_bytes}}},
+    {"neap_port_limit_bytes", kGauge, "The most memory that a port's messages may hold.",
+     {{&PortReading::limit_bytes}}},
+    {"neap_port_state", kGauge, "1 for the state that a port is in, and 0 for the others.",
+     {{&PortReading::state}}},
 
     {"neap_exposures", kGauge, "Ranges that are open to a peer.",
      {{&Stats::exposures}}},
@@ -154,44 +185,77 @@ prometheus::ClientMetric::Histogram HistogramOf(const LatencyStats& stats) {
   return histogram;
 }
 
-void AddSeries(const Definition& definition, const Field& field, const Source& source,
+// The node may have set the moment after the scrape read the clock.
+uint64_t NanosSince(const Counter& counter, core::Time now) {
+  const core::Time since = core::DeadlineOf(static_cast<int64_t>(counter.get()));
+  return since < now ? (now - since).count() : 0;
+}
+
+// While the node reorders its list, a port can be seen twice, and Prometheus refuses duplicates.
+std::map<uint64_t, PortReading> ReadPorts(const Stats& stats) {
+  std::map<uint64_t, PortReading> ports;
+  for (const core::PortStats& port : stats.ports) {
+    if (const uint64_t number = port.number.get(); number != 0) {
+      ports.insert({number, {port.held_bytes.get(), port.limit_bytes.get(), port.state.get()}});
+    }
+  }
+  return ports;
+}
+
+void AddSeries(const Definition& definition, const Field& field, const NodeReading& node,
                prometheus::MetricFamily& family) {
-  const Stats& stats = *source.stats;
+  const Stats& stats = *node.source.stats;
   Labels of_node;
-  if (!source.name.empty()) of_node.push_back({"name", source.name});
-  const bool is_time = std::string_view(definition.name).ends_with("_seconds_total");
-  const auto add = [&](const Counter& counter, Labels labels) {
+  if (!node.source.name.empty()) of_node.push_back({"name", node.source.name});
+  const bool is_time = std::string_view(definition.name).find("_seconds") != std::string_view::npos;
+  const auto add = [&](uint64_t count, Labels labels) {
     labels.insert(labels.begin(), of_node.begin(), of_node.end());
     if (definition.label != nullptr) labels.push_back({definition.label, field.label_value});
-    const double value = is_time ? Seconds(counter.get()) : static_cast<double>(counter.get());
+    const double value = is_time ? Seconds(count) : static_cast<double>(count);
     family.metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
   };
 
   if (const auto* of_pool = std::get_if<Counter PoolStats::*>(&field.member)) {
     for (size_t i = 0; i < stats.pools.size(); ++i) {
-      add(stats.pools.at(i).**of_pool, {{"pool", transports::kPoolNames.at(i)}});
+      add((stats.pools.at(i).**of_pool).get(), {{"pool", transports::kPoolNames.at(i)}});
     }
   } else if (const auto* of_transport = std::get_if<Counter TransportStats::*>(&field.member)) {
     for (const auto kind : {transports::kShm, transports::kVerbs, transports::kTcp}) {
-      add(stats.transports[kind].**of_transport, {{"transport", transports::NameOf(kind)}});
+      add((stats.transports[kind].**of_transport).get(), {{"transport", transports::NameOf(kind)}});
+    }
+  } else if (const auto* of_port = std::get_if<uint64_t PortReading::*>(&field.member)) {
+    for (const auto& [number, port] : node.ports) {
+      const Labels::value_type label{"port", std::to_string(number)};
+      if (*of_port != &PortReading::state) {
+        add(port.**of_port, {label});
+        continue;
+      }
+      for (size_t i = 0; i < core::kPortStateNames.size(); ++i) {
+        add(port.state == i ? 1 : 0, {label, {"state", core::kPortStateNames.at(i)}});
+      }
     }
   } else if (const auto* latency = std::get_if<LatencyStats Stats::*>(&field.member)) {
     family.metric.push_back({.label = of_node, .histogram = HistogramOf(stats.**latency)});
+  } else if (const auto* age = std::get_if<Age>(&field.member)) {
+    add(NanosSince(stats.*age->since, node.now), {});
   } else {
-    add(stats.*std::get<Counter Stats::*>(field.member), {});
+    add((stats.*std::get<Counter Stats::*>(field.member)).get(), {});
   }
 }
 
 }  // namespace
 
-std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources) {
+std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources, core::Time now) {
   std::vector<prometheus::MetricFamily> families;
   if (sources.empty()) return families;
+  std::vector<NodeReading> nodes;
+  nodes.reserve(sources.size());
+  for (const Source& source : sources) nodes.push_back({source, now, ReadPorts(*source.stats)});
   for (const Definition& definition : Definitions()) {
     families.push_back({definition.name, definition.help, definition.type});
-    for (const Source& source : sources) {
+    for (const NodeReading& node : nodes) {
       for (const Field& field : definition.fields) {
-        AddSeries(definition, field, source, families.back());
+        AddSeries(definition, field, node, families.back());
       }
     }
   }

@@ -2,10 +2,12 @@
 #ifndef NEAP_METRICS_DEFINITIONS_H_
 #define NEAP_METRICS_DEFINITIONS_H_
 
+#include <chrono>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "core/base/clock.h"
 #include "core/base/stats.h"
 #include "prometheus/metric_family.h"
 
@@ -17,8 +19,10 @@ struct Source {
   const core::Stats* stats;
 };
 
-// Each family once, with the same series for every source, whatever it has done. Any thread.
-std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources);
+// Each family once. Every source has the same series, whatever it has done, except for those of its
+// listed ports. Ages count up to `now`, on the nodes' clock. Any thread.
+std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources,
+                                              core::Time now = std::chrono::steady_clock::now());
 
 // In the Prometheus text format.
 std::string Render(const std::vector<prometheus::MetricFamily>& families);

@@ -21,9 +21,16 @@ std::span<core::Counter> CountersOf(auto& part) {
   return {reinterpret_cast<core::Counter*>(&part), sizeof part / sizeof(core::Counter)};
 }
 
-std::vector<prometheus::MetricFamily> FamiliesOf(const core::Stats& stats) {
+std::vector<prometheus::MetricFamily> FamiliesOf(const core::Stats& stats, core::Time now = {}) {
   const Source source{"", &stats};
-  return Collect({&source, 1});
+  return Collect({&source, 1}, now);
+}
+
+// With a port, so that no family is empty.
+std::vector<prometheus::MetricFamily> AllFamilies() {
+  core::Stats stats;
+  stats.ports[0].number.Set(4000);
+  return FamiliesOf(stats);
 }
 
 bool Has(const std::string& text, const std::string& part) {
@@ -61,12 +68,23 @@ TEST(Metrics, EveryCounterIsExactlyOneSeries) {
   for (const core::Counter& counter : CountersOf(stats)) {
     if (counter.get() != 0) expected.insert(static_cast<double>(counter.get()));
   }
+  // A port's number and state become labels.
+  for (core::PortStats& port : stats.ports) {
+    expected.erase(static_cast<double>(port.number.get()));
+    expected.erase(static_cast<double>(port.state.get()));
+    port.state.Set(0);
+    expected.insert({1, 0, 0, 0});
+  }
+  const core::Time now = core::Time() + std::chrono::hours(1);
+  for (core::Counter* since : {&stats.blocked_send_since, &stats.held_flow_since}) {
+    since->Set(core::NanosOf(now - static_cast<int64_t>(since->get()) * core::kSecond));
+  }
   for (core::PoolStats& pool : stats.pools) {
     pool.shrink_nanos.Set(pool.shrink_nanos.get() * 1'000'000'000);
   }
 
   std::multiset<double> exported;
-  for (const prometheus::MetricFamily& family : FamiliesOf(stats)) {
+  for (const prometheus::MetricFamily& family : FamiliesOf(stats, now)) {
     EXPECT_EQ(family.name.ends_with("_total"), family.type == prometheus::MetricType::Counter)
         << family.name;
     if (family.type == prometheus::MetricType::Histogram) continue;
@@ -108,9 +126,43 @@ TEST(Metrics, RendersExactValuesUnderTheirLabels) {
   }
 }
 
+TEST(Metrics, AnAgeGrowsWithoutTheNodeAndIsNeverNegative) {
+  core::Stats stats;
+  stats.held_flow_since.Set(2'000'000'000);
+  for (const auto& [nanos, age] : {std::pair(1'999'999'999L, "0"), std::pair(2'500'000'000L, "0.5"),
+                                   std::pair(62'000'000'000L, "60")}) {
+    const std::string text = Render(FamiliesOf(stats, core::TimeAt(nanos)));
+    EXPECT_TRUE(Has(text, std::string("\nneap_oldest_held_flow_seconds ") + age + "\n")) << text;
+    EXPECT_TRUE(Has(text, "\nneap_oldest_blocked_send_seconds 0\n")) << text;
+  }
+}
+
+TEST(Metrics, APortIsListedOnceAndAnUnusedPlaceNever) {
+  core::Stats stats;
+  stats.ports[0].held_bytes.Set(1);  // What a port that has left the list once held.
+  for (const size_t place : {1, 15}) {
+    stats.ports.at(place).number.Set(4000);
+    stats.ports.at(place).held_bytes.Set(300);
+    stats.ports.at(place).limit_bytes.Set(400);
+    stats.ports.at(place).state.Set(static_cast<uint64_t>(core::PortState::kPaused));
+  }
+  std::istringstream text(Render(FamiliesOf(stats)));
+  std::string listed;
+  for (std::string line; std::getline(text, line);) {
+    if (line.starts_with("neap_port_")) listed += line + "\n";
+  }
+  EXPECT_EQ(listed, R"(neap_port_held_bytes{port="4000"} 300
+neap_port_limit_bytes{port="4000"} 400
+neap_port_state{port="4000",state="open"} 0
+neap_port_state{port="4000",state="full"} 0
+neap_port_state{port="4000",state="paused"} 1
+neap_port_state{port="4000",state="draining"} 0
+)");
+}
+
 TEST(Metrics, TheManualListsExactlyTheDefinitions) {
   std::vector<std::string> defined;
-  for (const prometheus::MetricFamily& family : FamiliesOf(core::Stats())) {
+  for (const prometheus::MetricFamily& family : AllFamilies()) {
     std::string labels;
     for (const auto& label : family.metric.front().label) {
       labels += (labels.empty() ? "`" : ", `") + label.name + "`";
@@ -133,10 +185,11 @@ TEST(Metrics, TheManualListsExactlyTheDefinitions) {
 TEST(Metrics, TheManualExplainsEveryLabelValue) {
   std::ostringstream manual;
   manual << std::ifstream("docs/metrics.md").rdbuf();
-  for (const prometheus::MetricFamily& family : FamiliesOf(core::Stats())) {
+  for (const prometheus::MetricFamily& family : AllFamilies()) {
     for (const prometheus::ClientMetric& series : family.metric) {
       for (const auto& label : series.label) {
-        EXPECT_TRUE(Has(manual.str(), "`" + label.value + "`")) << label.value;
+        const std::string& word = label.name == "port" ? label.name : label.value;
+        EXPECT_TRUE(Has(manual.str(), "`" + word + "`")) << word;
       }
     }
   }

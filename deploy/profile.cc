@@ -36,6 +36,14 @@ std::vector<core::Address> AddressesOf(const Texts& texts) {
   return addresses;
 }
 
+std::map<uint16_t, core::PortLimits> PortsOf(const schema::Profile& profile) {
+  std::map<uint16_t, core::PortLimits> ports;
+  for (const auto& [number, limits] : profile.ports()) {
+    ports[number] = {.queue_limit = limits.queue_limit(), .peer_limit = limits.peer_limit()};
+  }
+  return ports;
+}
+
 core::Config ConfigOf(const schema::Profile& profile) {
   return {
       .name = profile.name(),
@@ -45,6 +53,7 @@ core::Config ConfigOf(const schema::Profile& profile) {
       .flow_window = profile.limits().flow_window(),
       .peer_window = profile.limits().peer_window(),
       .max_flows = static_cast<uint32_t>(profile.limits().flows_per_peer()),
+      .ports = PortsOf(profile),
       .connect_timeout = core::Duration(profile.timeouts().connect()),
       .link_timeout = core::Duration(profile.timeouts().link()),
       .peer_timeout = core::Duration(profile.timeouts().peer()),

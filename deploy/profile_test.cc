@@ -57,7 +57,7 @@ void ExpectRefused(const std::string& text, const Lines& expected, const Lines& 
 auto Fields(const core::Config& c) {
   return std::tuple(c.name, c.cluster, c.budget, c.max_message_size, c.flow_window, c.peer_window,
                     c.max_flows, c.connect_timeout, c.link_timeout, c.peer_timeout, c.idle_probe,
-                    c.path_timeout, c.failback_time, c.advertise, c.checksums);
+                    c.path_timeout, c.failback_time, c.advertise, c.checksums, c.ports);
 }
 
 TEST(Units, ReadsWhatPeopleWrite) {
@@ -271,6 +271,7 @@ metrics: {listen: 127.0.0.3:9}
                                              2 * kMiB,
                                              3 * kMiB,
                                              4,
+                                             {},
                                              5 * kSecond,
                                              6 * kSecond,
                                              7 * kSecond,
@@ -490,10 +491,52 @@ TEST(Profile, OnlyAFewAddressesThatCanBeDialledAreAdvertised) {
                 {"p.yaml:10: advertise: has 9 addresses; list at most 8"});
 }
 
+using Ports = std::map<uint16_t, core::PortLimits>;
+
+TEST(Profile, PortsHaveLimitsByNumberThatSurviveTheDump) {
+  const Settings settings = Accept(
+      "ports:\n  65535: {peer_limit: 1 MiB}\n  \"4000\":\n    queue_limit: 8MiB\n"
+      "    peer_limit: 2M\n  0x10:\n",
+      {"ports.4000.queue_limit=64MiB", "ports.1.queue_limit=3MiB"});
+  EXPECT_EQ(
+      settings.core.ports,
+      (Ports{{1, {3 * kMiB, 0}}, {16, {}}, {4000, {64 * kMiB, 2 * kMiB}}, {65535, {0, kMiB}}}));
+  const Settings again = Accept(settings.yaml);
+  EXPECT_EQ(again.core.ports, settings.core.ports);
+  EXPECT_EQ(again.yaml, settings.yaml);
+
+  const Settings plain = Accept("version: 1");
+  EXPECT_TRUE(CheckReload(plain, settings).ok());
+  EXPECT_TRUE(CheckReload(settings, plain).ok());
+}
+
+TEST(Profile, APortsLimitsMergeWithThoseOfABase) {
+  std::ofstream(testing::TempDir() + "ports.yaml")
+      << "ports: {1: {queue_limit: 1MiB, peer_limit: 1MiB}, 2: {queue_limit: 2MiB}}";
+  EXPECT_EQ(Accept("extends: ports.yaml\nports: {1: {peer_limit: \"\"}, 2: {peer_limit: 1MiB}}")
+                .core.ports,
+            (Ports{{1, {kMiB, 0}}, {2, {2 * kMiB, kMiB}}}));
+}
+
+TEST(Profile, AWrongPortOrLimitIsExplained) {
+  ExpectRefused(
+      "ports:\n  0: {}\n  65536: {}\n  queue_limit: 1MiB\n  16: {peer_limit: 0}\n  0x10: {}\n"
+      "  17: 64MiB\n  18: {queue_limt: 1MiB}\n  04000: {}",
+      {R"(p.yaml:2: ports.0: "0" is not a port's number; ...1 to 65535...)",
+       R"(p.yaml:3: ports.65536: "65536" is not a port's number; ...)",
+       R"(p.yaml:4: ports.queue_limit: ...as in "4000: {queue_limit: 64MiB}")",
+       R"(p.yaml:5: ports.16.peer_limit: "0" is out of range; use 1KiB to 64TiB)",
+       R"(p.yaml:6: ports.0x10: is the same port as "16"; keep only one)",
+       R"(p.yaml:7: ports.17: expected keys such as "queue_limit: ...but found "64MiB")",
+       R"(p.yaml:8: ports.18.queue_limt: unknown key; did you mean "queue_limit"?)",
+       R"(p.yaml:9: ports.04000: "04000" is not a port's number; ...)"});
+  ExpectRefused("ports: [4000]", {R"(p.yaml:1: ports: expected keys such as "4000: ...a list)"});
+}
+
 TEST(Profile, TheManualListsExactlyTheSchemasKeys) {
   std::string table;
   for (const auto& [name, key] : ListKeys()) {
-    if (key->type() == schema::Key::SECTION) continue;
+    if (key->type() == schema::Key::SECTION || key->type() == schema::Key::PORTS) continue;
     std::string value = absl::StrJoin(key->default_(), ", ");
     if (key->default__size() > 1) value = absl::StrCat("[", value, "]");
     std::string range = key->min().empty() ? "up" : key->min();

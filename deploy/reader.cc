@@ -33,6 +33,9 @@ void ListSection(const Descriptor& section, const std::string& path,
     const std::string name = JoinKey(path, field.name());
     keys.push_back({name, &KeyOf(field)});
     if (KeyOf(field).type() == Key::SECTION) ListSection(*field.message_type(), name, keys);
+    if (KeyOf(field).type() == Key::PORTS) {
+      ListSection(*schema::PortLimits::descriptor(), JoinKey(name, "N"), keys);
+    }
   }
 }
 
@@ -105,6 +108,7 @@ class Reader {
     if (field.message_type() != nullptr) {
       const Value& value = given != nullptr ? *given : nothing_;
       if (key.type() == Key::PLUGIN) return ReadPlugin(value, name, key);
+      if (key.type() == Key::PORTS) return ReadPorts(value, name);
       return ReadSection(value, name, *message.GetReflection()->MutableMessage(&message, &field));
     }
     const Value value = given != nullptr ? *given : DefaultOf(key);
@@ -261,6 +265,31 @@ class Reader {
                   absl::StrCat(lower_name, " (", FormatQuantity(quantity, low), ") is above ",
                                upper_name, " (", FormatQuantity(quantity, high),
                                "); lower the first or raise the second"));
+  }
+
+  // They are printed in the order of their numbers, however those were spelled.
+  void ReadPorts(const Value& given, const std::string& path) {
+    std::map<uint64_t, const Value*> ports;
+    for (const Value& entry : ExpectMap(given, path, "4000").children) {
+      const std::string name = JoinKey(path, entry.key);
+      const uint64_t number = ParseQuantity(Quantity::kCount, entry.key).value_or(0);
+      if (number == 0 || number > std::numeric_limits<uint16_t>::max()) {
+        problems_.Add(entry.place, name,
+                      Quote(entry.key) +
+                          " is not a port's number; use a plain one from 1 to 65535, with the "
+                          "limits under it, as in \"4000: {queue_limit: 64MiB}\"");
+      } else if (const auto [first, added] = ports.emplace(number, &entry); !added) {
+        problems_.Add(entry.place, name,
+                      "is the same port as " + Quote(first->second->key) + "; keep only one");
+      }
+    }
+    if (ports.empty()) out_ << YAML::Flow;
+    out_ << YAML::BeginMap;
+    for (const auto& [number, entry] : ports) {
+      out_ << YAML::Key << std::to_string(number) << YAML::Value;
+      ReadSection(*entry, JoinKey(path, entry->key), (*reading_.profile.mutable_ports())[number]);
+    }
+    out_ << YAML::EndMap;
   }
 
   void ReadPlugin(const Value& given, const std::string& path, const Key& key) {

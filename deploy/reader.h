@@ -19,7 +19,8 @@ struct KeyDefinition {
   const schema::Key* key;
 };
 
-// Every key of the schema, sections included, each section before its keys.
+// Every key of the schema, sections included, each section before its keys. "N" stands for a
+// port's number.
 std::vector<KeyDefinition> ListKeys();
 
 // What a document says, with the defaults filled in. Whole only if no problem was found.

@@ -30,6 +30,19 @@ std::string SizeText(const YAML::Node& node) {
                             : std::to_string(bytes >> 20) + " MiB";
 }
 
+// A node of an earlier release lacks the field, and 0 means that nothing waits.
+std::string WaitText(const YAML::Node& node) {
+  const auto millis = node.as<uint64_t>(0);
+  if (millis == 0) return "-";
+  return millis < 10'000 ? std::to_string(millis) + " ms" : std::to_string(millis / 1000) + " s";
+}
+
+std::string CellText(const YAML::Node& item, const std::string& key) {
+  const YAML::Node value = item[key];
+  if (!value || (key == "peer_limit_bytes" && value.as<uint64_t>() == 0)) return "-";
+  return key.ends_with("_bytes") ? SizeText(value) : TextOf(value);
+}
+
 // The first row is the heading.
 void PrintTable(const std::vector<Row>& rows) {
   if (rows.size() == 1) return;
@@ -54,15 +67,13 @@ void PrintList(const YAML::Node& list, const Row& keys) {
   for (const std::string& key : keys) rows[0].push_back(key.substr(0, key.rfind("_bytes")));
   for (const YAML::Node& item : list) {
     Row& row = rows.emplace_back();
-    for (const std::string& key : keys) {
-      row.push_back(key.ends_with("_bytes") ? SizeText(item[key]) : TextOf(item[key]));
-    }
+    for (const std::string& key : keys) row.push_back(CellText(item, key));
   }
   PrintTable(rows);
 }
 
 void PrintFlows(const YAML::Node& peers) {
-  std::vector<Row> rows = {{"from", "to", "bytes", "state"}};
+  std::vector<Row> rows = {{"from", "to", "bytes", "waited", "state"}};
   for (const YAML::Node& peer : peers) {
     for (const YAML::Node& flow : peer["flows"]) {
       const bool out = TextOf(flow["direction"]) == "out";
@@ -75,7 +86,7 @@ void PrintFlows(const YAML::Node& peers) {
         state = "waiting for a link";
       }
       rows.push_back({out ? here : there, (out ? there : here) + " port " + TextOf(flow["port"]),
-                      SizeText(flow["bytes"]), state});
+                      SizeText(flow["bytes"]), WaitText(flow["held_ms"]), state});
     }
   }
   PrintTable(rows);
@@ -86,8 +97,15 @@ void PrintTables(const std::string& title, const YAML::Node& report) {
               SizeText(report["memory_bytes"]).c_str(), SizeText(report["budget_bytes"]).c_str(),
               SizeText(report["sending_bytes"]).c_str(), SizeText(report["links_bytes"]).c_str(),
               SizeText(report["buffers_bytes"]).c_str());
+  for (const auto& [key, what] : {std::pair("oldest_blocked_send_ms", "blocked send"),
+                                  std::pair("oldest_held_flow_ms", "flow that it holds back")}) {
+    if (const std::string wait = WaitText(report[key]); wait != "-") {
+      std::printf("The oldest %s has waited %s.\n", what, wait.c_str());
+    }
+  }
   PrintList(report["pools"], {"pool", "in_use_bytes", "cached_bytes", "posted_bytes", "hot_bytes"});
-  PrintList(report["ports"], {"port", "state", "held_bytes", "reserve_bytes", "limit_bytes"});
+  PrintList(report["ports"], {"port", "state", "held_bytes", "reserve_bytes", "limit_bytes",
+                              "peer_limit_bytes", "waiting_flows"});
   PrintList(report["peers"], {"peer", "address", "pid", "name", "key", "transport", "linked",
                               "reconnects", "held_bytes", "blocked_sends", "asker"});
   PrintFlows(report["peers"]);

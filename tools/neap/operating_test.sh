@@ -36,6 +36,7 @@ test_info_answers_its_own_user() {
     expect 0 info "$address"
     has "$out" "\(north\) over $transport holds .* of 256 MiB" '^pool +in_use' '^pages ' \
       '^port +state' "^[0-9]+ +127.0.0.1:[0-9]+ .* $transport +true .* true$"
+    : >"$scratch/watch" # The last watcher's lines must not pass for this one's.
     "$neap" info "$address" --watch --json >"$scratch/watch" &
     await awk 'END { exit NR < 2 }' "$scratch/watch"
     [[ $transport == tcp ]] || has "$scratch/watch" "\"pid\": $!, \"asker\": true"
@@ -68,6 +69,7 @@ test_info_fails_if_it_is_stopped_before_any_report() {
 
 test_info_watches_a_burst() {
   serve --set memory.budget=64MiB
+  : >"$scratch/watch"
   "$neap" info "$address" --watch 20ms >"$scratch/watch" 2>&1 &
   local watcher=$!
   await grep -q holds "$scratch/watch"
@@ -75,11 +77,26 @@ test_info_watches_a_burst() {
   stop "$watcher"
   has "$scratch/watch" '^[0-9]+ +full +[0-9]+ MiB' \
     'this node port [0-9]+ .*by that port, until this node releases'
+  has "$scratch/watch" '^The oldest flow that it holds back has waited [0-9]+ m?s\.$' \
+    '^port .* limit +peer_limit +waiting_flows$' '^18700 +full .* MiB +- +1$' \
+    '^from +to +bytes +waited +state$' 'this node port 18700 +[0-9]+ MiB +[0-9]+ m?s +paused'
+}
+
+test_info_shows_the_limits_that_a_reload_gives_a_port() {
+  echo 'version: 1' >"$scratch/ports.yaml"
+  serve --profile "$scratch/ports.yaml"
+  echo 'ports: {18700: {queue_limit: 40MiB, peer_limit: 12MiB}}' >"$scratch/ports.yaml"
+  kill -HUP "$server"
+  await metric_is 'neap_port_limit_bytes{port="18700"}' -eq $((40 << 20))
+  expect 0 info "$address"
+  has "$out" '^18700 +open .* 40 MiB +12 MiB +0$'
+  if grep oldest "$out"; then fail "nothing waits"; fi
 }
 
 # Scripts read these fields, so a release may only add to them.
 test_info_keeps_the_fields_of_its_json() {
   serve --set memory.budget=64MiB
+  : >"$scratch/watch"
   "$neap" info "$address" --watch 0.02 --json >"$scratch/watch" &
   local watcher=$! text='"[^"]*"' number='[0-9]+' flag='(true|false)'
   await test -s "$scratch/watch"
@@ -87,7 +104,8 @@ test_info_keeps_the_fields_of_its_json() {
   stop "$watcher"
   has_fields() { # WHAT_PRECEDES NAME=PATTERN...
     local pattern=$1 field
-    for field in "${@:2}"; do pattern+="\"${field%%=*}\": ${field#*=}(, )?"; done
+    local added='("(peer_limit_bytes|waiting_flows)": [0-9]+, )*'
+    for field in "${@:2}"; do pattern+="$added\"${field%%=*}\": ${field#*=}(, )?"; done
     has "$scratch/watch" "$pattern"
   }
   has_fields '^\{' {name,cluster}="$text" {budget,memory,sending,links,buffers}_bytes="$number"
@@ -97,7 +115,10 @@ test_info_keeps_the_fields_of_its_json() {
   has_fields '"peers": \[\{' {address,name,key,transport}="$text" linked="$flag" \
     {reconnects,held_bytes,blocked_sends,peer,pid}="$number" asker="$flag"
   has_fields '"flows": \[\{' direction='"in"' port=18700 urgent="$flag" \
-    state='"(paused|refused)"' bytes="$number"
+    state='"(paused|refused)"' bytes="$number" held_ms="$number"
+  has_fields '' oldest_{blocked_send,held_flow}_ms="$number"
+  has_fields '"ports": \[\{[^}]*' peer_limit_bytes=0
+  has_fields '"ports": \[\{[^}]*' waiting_flows=1
 }
 
 run_tests

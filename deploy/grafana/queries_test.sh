@@ -1,9 +1,8 @@
 #!/bin/bash
 # A real Prometheus, with the shipped configuration, scrapes a loaded server and a process with a
 # node per core. Every query of every dashboard has to answer, for each of them.
-# shellcheck source=tools/neap/testing.sh
-source tools/neap/testing.sh
-tools=$(tools/build/monitoring_tools)
+# shellcheck source=deploy/prometheus/testing.sh
+source deploy/prometheus/testing.sh
 dashboards=(deploy/grafana/dashboards/*.json)
 
 start per_core examples/per_core/per_core
@@ -15,22 +14,7 @@ serve --set memory.budget=128MiB
 single=$metrics
 
 cp deploy/prometheus/alerts.yml "$scratch"
-sed -e 's/_interval: 15s/_interval: 250ms/' -e "s/\"127.0.0.1:9464\"/\"$single\", \"$several\"/" \
-  deploy/prometheus/prometheus.yml >"$scratch/prometheus.yml"
-"$tools/prometheus" --config.file="$scratch/prometheus.yml" --storage.tsdb.path="$scratch/data" \
-  --web.listen-address=127.0.0.1:0 2>"$scratch/prometheus" &
-prometheus=$!
-await grep -q 'Server is ready' "$scratch/prometheus"
-await grep -q 'msg="Listening on"' "$scratch/prometheus"
-api=http://$(sed -n 's/.*msg="Listening on" address=//p' "$scratch/prometheus")/api/v1
-
-fetch() { curl --silent --show-error --noproxy '*' --max-time 60 "$@"; }
-
-# answers QUERY CONDITION: jq judges the list of series.
-answers() {
-  fetch "$api/query" --data-urlencode "query=$1" >"$out"
-  jq -e ".status == \"success\" and (.data.result | $2)" "$out" >/dev/null
-}
+start_prometheus "\"$single\", \"$several\""
 
 # expand QUERY INSTANCE NAME, as Grafana would.
 expand() {

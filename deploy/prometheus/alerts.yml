@@ -10,6 +10,17 @@ groups:
           summary: Prometheus cannot scrape the process
           action: See whether it runs, and whether its metrics.listen is the target.
 
+      # An overloaded node has waits all the time, but each turn ends one.
+      - alert: NeapStalled
+        expr: neap_oldest_held_flow_seconds > 30 or neap_oldest_blocked_send_seconds > 30
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A sender has waited over 30 s without a turn
+          action: >-
+            Find the port with neap info. Have its application release messages or resume it, or
+            raise its limits under ports in the profile and reload.
+
       - alert: NeapMemoryNearBudget
         expr: |
           sum without (pool, state) (neap_memory_bytes{state!="cached"})
@@ -36,7 +47,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Senders are refused for lack of memory, and send twice
-          action: Release messages sooner, or raise the port's queue limit or memory.budget.
+          action: Release messages sooner, or raise ports.N.queue_limit or memory.budget.
 
       - alert: NeapShrinkingTooEagerly
         expr: rate(neap_memory_regrown_bytes_total[5m]) > 1024 * 1024

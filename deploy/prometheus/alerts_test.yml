@@ -18,6 +18,22 @@ tests:
         eval_time: 13m
         exp_samples: [{labels: '{job="neap",instance="bad",severity="critical"}', value: 1}]
 
+  # This checks the times. stall_test.sh checks the rule against real nodes.
+  - name: NeapStalled
+    interval: 1m
+    input_series:
+      - {series: 'neap_oldest_held_flow_seconds{name="bad"}', values: 0+60x60}
+      - {series: 'neap_oldest_blocked_send_seconds{name="bad"}', values: 0+60x60}
+      - {series: 'neap_oldest_held_flow_seconds{name="once"}', values: 0 0 45 0x60}
+      - {series: 'neap_oldest_blocked_send_seconds{name="slow"}', values: 29x60}
+    alert_rule_test:
+      - {alertname: NeapStalled, eval_time: 1m, exp_alerts: []}
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate)
+          (ALERTS{alertname="NeapStalled",alertstate="firing"})
+        eval_time: 2m
+        exp_samples: [{labels: '{name="bad",severity="critical"}', value: 1}]
+
   - name: NeapMemoryNearBudget
     interval: 1m
     input_series:

@@ -15,6 +15,7 @@
 namespace {
 
 constexpr uint64_t kBudget = uint64_t{4} << 30;  // For the whole process.
+constexpr uint16_t kPort = 4000;                 // A real server would answer what arrives here.
 
 void Serve(const std::stop_token& stop, neap::Node node, int core) {
   cpu_set_t only{};
@@ -57,6 +58,7 @@ int main() {
     };
     const neap::Profile profile = neap::Profile::Load("", settings).value();
     neap::Node node = neap::Node::Open(profile, {.metrics = &metrics}).value();
+    node.Bind(kPort).value();
     std::osyncstream(std::cout) << "listening on " << node.Listen().value().front() << std::endl;
     threads.emplace_back(Serve, std::move(node), core);
   }

@@ -388,6 +388,7 @@ struct PortOptions {
   bool urgent = false;
   bool aligned = false;
   std::vector<std::string> keys{};  // If any, only peers that proved one of them may send here.
+  uint64_t peer_limit_bytes = 0;
 };
 
 enum class LogLevel : int {
@@ -468,6 +469,10 @@ class Port {
   Status Pause(bool paused = true) const {
     return Status(neap_port_pause(node_, number_, paused ? 1 : 0));
   }
+  Status PausePeer(Peer peer, bool paused = true) const {
+    return Status(
+        neap_port_pause_peer(node_, number_, static_cast<neap_peer>(peer), paused ? 1 : 0));
+  }
   Status Drain(bool draining = true) const {
     return Status(neap_port_drain(node_, number_, draining ? 1 : 0));
   }
@@ -538,6 +543,7 @@ class Node {
     raw.queue_limit_bytes = options.queue_limit_bytes;
     raw.keys = keys.data();
     raw.key_count = keys.size();
+    raw.peer_limit_bytes = options.peer_limit_bytes;
     char* why = nullptr;
     if (neap_status code = neap_port_bind(get(), &number, &raw, &why)) {
       return internal::Failure(code, why);

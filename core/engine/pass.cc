@@ -32,7 +32,8 @@ constexpr Duration kMaxBatchTime = 20 * kMillisecond;
 Time Pass::UpdateTime() {
   Env& env = parts_.env;
   const Time before = std::exchange(env.now, env.memory.clock().Now());
-  env.attentive += parts_.batch.empty() ? now() - before : std::min(now() - before, kMaxBatchTime);
+  env.batch_time = parts_.batch.empty() ? Duration() : std::min(now() - before, kMaxBatchTime);
+  env.attentive += parts_.batch.empty() ? now() - before : env.batch_time;
   return now();
 }
 

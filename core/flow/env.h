@@ -36,6 +36,7 @@ struct Env {
   // A clock that nearly stops while the application works on a batch. Senders are judged by it, so
   // that they are not taken for slow when it is this node that does not read.
   Time attentive;
+  Duration batch_time{};  // By how much the latest batch advanced it.
   Memory& memory;
   Stats& stats;
   Logger& log;

@@ -65,8 +65,8 @@ bool FlowWriter::Prepare() {
   if (flow_->refused) return false;
   if (cursor_.begun) return true;
   const size_t need = NextNeed();
-  return need != 0 &&
-         ((!at_end() && MayStart(cursor_.at, need)) || (credit_ && cursor_.wanted != need));
+  return need != 0 && ((!at_end() && MayStart(cursor_.at, need)) ||
+                       (credit_ && cursor_.wanted != need && !cursor_.asking));
 }
 
 Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
@@ -100,6 +100,7 @@ void FlowWriter::Pass() {
 }
 
 FrameHeader FlowWriter::WriteWant() {
+  cursor_.asking = true;
   cursor_.wanted = static_cast<uint32_t>(NextNeed());
   const size_t size = cursor_.wanted - Weight(0);
   const size_t header_size =

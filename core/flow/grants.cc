@@ -32,6 +32,10 @@ size_t HeldBy(const ReceiveFlow& flow) {
   return holding == nullptr ? 0 : Less(holding->held(), flow.partial ? flow.partial->cost : 0);
 }
 
+bool Fits(const ReceiveFlow& flow, const Shares& shares) {
+  return (flow.stopped ? flow.need_cost : 0) + shares.for_newcomers() <= shares.room;
+}
+
 Speed SpeedOf(size_t size, Duration time) {
   if (Patience::IsQuick(size, time)) return Speed::kQuick;
   return Patience::IsSlow(size, time) ? Speed::kSlow : Speed::kMiddling;
@@ -208,6 +212,9 @@ void Grants::Stop(ReceiveFlow& flow, size_t need, size_t cost) {
 void Grants::Join(ReceiveFlow& flow) {
   const bool large = flow.need > kLargeNeed;
   if (flow.counted.in_line && flow.counted.large == large) return Recount(flow);
+  if (flow.speed == Speed::kUnknown && (contended() || slow_ != 0 || IsPaced(flow, large)) &&
+      pace_.TakeTry(env().now))
+    flow.speed = Speed::kQuick;
   Enter(flow, IsPaced(flow, large));
 }
 
@@ -219,10 +226,6 @@ bool Grants::IsPaced(const ReceiveFlow& flow, bool large) const {
 }
 
 void Grants::Enter(ReceiveFlow& flow, bool paced) {
-  if (paced && flow.speed == Speed::kUnknown && pace_.TakeTry(env().attentive)) {
-    flow.speed = Speed::kQuick;
-    paced = false;
-  }
   Unpark(flow);
   flow.wait = paced ? Wait::kPaced : Wait::kInLine;
   const bool large = flow.need > kLargeNeed;
@@ -230,10 +233,10 @@ void Grants::Enter(ReceiveFlow& flow, bool paced) {
   Recount(flow);
 }
 
-// One that would not fit anyway waits for room instead, since it may then take a slower one's.
+// Where slow messages have the room, waiting for it is waiting for their paths too.
 bool Grants::MustPace(const ReceiveFlow& flow, const Shares& shares) const {
-  return IsPaced(flow, flow.counted.large) &&
-         (flow.stopped ? flow.need_cost : 0) + shares.for_newcomers() <= shares.room;
+  return IsPaced(flow, flow.counted.large) ||
+         (flow.speed != Speed::kQuick && slow_ != 0 && !Fits(flow, shares));
 }
 
 ReceiveFlow* Grants::Front(bool large, const Shares& shares) const {
@@ -309,7 +312,7 @@ size_t Grants::Serve(size_t most) {
     ReviewBy(env().shortage_until);
     return 0;
   }
-  pace_.Advance(env().attentive);
+  pace_.Advance(env().now);
   short_of_room_ = false;
   std::array<bool, 2> stuck{};
   bool saving = false;  // For a large message, whose turn it is.
@@ -388,7 +391,7 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
 
   const size_t wanted = std::max(WindowFor(flow, shares), need);
   size_t window = std::min(wanted, need + (free - claim) / 2);
-  if (need == 0 && window < std::min(wanted, kMinAllowance)) return false;
+  if (window < std::min(wanted, kMinAllowance)) return false;
   // Credit for part of a large message would be of no use. Its sender will ask for the whole.
   if (large && window < flow.need) window = 0;
   if (large && in_line_ > 1) window -= window % flow.need;
@@ -561,7 +564,9 @@ void Grants::OnPartialGrown(ReceiveFlow& flow, size_t bytes) {
 
 Body* Grants::TakePartial(ReceiveFlow& flow) {
   if (flow.received == flow.partial->size()) {
-    flow.speed = SpeedOf(flow.received, env().attentive - flow.since);
+    // A large message takes a few passes however quick its path is.
+    const Duration passes = flow.counted.large ? 4 * env().batch_time : Duration();
+    flow.speed = SpeedOf(flow.received, env().attentive - flow.since - passes);
     flow.evictions = 0;
   }
   Body* body = std::exchange(flow.partial, nullptr);
@@ -582,8 +587,18 @@ void Grants::Evict(ReceiveFlow& flow) {
 void Grants::Review() {
   LeaveHeap();
   const Time now = env().attentive;
-  // Only a flow that may be quicker can have another's memory, and only if that would help it.
-  ReceiveFlow* first = lines_[!lines_[true].empty()].front();
+  // A quick path may hide among those that arrived together with slow ones. While there is room,
+  // the pace finds that out by itself.
+  for (const Turns<ReceiveFlow>& line : paced_) {
+    ReceiveFlow* flow = line.front();
+    if (flow == nullptr || flow->speed != Speed::kUnknown || Fits(*flow, Reassess()) ||
+        !pace_.TakeLateTry(env().now))
+      continue;
+    flow->speed = Speed::kQuick;
+    Enter(*flow, /*paced=*/false);
+  }
+  // Memory is taken from another only if that would help the first in line.
+  const ReceiveFlow* first = lines_[!lines_[true].empty()].front();
   const bool wanted =
       short_of_room_ && first != nullptr && first->need_cost <= Reassess().room + receiving_;
   ReceiveFlow* worst = nullptr;
@@ -615,13 +630,10 @@ void Grants::Review() {
     if (!wanted) continue;
     // Credit for its next message will not be used soon.
     if (flow.leased && now - flow.since >= patience.ForGrant()) EndLease(flow);
-    const double lateness = patience.Lateness(ProgressOf(flow, now), first->speed != Speed::kSlow);
+    const double lateness = patience.Lateness(ProgressOf(flow, now), first->speed == Speed::kQuick);
     if (lateness > worst_lateness) std::tie(worst, worst_lateness) = std::pair(&flow, lateness);
   }
-  if (worst != nullptr) {
-    Evict(*worst);
-    if (first->speed == Speed::kUnknown) first->speed = Speed::kQuick;  // This is its try.
-  }
+  if (worst != nullptr) Evict(*worst);
   if (!active_.empty()) ReviewBy(env().now + next);
   OnChange();
 }

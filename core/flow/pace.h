@@ -51,6 +51,13 @@ class Pace {
     next_try_ = now + 2 * kPeriod;
     return true;
   }
+  // The same for one that has had to wait. These come ever more seldom while the limit holds.
+  bool TakeLateTry(Time now) {
+    if (now < next_late_try_) return false;
+    late_pause_ = std::min(late_pause_ * 3 / 2 + kPeriod, 30 * kPeriod);
+    next_late_try_ = now + late_pause_;
+    return true;
+  }
 
  private:
   // Two large messages, so that one starts while the other ends.
@@ -61,6 +68,8 @@ class Pace {
 
   Time start_;
   Time next_try_;
+  Time next_late_try_;
+  Duration late_pause_{};
   Duration period_ = kPeriod;
   size_t arrived_ = 0;
   size_t early_ = 0;  // Counted as parts, of frames that are not whole yet.

@@ -55,6 +55,13 @@ Verdict Receiver::Judge(const Port* port, size_t payload_size) const {
   return payload_size > port->max_message_size ? Verdict::kTooLarge : Verdict::kNone;
 }
 
+// Returns whether credit covers it. A sender without credit may cross its allowance by a little.
+bool Receiver::Spend(ReceiveFlow& flow, size_t weight) {
+  const bool had_some = flow.credit.left() != 0;
+  return flow.credit.Spend(weight) ||
+         (had_some && !peer_.has_credit() && flow.credit.overdrawn() <= kMinAllowance);
+}
+
 bool Receiver::MayReportInPlace(const Port& port) {
   if (!port.clear() || port.copies || shared_.intake.copying()) return false;
   const Holding* holding = port.queue.has_paused_peers() ? FindHolding(port.number) : nullptr;
@@ -131,7 +138,7 @@ void Receiver::AckLargeMessage(const ReceiveFlow& flow) {
 void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload) {
   NEAP_ASSERT(payload.size() <= Batch::kMaxFramePieces);
   Port* port = shared_.ports.Find(flow.id.port());
-  const Arrival arrival{flow, port, flow.credit.Spend(frame.weight())};
+  const Arrival arrival{flow, port, Spend(flow, frame.weight())};
   RecordReader reader(payload, frame.length);
   uint32_t done = 0;
   if (frame.first == flow.expected && flow.rejected == 0 && flow.partial == nullptr &&
@@ -230,7 +237,7 @@ void Receiver::OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments head
     return;
   }
   Port* port = shared_.ports.Find(flow.id.port());
-  const Arrival arrival{flow, port, flow.credit.Spend(frame.weight())};
+  const Arrival arrival{flow, port, Spend(flow, frame.weight())};
   if (!flow.stopped) flow.backlog = frame.backlog;
   const RecordHeader record{frame.source_port, static_cast<uint16_t>(frame.header_size),
                             frame.payload_size};

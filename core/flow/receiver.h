@@ -105,6 +105,7 @@ class Receiver {
 
   Env& env() const { return shared_.env; }
   Verdict Judge(const Port* port, size_t payload_size) const;
+  bool Spend(ReceiveFlow& flow, size_t weight);
   bool MayReportInPlace(const Port& port);
   size_t RoomFor(const Arrival& arrival) const;
   bool Admit(const Arrival& arrival, uint64_t sequence, const RecordHeader& record);

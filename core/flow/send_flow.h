@@ -37,7 +37,7 @@ struct SendFlow : SlabObject {
   // Whether it may have something to transmit.
   bool has_more() const {
     return cursor.announced != queue.end_sequence() ||
-           (wants_credit && cursor.wanted != blocked_weight);
+           (wants_credit && cursor.wanted != blocked_weight && !cursor.asking);
   }
   // A flow may queue this much whatever others have done.
   bool IsLightWith(size_t weight) const { return queue.weight() + weight <= 64 * kKiB; }

@@ -138,6 +138,7 @@ struct Cursor {
   uint32_t offset = 0;  // How much of the payload at `at` has been transmitted. 0 unless `begun`.
   uint32_t spent = 0;   // Of credit, on this link. Going back does not undo that.
   uint32_t wanted = 0;  // The weight for which credit has been asked at `at`, if any.
+  bool asking = false;  // A WantFrame awaits its answer. There is never more than one.
   bool begun = false;   // Its BeginFrame has been transmitted.
 };
 

@@ -108,6 +108,7 @@ void Sender::OnStatus(const StatusFrame& status, bool restating) {
   // Once its request is answered, and it waits no longer, a flow that still lacks credit asks
   // again.
   if (!status.paused && (status.answers || flow->paused)) flow->cursor.wanted = 0;
+  flow->cursor.asking &= !status.answers;
   flow->paused = status.paused;
   flow->refused = status.refused;
   flow->leased = status.leased;
@@ -138,7 +139,8 @@ void Sender::OnStatus(const StatusFrame& status, bool restating) {
 
 void Sender::Rewind(SendFlow& flow) {
   const Position& head = flow.queue.head();
-  flow.cursor = {.at = head, .asked = head.weight, .spent = flow.cursor.spent};
+  flow.cursor = {
+      .at = head, .asked = head.weight, .spent = flow.cursor.spent, .asking = flow.cursor.asking};
   CatchUp(flow);
 }
 
@@ -147,6 +149,7 @@ void Sender::OnNewLink() {
     flow.paused = flow.refused = flow.leased = false;
     flow.limit = first_allowance_;
     flow.cursor.spent = 0;
+    flow.cursor.asking = false;
     if (flow.retiring()) flow.stage = SendFlow::Stage::kRetireDue;
     Rewind(flow);
     Activate(flow);

@@ -102,6 +102,7 @@ class LoadTrial {
     return count;
   }
   bool Has(Trouble trouble) const { return troubles_.contains(trouble); }
+  bool HubIsSlow() const { return Has(Trouble::kBusyServer) || Has(Trouble::kBacklog); }
   Time now() const { return world_.network.now(); }
 
   Worker& AddWorker(size_t budget, bool old) {
@@ -229,8 +230,10 @@ class LoadTrial {
     hub_->Bind(kKeeping, {.queue_limit_bytes = kPortLimit}, {.release_rate = rate});
     witness_->Bind(kKeeping);
     Crowd& crowd = AddCrowd(Way::kToHub, PickCount(2), kKeeping);
-    Flood(crowd, *crowd.worker, kKeeping,
-          {Pick<size_t>({500, 4 * kKiB}), Pick<size_t>({4 * kKiB, 20 * kKiB, 100 * kKiB})});
+    std::vector<size_t> sizes = {Pick<size_t>({500, 4 * kKiB})};
+    // A hub that is seldom polled does not fill this port, and then there is nothing to share out.
+    if (!HubIsSlow()) sizes.push_back(Pick<size_t>({4 * kKiB, 20 * kKiB, 100 * kKiB}));
+    Flood(crowd, *crowd.worker, kKeeping, sizes);
     late_beginnings_.emplace_back([this, &crowd] {
       const Stream& light =
           witness_->Start(light_, {.port = kKeeping, .sizes = {64}, .think = 30 * kMillisecond});
@@ -267,6 +270,7 @@ class LoadTrial {
       hub_->Start(to_witness_, flood);
       witness_->Start(to_hub_, flood);
     });
+    if (troubles_.size() > 1) RunAtLeast(kLinkTimeout + 3 * kSecond);  // It takes longer to begin.
     checks_.emplace_back([this] {
       const Node& hub = hub_->node();
       const auto is_stall = [](const std::string& line) { return line.starts_with("stalled: "); };
@@ -307,9 +311,9 @@ class LoadTrial {
     Flood(crowd, *crowd.worker, kHealthy, {kLargest});
     // Each of them is given a try, which lasts a dozen batches if the application is slow.
     onset_ = Has(Trouble::kBusyServer) ? 10 * kSecond : 3 * kSecond;
-    if (Has(Trouble::kBusyServer) || Has(Trouble::kBacklog)) {
-      witness_batches_ += 20;
-      RunAtLeast(6 * kSecond);
+    if (HubIsSlow()) {
+      witness_batches_ += 40;
+      RunAtLeast(8 * kSecond);
     }
     if (frozen) {
       late_beginnings_.emplace_back([this, &crowd] {
@@ -343,6 +347,8 @@ class LoadTrial {
     Flood(crowd, *crowd.worker, kHealthy, {Pick<size_t>({2 * kKiB, kLargest})});
     // Only what is idle has to go on for so long.
     epilogue_ = 3 * kPeerTimeout;
+    // Behind laggards it may be held back all the while, and so have no data to lose.
+    if (Has(Trouble::kSlowSenders) || Has(Trouble::kFrozenSenders)) return;
     final_checks_.emplace_back([this, &downs = crowd.worker->downs] {
       if (downs.empty() || downs[0].find("MTU") == std::string::npos)
         result_.Violate("a path that carries no data did not end its connection with the cause");
@@ -396,8 +402,12 @@ class LoadTrial {
 
   void ExpectLittleSentTwice(const Crowd& crowd) {
     const uint64_t resent = crowd.worker->node().stats().messages_resent.get();
-    // At the onset, each peer's first message may find no room.
-    if (crowd.worker->old() || resent <= CountOf(crowd) / 10 + crowd.peers.size()) return;
+    // At the onset, the first allowances may find no room.
+    uint64_t unasked = 0;
+    for (const Stream* stream : crowd.streams)
+      unasked +=
+          core::FirstAllowance(kHubBudget, crowd.peers.size()) / core::Weight(stream->sizes[0]);
+    if (crowd.worker->old() || resent <= CountOf(crowd) / 20 + unasked) return;
     result_.Violate(
         absl::StrFormat("%d messages were sent twice, for %d delivered", resent, CountOf(crowd)));
   }

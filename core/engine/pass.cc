@@ -30,10 +30,7 @@ constexpr Duration kMaxBatchTime = 20 * kMillisecond;
 }  // namespace
 
 Time Pass::UpdateTime() {
-  Env& env = parts_.env;
-  const Time before = std::exchange(env.now, env.memory.clock().Now());
-  env.batch_time = parts_.batch.empty() ? Duration() : std::min(now() - before, kMaxBatchTime);
-  env.attentive += parts_.batch.empty() ? now() - before : env.batch_time;
+  parts_.env.now = parts_.env.memory.clock().Now();
   return now();
 }
 
@@ -45,13 +42,23 @@ void Pass::Begin() {
   const Duration gap = UpdateTime() - before;
   parts_.intake.BeginPass(now(), gap);
   if (catching_up()) [[unlikely]]
-    writes_left_ += std::min<int64_t>(gap / kTimePerWrite, Batch::kCapacity) * kWriteCost;
+    AllowFor(gap);
   EndBatch();
-  if (now() >= std::min(maintain_time_, upkeep_time_)) Maintain();
+  if (now() >= maintain_time_ || (catching_up() && now() >= upkeep_time_)) Maintain();
   // Otherwise a backlog could fill the batch before any link is read.
   Report(/*queues=*/!catching_up());
   FlushSome();
   for (Transport* transport : parts_.transports.all()) transport->Progress();
+}
+
+// For the time that the application has been away.
+void Pass::AllowFor(Duration gap) {
+  writes_left_ += std::min<int64_t>(gap / kTimePerWrite, Batch::kCapacity) * kWriteCost;
+  Env& env = parts_.env;
+  // After an empty batch it has only been waiting for input.
+  const Duration working = parts_.batch.empty() ? Duration() : gap;
+  env.batch_time = std::min(working, kMaxBatchTime);
+  env.absence += working - env.batch_time;
 }
 
 void Pass::End(bool spinning) {
@@ -72,19 +79,22 @@ void Pass::End(bool spinning) {
       parts_.env.memory.ClearWork();
     }
   }
-  while (PeerState* peer = parts_.scheduler.PopToFlushPromptly()) Connection::Of(*peer).Flush();
+  while (parts_.scheduler.has_prompt_flushes()) [[unlikely]]
+    Connection::Of(*parts_.scheduler.PopToFlushPromptly()).Flush();
 }
 
 void Pass::Flush() {
   while (PeerState* peer = parts_.scheduler.PopToFlush()) Connection::Of(*peer).Flush();
 }
 
-void Pass::FlushSome() {
+void Pass::FlushSlowly() {
   const PeerState* first_continued = nullptr;
   bool all_had_a_turn = false;
   for (size_t continued = 0; parts_.scheduler.has_flushes() && writes_left_ > 0;) {
-    all_had_a_turn |= parts_.scheduler.next_to_flush() == first_continued;
-    if (all_had_a_turn && continued >= kFlushLimit) return;
+    if (continued != 0) [[unlikely]] {
+      all_had_a_turn |= parts_.scheduler.next_to_flush() == first_continued;
+      if (all_had_a_turn && continued >= kFlushLimit) return;
+    }
     PeerState& peer = *parts_.scheduler.PopToFlush();
     const Channel::Flushed flushed = Connection::Of(peer).Flush();
     if (flushed.continued) {
@@ -104,7 +114,7 @@ void Pass::EndBatch() {
   parts_.batch.Clear(memory);
   parts_.ports.ReleaseBatch();
   memory.CollectReleased();
-  if (now() >= parts_.send_budget.NextExpiry()) parts_.send_budget.Expire();
+  if (parts_.send_budget.has_woken()) parts_.send_budget.Expire();
   if (parts_.peers.has_down()) parts_.peers.RemoveDown(kTeardownsPerPass);
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_released()) teardown.DestroyReleased(kTeardownsPerPass);
@@ -136,9 +146,11 @@ void Pass::RunTimers() {
   if (now() >= parts_.ports.grants().NextTimer()) parts_.ports.grants().RunTimers();
 }
 
-bool Pass::has_reports() const {
-  return parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
-         parts_.ports.grants().has_work() || parts_.send_budget.has_waiters() || parts_.env.closing;
+void Pass::Report(bool queues) {
+  const bool has_work = parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
+                        parts_.ports.grants().has_work() || parts_.send_budget.has_waiters() ||
+                        parts_.env.closing;
+  if (has_work) ReportSlowly(queues);
 }
 
 // Outcomes and writable events have half of the batch before the queues, so neither starves the
@@ -176,10 +188,11 @@ void Pass::ReportConnections() {
 
 bool Pass::Arm() {
   const Teardown& teardown = parts_.channels.teardown;
-  const bool has_work = parts_.scheduler.has_flushes() || parts_.scheduler.has_reports() ||
-                        parts_.ports.has_ready() || parts_.ports.grants().has_work() ||
-                        parts_.send_budget.has_work() || teardown.has_closed() ||
-                        teardown.has_released() || parts_.peers.has_down() || close_is_due();
+  const bool has_work = parts_.scheduler.has_flushes() || parts_.scheduler.has_prompt_flushes() ||
+                        parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
+                        parts_.ports.grants().has_work() || parts_.send_budget.has_work() ||
+                        teardown.has_closed() || teardown.has_released() ||
+                        parts_.peers.has_down() || close_is_due();
   // The end of the batch may free the memory that flows or senders wait for.
   const bool waiting =
       parts_.ports.grants().has_waiting_flows() || parts_.send_budget.has_waiters();

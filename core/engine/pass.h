@@ -68,14 +68,15 @@ class Pass {
   }
   bool close_is_due() const { return parts_.env.closing && !closed_ && parts_.peers.all_down(); }
   void Maintain();
-  bool has_reports() const;
-  void FlushSome();
-  void RunTimers();
-  void Report(bool queues) {
-    if (has_reports()) ReportSlowly(queues);
+  void AllowFor(Duration gap);
+  void FlushSome() {
+    if (parts_.scheduler.has_flushes()) FlushSlowly();
   }
+  void FlushSlowly();
+  void RunTimers();
+  [[gnu::always_inline]] inline void Report(bool queues);
   void ReportSlowly(bool queues);
-  void ReportConnections();
+  [[gnu::always_inline]] inline void ReportConnections();
 
   const Parts parts_;
   Stalls stalls_{parts_.env, parts_.send_budget, parts_.ports.grants(), parts_.peers};

@@ -14,7 +14,6 @@ namespace neap::core {
 struct Env {
   Env(const Config& node_config, Memory& node_memory, Logger& logger)
       : now(node_memory.clock().Now()),
-        attentive(now),
         memory(node_memory),
         stats(node_memory.stats()),
         log(logger) {
@@ -30,13 +29,14 @@ struct Env {
   // such a shortage, so those who wait for memory try again after a while.
   void NoteShortage() { shortage_until = now + 2 * kMillisecond; }
   bool in_shortage() const { return now < shortage_until; }
-  size_t first_allowance() const { return FirstAllowance(config.budget, stats.peers.get()); }
-
-  Time now;  // The clock is read once in a pass.
   // A clock that nearly stops while the application works on a batch. Senders are judged by it, so
   // that they are not taken for slow when it is this node that does not read.
-  Time attentive;
-  Duration batch_time{};  // By how much the latest batch advanced it.
+  Time attentive() const { return now - absence; }
+  size_t first_allowance() const { return FirstAllowance(config.budget, stats.peers.get()); }
+
+  Time now;               // The clock is read once in a pass.
+  Duration absence{};     // What the attentive clock has left out.
+  Duration batch_time{};  // By how much it advances for a batch, if the application is slow.
   Memory& memory;
   Stats& stats;
   Logger& log;

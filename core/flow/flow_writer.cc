@@ -60,13 +60,14 @@ uint32_t FlowWriter::Backlog() {
 bool FlowWriter::Prepare() {
   if (flow_->stage != SendFlow::Stage::kOpen) [[unlikely]]
     return flow_->stage == SendFlow::Stage::kRetireDue && !std::exchange(retired_, true);
+  if (cursor_.announced == flow_->queue.end_sequence() && !flow_->wants_credit) return false;
   while (!at_end() && (cursor_.at.entry().flags & Entry::kGivenUp) != 0) Pass();
   if (cursor_.announced != cursor_.at.sequence) return true;
   if (flow_->refused) return false;
   if (cursor_.begun) return true;
   const size_t need = NextNeed();
-  return need != 0 && ((!at_end() && MayStart(cursor_.at, need)) ||
-                       (credit_ && cursor_.wanted != need && !cursor_.asking));
+  stopped_ = at_end() || !MayStart(cursor_.at, need);
+  return need != 0 && (!stopped_ || (credit_ && cursor_.wanted != need && !cursor_.asking));
 }
 
 Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
@@ -78,7 +79,7 @@ Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
   } else if (cursor_.begun) {
     body = cursor_.at.entry().body();
     header = WriteFragment(builder);
-  } else if (at_end() || !MayStart(cursor_.at, Weight(cursor_.at.entry().size()))) {
+  } else if (stopped_) {
     header = WriteWant();
   } else if (sizeof(RecordHeader) + cursor_.at.entry().size() > builder.terms().frame_size) {
     header = WriteBegin(builder);
@@ -146,19 +147,18 @@ FrameHeader FlowWriter::WriteFragment(FrameBuilder& builder) {
 FrameHeader FlowWriter::WritePacked(FrameBuilder& builder) {
   const uint64_t first = cursor_.announced;
   const uint64_t end = std::min(flow_->queue.end_sequence(), first + kMaxPackedCount);
-  // No message may end beyond this weight. Without credit, none may start there.
+  // Prepare() has let the first message start. No other may end beyond this weight.
   const uint64_t limit = credit_             ? cursor_.at.weight + spendable_
-                         : flow_->limit != 0 ? flow_->queue.head().weight + flow_->limit - 1
+                         : flow_->limit != 0 ? flow_->queue.head().weight + flow_->limit
                                              : UINT64_MAX;
-  const size_t counted = credit_ ? 1 : 0;
   size_t room = builder.terms().frame_size;
   int flags = 0;
   Position at = cursor_.at;
   while (at.sequence != end) {
     Entry& entry = at.entry();
     const size_t size = sizeof(RecordHeader) + entry.size();
-    if (size > room || at.weight + counted * Weight(entry.size()) > limit ||
-        (entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0)
+    if (size > room || (entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0) break;
+    if (at.weight + Weight(entry.size()) > limit && at.sequence != first) [[unlikely]]
       break;
     if ((entry.flags & Entry::kHasBody) == 0) [[likely]] {
       CopyShort(builder.Stage(size), &entry.record, size);

@@ -38,9 +38,9 @@ class FlowWriter {
 
  private:
   void OpenGently();
-  bool MayStart(const Position& at, size_t weight) const;
-  size_t NextNeed();
-  uint32_t Backlog();
+  [[gnu::always_inline]] inline bool MayStart(const Position& at, size_t weight) const;
+  [[gnu::always_inline]] inline size_t NextNeed();
+  [[gnu::always_inline]] inline uint32_t Backlog();
   FrameHeader WriteWant();
   void Pass();
   FrameHeader WriteSkip();
@@ -53,6 +53,7 @@ class FlowWriter {
   size_t window_ = 0;
   size_t spendable_ = 0;
   bool credit_ = false;
+  bool stopped_ = false;  // It may not start its next message.
   bool retired_ = false;  // The frame that retires the flow is the next, or has been written.
 };
 

@@ -66,7 +66,12 @@ class FrameBuilder {  // NOLINT(*-member-init)
     run_ = header_ = staged_;
     staged_ += kFrameHeaderSize;
     referred_ = 0;
-    return receipts_[frame_count_] = {};
+    // Field by field: zeroing it all would take a string instruction.
+    Receipt& receipt = receipts_[frame_count_];
+    receipt.one_sided = false;
+    receipt.acked = nullptr;
+    receipt.flow = nullptr;
+    return receipt;
   }
   // Of the open frame's payload.
   size_t length() const { return staged_ - header_ - kFrameHeaderSize + referred_; }

@@ -109,7 +109,7 @@ void Grants::Refill(ReceiveFlow& flow, size_t need) {
   if (flow.counted.active && flow.partial == nullptr) {
     const size_t used = Less(flow.credit.window(), flow.credit.left());
     flow.speed =
-        Patience::IsQuick(used, env().attentive - flow.since) ? Speed::kQuick : Speed::kMiddling;
+        Patience::IsQuick(used, env().attentive() - flow.since) ? Speed::kQuick : Speed::kMiddling;
   }
   const Shares shares = Reassess();
   if (!HasCredit(flow)) {
@@ -410,7 +410,7 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
   if (gain != 0 || flow.stopped) {
     flow.credit.Fill(std::max<size_t>(window, 1));
     flow.leased = flow.stopped || flow.backlog != 0 || window > env().first_allowance();
-    if (flow.partial == nullptr) flow.heard = flow.since = env().attentive;
+    if (flow.partial == nullptr) flow.heard = flow.since = env().attentive();
     widest_ = congested_ ? std::max(widest_, need) : need;
     pace_.OnGranted(flow.receiver.peer().round_trip());
     if (claim != 0) Claim(flow);
@@ -526,7 +526,7 @@ void Grants::Unclaim(ReceiveFlow& flow) {
 }
 
 void Grants::Redeem(ReceiveFlow& flow) {
-  const Duration waited = env().attentive - flow.heard;
+  const Duration waited = env().attentive() - flow.heard;
   if (flow.lapses != 0 && waited < PatienceWith(flow).ForGrant() / 4) --flow.lapses;
   Unclaim(flow);
   Recount(flow);
@@ -545,17 +545,17 @@ void Grants::EndLease(ReceiveFlow& flow) {
 void Grants::OnPartialBegun(ReceiveFlow& flow) {
   receiving_ += flow.partial->cost;
   Recount(flow);  // First, since it may be in the list of held flows, which goes by `since`.
-  flow.heard = flow.since = env().attentive;
+  flow.heard = flow.since = env().attentive();
 }
 
 void Grants::OnPart(ReceiveFlow& flow, size_t bytes) {
   if (flow.speed != Speed::kQuick) pace_.OnPart(bytes);
-  if (!flow.claimed) flow.heard = env().attentive;
+  if (!flow.claimed) flow.heard = env().attentive();
 }
 
 void Grants::OnPartialGrown(ReceiveFlow& flow, size_t bytes) {
   if (flow.speed != Speed::kQuick) pace_.OnArrived(bytes);
-  flow.heard = env().attentive;
+  flow.heard = env().attentive();
   if (flow.stale || flow.partial->size() - flow.received < Pace::kMostPerFlow) {
     flow.stale = false;
     Recount(flow);
@@ -566,7 +566,7 @@ Body* Grants::TakePartial(ReceiveFlow& flow) {
   if (flow.received == flow.partial->size()) {
     // A large message takes a few passes however quick its path is.
     const Duration passes = flow.counted.large ? 4 * env().batch_time : Duration();
-    flow.speed = SpeedOf(flow.received, env().attentive - flow.since - passes);
+    flow.speed = SpeedOf(flow.received, env().attentive() - flow.since - passes);
     flow.evictions = 0;
   }
   Body* body = std::exchange(flow.partial, nullptr);
@@ -586,7 +586,7 @@ void Grants::Evict(ReceiveFlow& flow) {
 
 void Grants::Review() {
   LeaveHeap();
-  const Time now = env().attentive;
+  const Time now = env().attentive();
   // A quick path may hide among those that arrived together with slow ones. While there is room,
   // the pace finds that out by itself.
   for (const Turns<ReceiveFlow>& line : paced_) {

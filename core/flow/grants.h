@@ -77,7 +77,7 @@ class Grants final : public HeapNode, public AccountWatcher {
   void OnStarted(ReceiveFlow& flow, size_t weight, size_t count, size_t bytes) {
     if (flow.speed != ReceiveFlow::Speed::kQuick) pace_.OnArrived(bytes);
     // Frames that come before the claimed message are leftovers, and must not keep the claim alive.
-    if (!flow.claimed) flow.heard = shared_.env_.attentive;
+    if (!flow.claimed) flow.heard = shared_.env_.attentive();
     if (flow.credit.low()) [[unlikely]]
       Refill(flow, weight / std::max<size_t>(count, 1));
   }

@@ -55,8 +55,7 @@ class PeerState : private HeapNode {
   // The connection's timer fires no later than this. It may fire earlier, so a part that it wakes
   // has to look at the time, and ask again.
   void Schedule(Time when) {
-    if (NanosOf(when) < (in_heap() ? heap_key() : NanosOf(kNever)) && !ended())
-      scheduler_.timers_.Push(*this, NanosOf(when));
+    if (NanosOf(when) < heap_key() || !in_heap()) SetTimer(when);
   }
 
   // A prompt flush comes before the application sees the batch, so nothing can ride on a reply.
@@ -115,6 +114,10 @@ class PeerState : private HeapNode {
 
  private:
   friend class Scheduler;
+
+  [[gnu::noinline]] void SetTimer(Time when) {
+    if (when != kNever && !ended()) scheduler_.timers_.Push(*this, NanosOf(when));
+  }
 
   Scheduler& scheduler_;
   const neap_peer handle_;

@@ -105,9 +105,9 @@ class Receiver {
 
   Env& env() const { return shared_.env; }
   Verdict Judge(const Port* port, size_t payload_size) const;
-  bool Spend(ReceiveFlow& flow, size_t weight);
-  bool MayReportInPlace(const Port& port);
-  size_t RoomFor(const Arrival& arrival) const;
+  [[gnu::always_inline]] inline bool Spend(ReceiveFlow& flow, size_t weight);
+  [[gnu::always_inline]] inline bool MayReportInPlace(const Port& port);
+  [[gnu::always_inline]] inline size_t RoomFor(const Arrival& arrival) const;
   bool Admit(const Arrival& arrival, uint64_t sequence, const RecordHeader& record);
   void Reject(ReceiveFlow& flow, Verdict verdict);
   void RefuseInShortage(ReceiveFlow& flow, Port& port, size_t header_size, size_t payload_size);

@@ -21,7 +21,7 @@ class Scheduler {
   explicit Scheduler(const Env& env) : env_(env) {}
 
   // Each of these returns null once none is left.
-  PeerState* PopToFlush() { return (prompt_.empty() ? to_flush_ : prompt_).PopFront(); }
+  PeerState* PopToFlush() { return to_flush_.PopFront(); }
   // Those whose flush must come before this pass ends.
   PeerState* PopToFlushPromptly() { return prompt_.PopFront(); }
   PeerState* PopToReport() { return to_report_.PopFront(); }
@@ -33,8 +33,9 @@ class Scheduler {
   // The timer stays due until the peer clears it.
   PeerState* FirstTimerDue() const;
 
-  bool has_flushes() const { return !to_flush_.empty() || !prompt_.empty(); }
-  const PeerState* next_to_flush() const { return (prompt_.empty() ? to_flush_ : prompt_).front(); }
+  bool has_flushes() const { return !to_flush_.empty(); }
+  bool has_prompt_flushes() const { return !prompt_.empty(); }
+  const PeerState* next_to_flush() const { return to_flush_.front(); }
   bool has_reports() const { return !to_report_.empty(); }
   Time NextTimer() const {
     return std::min(first_timer(), lazy_acks_.empty() ? kNever : lazy_acks_due_);

@@ -69,9 +69,7 @@ class SendBudget {
   void Draw(Waiter& waiter, size_t cost);
   void Forget(Waiter& waiter);
 
-  bool has_waiters() const {
-    return !turns_.empty() || !without_credit_.empty() || !oversized_.empty();
-  }
+  bool has_waiters() const { return !blocked_.empty(); }
   const Waiter* oldest_blocked() const { return blocked_.oldest(); }
   // Adds writable events for those whose turn has come.
   void Report();
@@ -80,6 +78,7 @@ class SendBudget {
 
   // What is set aside lasts until the end of the batch, and at least for this long.
   void set_grace(Duration grace) { grace_ = grace; }
+  bool has_woken() const { return !woken_.empty(); }
   Time NextExpiry() const { return woken_.empty() ? kNever : woken_.front()->since + grace_; }
   void Expire();
 

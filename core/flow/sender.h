@@ -188,7 +188,7 @@ class Sender final : private PageSource {
   bool AwaitsLink(SendFlow& flow, Entry& entry, Duration patience);
   void FreeBody(Entry& entry);
   void AddOutcome(const SendFlow& flow, const Entry& entry);
-  bool PopSettled(SendFlow& flow);
+  [[gnu::always_inline]] inline bool PopSettled(SendFlow& flow);
   bool Settle(SendFlow& flow);
   void OnFreed(SendFlow& flow, size_t cost);
 

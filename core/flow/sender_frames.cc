@@ -26,7 +26,7 @@ bool Sender::Build(FrameBuilder& builder, OwedAcks& acks) {
 
 bool Sender::BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& builder,
                        OwedAcks& acks) {
-  const auto write = [&](FlowWriter& writer) {
+  const auto write = [&](FlowWriter & writer) __attribute__((always_inline)) {
     Receipt& receipt = builder.Open();
     FrameHeader header;
     Body* body = writer.Write(builder, header);
@@ -38,7 +38,21 @@ bool Sender::BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& b
     builder.Finish(header, body);
   };
 
-  // Uninitialised, because one flow is the rule and this runs for every lone message.
+  if (flows.empty()) return true;
+  // One flow is the rule, and its writer can then live in registers.
+  if (++flows.begin() == flows.end()) [[likely]] {
+    FlowWriter writer(*flows.front(), shared_.flow_window, builder.terms().credit);
+    for (bool first = true;; first = false) {
+      if (!writer.Prepare()) {
+        if (first) writer.flow().active_hook.Unlink();
+        return true;
+      }
+      if (!builder.HasRoom() || max_frames-- == 0) return false;
+      write(writer);
+    }
+  }
+
+  // Uninitialised, because few of them are used.
   union Writers {
     Writers() {}  // NOLINT(modernize-use-equals-default,*-member-init)
     std::array<FlowWriter, kFlowsPerWrite> all;

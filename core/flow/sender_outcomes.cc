@@ -323,15 +323,15 @@ bool Sender::Settle(SendFlow& flow) {
   const Account& account = env().memory.send_account();
   const size_t used = account.used;
   const size_t weight = queue.weight();
-  bool complete = PopSettled(flow);
+  bool complete = true;
   // Messages that were given up are reported now, even behind one that is still unacknowledged.
-  while (Entry* entry = complete ? flow.unreported.front() : nullptr) {
+  while ((complete = PopSettled(flow)) && flow.unreported.front() != nullptr) {
+    Entry& entry = *flow.unreported.front();
     complete = !shared_.batch.full();
-    if (!complete || AwaitsLink(flow, *entry, env().config.link_timeout / 20)) break;
-    AddOutcome(flow, *entry);
+    if (!complete || AwaitsLink(flow, entry, env().config.link_timeout / 20)) break;
+    AddOutcome(flow, entry);
     flow.unreported.Pop();
-    FreeBody(*entry);
-    complete = PopSettled(flow);
+    FreeBody(entry);
   }
   weight_ -= weight - queue.weight();
 

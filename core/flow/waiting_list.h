@@ -15,6 +15,7 @@ class WaitingList {
   // The gauge is kept at the oldest one's `since`.
   explicit WaitingList(Counter& gauge) : gauge_(gauge) {}
 
+  bool empty() const { return list_.empty(); }
   T* oldest() const { return list_.front(); }
 
   void Add(Hook<T>& hook) {

@@ -61,7 +61,7 @@ class Budget {
   void set_slack(size_t slack) { slack_ = slack; }
 
   // What `account` could be charged now.
-  size_t Room(const Account& account) const {
+  [[gnu::always_inline]] size_t Room(const Account& account) const {
     const size_t own = account.reserve - std::min(account.reserve, account.used);
     const size_t shared = account.essential ? UnclaimedOf(ceiling_) : reservable();
     return std::min(own + shared, account.limit - std::min(account.limit, account.used));

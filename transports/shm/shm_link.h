@@ -83,7 +83,7 @@ class ShmLink final : public core::Link, private Watcher {
 
   bool Push(RingWriter& ring, const core::OutFrame& frame);
   bool PushRest(RingWriter& ring);
-  bool Fits(RingWriter& ring, size_t size);
+  [[gnu::always_inline]] inline bool Fits(RingWriter& ring, size_t size);
   bool unblocked() { return blocked_ && duplex_->writer(tier_).Fits(awaited_size_); }
 
   ShmContext& context_;

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/try_heap.h"
+
 namespace neap::plugins {
 
 // Arrays cross the ABI as they are.
@@ -87,7 +89,8 @@ class PageAdapter::Attachment final : public core::Attachment {
   }
 
   [[gnu::noinline]] std::span<std::byte* const> Borrow(core::Counter& attaches) {
-    std::vector<std::byte*> pages(shared_.page_count);
+    std::vector<std::byte*> pages;
+    if (!core::TryHeap([&] { pages.resize(shared_.page_count); })) return {};
     const size_t taken = pool_.Allocate(pages);
     if (taken < pages.size()) {
       pool_.Free(std::span(pages).first(taken));

@@ -4,7 +4,6 @@
 #include <bit>
 #include <new>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 
@@ -23,12 +22,12 @@ constexpr core::Duration kRegrowthWindow = core::kSecond;
 absl::Status Instance::Create(const Choice& choice, const neap_plugin_host& host,
                               neap_plugin_config config) {
   plugin_ = std::static_pointer_cast<const LoadedPlugin>(choice.plugin);
-  const std::vector<uint64_t> options = plugin_->Resolve(choice.options);
+  plugin_->Resolve(choice.options, options_);
   host_ = host;
   host_.size = sizeof(host_);
   config.size = sizeof(config);
   config_ = config;
-  config.options = options.data();
+  config.options = options_.data();
   self_ = table().create(&host_, &config, &info_);
 
   const char* fault = self_ == nullptr ? info_.error : FaultOf(plugin_->role(), config, info_);
@@ -40,9 +39,9 @@ absl::Status Instance::Create(const Choice& choice, const neap_plugin_host& host
 
 void Instance::Retune(const Choice& choice) {
   if (table().retune == nullptr) return;
-  const std::vector<uint64_t> options = plugin_->Resolve(choice.options);
+  plugin_->Resolve(choice.options, options_);
   neap_plugin_config config = config_;
-  config.options = options.data();
+  config.options = options_.data();
   table().retune(self_, &config);
 }
 

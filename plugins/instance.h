@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "core/memory/pools.h"
 #include "neap_plugin.h"
@@ -35,7 +36,8 @@ class Instance {
   std::shared_ptr<const LoadedPlugin> plugin_;
   void* self_ = nullptr;
   neap_plugin_host host_{};
-  neap_plugin_config config_{};  // Without its options.
+  neap_plugin_config config_{};    // Without its options.
+  std::vector<uint64_t> options_;  // Kept, so that a retune cannot fail.
   neap_plugin_info info_{.size = sizeof(neap_plugin_info)};
 };
 

@@ -261,12 +261,17 @@ std::string LoadedPlugin::Describe() const {
 
 std::vector<uint64_t> LoadedPlugin::Resolve(const OptionValues& values) const {
   std::vector<uint64_t> resolved;
+  Resolve(values, resolved);
+  return resolved;
+}
+
+void LoadedPlugin::Resolve(const OptionValues& values, std::vector<uint64_t>& resolved) const {
   resolved.reserve(options_.size());
+  resolved.clear();
   for (const OptionSpec& option : options_) {
     const auto found = values.find(option.name);
     resolved.push_back(found == values.end() ? option.default_value : found->second);
   }
-  return resolved;
 }
 
 std::vector<OptionError> LoadedPlugin::Check(const OptionValues& values) const {

@@ -31,6 +31,8 @@ class LoadedPlugin final : public Plugin {
   const neap_plugin& table() const { return table_; }
   // A value for each option, in the plugin's order.
   std::vector<uint64_t> Resolve(const OptionValues& values) const;
+  // This allocates nothing if `resolved` holds an earlier result.
+  void Resolve(const OptionValues& values, std::vector<uint64_t>& resolved) const;
 
  private:
   struct Close {

@@ -3,6 +3,8 @@
 #include <bit>
 #include <new>
 
+#include "core/base/try_heap.h"
+
 namespace neap::core {
 namespace {
 
@@ -74,7 +76,7 @@ Body* BodyStore::New(Account& account, size_t header_size, size_t payload_size) 
 
 Body* BodyStore::NewUnfilled(Account& account, size_t header_size, size_t payload_size) {
   if (payload_size <= Body::kGrowthStep) return New(account, header_size, payload_size);
-  scratch_.assign(kFirstTableCount, {});
+  if (!TryHeap([&] { scratch_.assign(kFirstTableCount, {}); })) return nullptr;
   Body* body = NewShell(header_size, scratch_, 0);
   if (body == nullptr) return nullptr;
   body->storage = Body::Storage::kGrown;
@@ -168,7 +170,8 @@ Body* BodyStore::NewShell(size_t header_size, Segments payload, size_t inline_si
 // serve.
 bool BodyStore::TakePooled(size_t size) {
   const size_t rounded = RoundUp(size, kPageSize);
-  scratch_.reserve(rounded / kPageSize);  // Nothing may throw once memory has been taken.
+  // Nothing may throw once memory has been taken.
+  if (!TryHeap([&] { scratch_.reserve(rounded / kPageSize); })) return false;
   size_t left = rounded;
   while (left >= kMinChunk && pools_.chunks().max_size() >= kMinChunk) {
     const size_t chunk = std::min(std::bit_floor(left), pools_.chunks().max_size());

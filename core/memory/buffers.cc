@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "core/base/try_heap.h"
+
 namespace neap::core {
 namespace {
 
@@ -22,7 +24,10 @@ neap_status Buffers::Allocate(size_t size, void*& data) {
                          ? pools_.TakeChunk(record.held)
                          : pools_.MapAlone(PoolKind::kChunks, record.held);
   if (bytes == nullptr) return NEAP_NO_MEMORY;
-  Add(bytes, record);
+  if (!Add(bytes, record)) {
+    Free(bytes, record);
+    return NEAP_NO_MEMORY;
+  }
   data = bytes;
   return NEAP_OK;
 }
@@ -35,20 +40,31 @@ neap_status Buffers::Register(Segment buffer) {
   const auto next = records_.lower_bound(data);
   if (next != records_.end() && next->first < data + buffer.size) return NEAP_INVALID_ARGUMENT;
   if (kBufferCost > budget_.Room(account_)) return NEAP_NO_MEMORY;
-  Add(data, {.size = buffer.size});
-  return NEAP_OK;
+  return Add(data, {.size = buffer.size}) ? NEAP_OK : NEAP_NO_MEMORY;
 }
 
-void Buffers::Add(const std::byte* data, const Record& record) {
-  records_.emplace(data, record);
+// Returns false, and changes nothing, if the heap is exhausted.
+bool Buffers::Add(const std::byte* data, const Record& record) {
   budget_.Charge(account_, record.held + kBufferCost);
-  if (observer_ != nullptr) observer_->OnBufferAdded({data, record.size});
+  const bool added = TryHeap([&] {
+    records_.emplace(data, record);
+    if (observer_ != nullptr) observer_->OnBufferAdded({data, record.size});
+  });
+  if (!added) {
+    records_.erase(data);
+    budget_.Refund(account_, record.held + kBufferCost);
+  }
+  return added;
 }
 
 void Buffers::Release(const void* data) {
   const Record record = records_.extract(static_cast<const std::byte*>(data)).mapped();
   if (observer_ != nullptr) observer_->OnBufferRemoved({data, record.size});
   budget_.Refund(account_, record.held + kBufferCost);
+  Free(data, record);
+}
+
+void Buffers::Free(const void* data, const Record& record) {
   if (record.source == Source::kChunk) {
     pools_.chunks().Free(reinterpret_cast<uintptr_t>(data), record.held, kNoFence);
   } else if (record.source == Source::kRegion) {

@@ -46,7 +46,8 @@ class Buffers {
     Source source = Source::kApplication;
   };
 
-  void Add(const std::byte* data, const Record& record);
+  bool Add(const std::byte* data, const Record& record);
+  void Free(const void* data, const Record& record);
 
   Budget& budget_;
   PoolSet& pools_;

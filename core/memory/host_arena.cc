@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <iterator>
 
+#include "core/base/try_heap.h"
+
 namespace neap::core {
 
 std::byte* Mapper::Map(size_t size, size_t alignment) {
@@ -46,9 +48,15 @@ neap_status HostArena::Map(size_t size, size_t alignment, Region& region) {
 
   std::byte* data = mapper_.Map(size, alignment);
   Region mapped{.data = data, .address = reinterpret_cast<uintptr_t>(data), .size = size};
-  neap_status status = data == nullptr ? NEAP_NO_MEMORY : NEAP_OK;
-  if (status == NEAP_OK && registrar_ != nullptr) status = registrar_->Register(mapped);
+  neap_status status = NEAP_NO_MEMORY;
+  TryHeap([&] {
+    if (data == nullptr) return;
+    // The entry comes first, since a registration cannot always be taken back.
+    regions_[mapped.address] = mapped;
+    status = registrar_ != nullptr ? registrar_->Register(mapped) : neap_status{NEAP_OK};
+  });
   if (status != NEAP_OK) {
+    regions_.erase(mapped.address);
     if (data != nullptr) mapper_.Unmap(data, size);
     Forget(size);
     return status;

@@ -74,6 +74,8 @@ inline constexpr std::array<uint8_t, Slab::kMaxSize / 16 + 1> Slab::kClassBySize
 // A base for objects made by Memory::New(), which a plain std::unique_ptr can then own.
 struct SlabObject {
   static void* operator new(size_t /*size*/, void* slot) { return slot; }
+  // For a constructor that throws.
+  static void operator delete(void* object, void* /*slot*/) { Slab::Free(object); }
   static void operator delete(void* object) { Slab::Free(object); }  // NOLINT(*-new-delete-*)
 };
 

@@ -10,6 +10,8 @@
 #include <ctime>
 #include <span>
 
+#include "core/base/try_heap.h"
+
 namespace neap::transports {
 namespace {
 
@@ -111,7 +113,9 @@ bool EventLoop::Wait(Duration timeout, bool all) {
 
 void EventLoop::Dispatch() {
   for (const epoll_event& event : std::span(ready_).first(ready_count_)) {
-    if (event.data.ptr != nullptr) static_cast<Watcher*>(event.data.ptr)->OnReady(event.events);
+    // What a watcher leaves unread when the heap runs out is reported again.
+    if (auto* watcher = static_cast<Watcher*>(event.data.ptr))
+      core::TryHeap([&] { watcher->OnReady(event.events); });
   }
   ready_count_ = 0;
 }

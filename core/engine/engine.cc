@@ -73,16 +73,18 @@ absl::Status Engine::Reload(const Config& config, std::shared_ptr<const PoolFact
   // All that can fail comes first.
   const absl::StatusOr<size_t> port_reserves = ports_.ReservesUnder(config);
   if (!port_reserves.ok()) return port_reserves.status();
+  Config copy = config;
+  std::vector<const Key*> keys = keys_.Enter(config.keys);
   if (absl::Status status = env_.memory.Reload(config, *port_reserves, std::move(factory));
       !status.ok()) {
     return status;
   }
 
   pass_.UpdateTime();
-  env_.Configure(config);
+  env_.Configure(std::move(copy));
   senders_.Configure(config);
   ports_.Reload();
-  const bool new_keys = keys_.Replace(config.keys);
+  const bool new_keys = keys_.Adopt(std::move(keys));
   if (new_keys) admission_.DropAll();
   peers_.ForEach([&](Connection& connection) { connection.OnReload(new_keys); });
   channels_.teardown.TellOwners();

@@ -20,7 +20,8 @@ constexpr size_t kMaxListedFlows = 8;
 class JsonObject {
  public:
   explicit JsonObject(YAML::Emitter& out) : out_(out) { out_ << YAML::Flow << YAML::BeginMap; }
-  ~JsonObject() { out_ << YAML::EndMap; }
+  // This allocates, so no destructor may do it.
+  void End() { out_ << YAML::EndMap; }
 
   // Every text here is printable ASCII already.
   void Text(const char* name, const std::string& text) {
@@ -37,6 +38,7 @@ class JsonObject {
     for (const auto& item : items) {
       JsonObject object(out_);
       write(object, item);
+      object.End();
     }
     out_ << YAML::EndSeq;
   }
@@ -208,10 +210,9 @@ void WriteNode(JsonObject& json, const InfoSources& sources, const Connection& a
 
 std::string WriteInfo(const InfoSources& sources, const Connection& asker) {
   YAML::Emitter out;
-  {
-    JsonObject node(out);
-    WriteNode(node, sources, asker);
-  }
+  JsonObject node(out);
+  WriteNode(node, sources, asker);
+  node.End();
   return out.c_str();
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/try_heap.h"
+
 namespace neap::core {
 namespace {
 
@@ -29,6 +31,19 @@ constexpr Duration kMaxBatchTime = 20 * kMillisecond;
 
 }  // namespace
 
+// A transport that runs out of heap costs neither the batch nor another transport's turn. It then
+// gets another pass soon, and the result is false.
+template <typename Visit>
+[[gnu::always_inline]] inline bool Pass::ForEachTransport(Visit&& visit) {
+  bool whole = true;
+  for (Transport* transport : parts_.transports.all()) {
+    if (TryHeap([&] { visit(*transport); })) continue;
+    whole = false;
+    MaintainSoon();
+  }
+  return whole;
+}
+
 Time Pass::UpdateTime() {
   parts_.env.now = parts_.env.memory.clock().Now();
   return now();
@@ -48,7 +63,7 @@ void Pass::Begin() {
   // Otherwise a backlog could fill the batch before any link is read.
   Report(/*queues=*/!catching_up());
   FlushSome();
-  for (Transport* transport : parts_.transports.all()) transport->Progress();
+  ForEachTransport([](Transport& transport) { transport.Progress(); });
 }
 
 // For the time that the application has been away.
@@ -63,7 +78,7 @@ void Pass::AllowFor(Duration gap) {
 
 void Pass::End(bool spinning) {
   if (catching_up()) [[unlikely]] {
-    for (Transport* transport : parts_.transports.all()) transport->CatchUp();
+    ForEachTransport([](Transport& transport) { transport.CatchUp(); });
   }
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_closed()) teardown.TellOwners();
@@ -118,17 +133,18 @@ void Pass::EndBatch() {
   if (parts_.peers.has_down()) parts_.peers.RemoveDown(kTeardownsPerPass);
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_released()) teardown.DestroyReleased(kTeardownsPerPass);
-  for (Transport* transport : parts_.transports.all()) transport->Recycle();
+  ForEachTransport([](Transport& transport) { transport.Recycle(); });
 }
 
 void Pass::Maintain() {
   parts_.channels.link_activity = false;
   upkeep_time_ = now() + kUpkeepInterval;
   parts_.ports.PublishGauges();
-  maintain_time_ = stalls_.Review();
-  for (Transport* transport : parts_.transports.all()) {
-    maintain_time_ = std::min(maintain_time_, transport->Maintain(now()));
-  }
+  maintain_time_ = now() + kMaintenanceDelay;
+  TryHeap([&] { maintain_time_ = stalls_.Review(); });
+  ForEachTransport([&](Transport& transport) {
+    maintain_time_ = std::min(maintain_time_, transport.Maintain(now()));
+  });
   maintain_time_ = std::min(maintain_time_, parts_.env.memory.Maintain(now()));
 }
 
@@ -198,8 +214,7 @@ bool Pass::Arm() {
       parts_.ports.grants().has_waiting_flows() || parts_.send_budget.has_waiters();
   if (has_work || (waiting && !parts_.batch.empty())) return false;
   bool armed = parts_.env.memory.ArmRelease();
-  for (Transport* transport : parts_.transports.all()) armed = armed && transport->Arm();
-  return armed;
+  return ForEachTransport([&](Transport& transport) { armed = armed && transport.Arm(); }) && armed;
 }
 
 Time Pass::NextTimer() const {

@@ -67,6 +67,8 @@ class Pass {
     return parts_.channels.link_activity || parts_.env.memory.has_work();
   }
   bool close_is_due() const { return parts_.env.closing && !closed_ && parts_.peers.all_down(); }
+  template <typename Visit>
+  bool ForEachTransport(Visit&& visit);
   void Maintain();
   void AllowFor(Duration gap);
   void FlushSome() {

@@ -4,12 +4,17 @@
 #include <string>
 #include <string_view>
 
+#include "core/base/try_heap.h"
+
 namespace neap::core {
 
 // A ping that cannot be answered now goes unanswered, as in RDS.
 void PingService::OnMessage(PeerState& from, const neap_event& ping, Lane lane) {
   if (ping.remote_port == NEAP_PING_PORT) return;  // Two nodes would answer each other for ever.
-  Connection& asker = Connection::Of(from);
+  TryHeap([&] { Answer(Connection::Of(from), ping, lane); });
+}
+
+void PingService::Answer(Connection& asker, const neap_event& ping, Lane lane) {
   const std::string_view header(static_cast<const char*>(ping.header), ping.header_size);
   const std::string info =
       header == NEAP_INFO_HEADER && MayHaveInfo(asker) ? WriteInfo(sources_, asker) : "";

@@ -18,6 +18,7 @@ class PingService final : public PortZero {
   void OnMessage(PeerState& from, const neap_event& ping, Lane lane) override;
 
  private:
+  void Answer(Connection& asker, const neap_event& ping, Lane lane);
   bool MayHaveInfo(const Connection& asker) const;
 
   const InfoSources sources_;

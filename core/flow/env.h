@@ -3,6 +3,8 @@
 #ifndef NEAP_CORE_FLOW_ENV_H_
 #define NEAP_CORE_FLOW_ENV_H_
 
+#include <utility>
+
 #include "core/base/config.h"
 #include "core/base/logger.h"
 #include "core/base/stats.h"
@@ -20,8 +22,8 @@ struct Env {
     Configure(node_config);
   }
 
-  void Configure(const Config& node_config) {
-    config = node_config;
+  void Configure(Config node_config) {
+    config = std::move(node_config);
     config.keys.clear();
   }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/container/btree_map.h"
+#include "core/base/try_heap.h"
 #include "core/wire/wire.h"
 
 namespace neap::core {
@@ -22,6 +23,9 @@ class FlowTable {
   FlowTable& operator=(const FlowTable&) = delete;
   ~FlowTable() {
     if (!all_ && latest_ != nullptr) Delete()(std::exchange(latest_, nullptr));
+    if (!all_) return;
+    // A tree that could not finish growing does not destroy its values.
+    for (auto& [id, flow] : *all_) flow.reset();
   }
 
   size_t size() const { return all_ ? all_->size() : latest_ != nullptr; }
@@ -44,18 +48,22 @@ class FlowTable {
     return (found == all_->end() ? all_->begin() : found)->second.get();
   }
 
-  // Passes null through.
+  // Passes null through. If the heap is exhausted, it destroys the flow and returns null.
   Flow* Add(Owner flow) {
     if (!flow) return nullptr;
     if (size() == 0) return latest_ = flow.release();
-    if (!all_) {
-      auto all = std::make_unique<Map>();
-      (*all)[latest_->id].reset(latest_);
-      all_ = std::move(all);
-    }
-    Owner& slot = (*all_)[flow->id];
-    slot = std::move(flow);
-    return latest_ = slot.get();
+    Owner* slot = nullptr;
+    TryHeap([&] {
+      if (!all_) {
+        auto all = std::make_unique<Map>();
+        (*all)[latest_->id].reset(latest_);
+        all_ = std::move(all);
+      }
+      slot = &(*all_)[flow->id];
+    });
+    if (slot == nullptr) return nullptr;
+    *slot = std::move(flow);
+    return latest_ = slot->get();
   }
   void Erase(Flow& flow) {
     const Owner doomed(&flow);

@@ -9,7 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
+#include <string_view>
 #include <utility>
 
 #include "core/base/list.h"
@@ -90,9 +90,9 @@ class PeerState : private HeapNode {
 
   // Stops the link at once, if there is one: afterwards it touches no body and no exposed range.
   // No message is lost. The connection deals with the loss later in the pass; see Teardown.
-  virtual void CloseLink(LinkFault fault, const std::string& cause) = 0;
-  void OnViolation(const std::string& cause) { CloseLink(LinkFault::kViolation, cause); }
-  void CloseLinkForMemory(const std::string& purpose) { CloseLink(LinkFault::kNoMemory, purpose); }
+  virtual void CloseLink(LinkFault fault, std::string_view cause) = 0;
+  void OnViolation(std::string_view cause) { CloseLink(LinkFault::kViolation, cause); }
+  void CloseLinkForMemory(std::string_view purpose) { CloseLink(LinkFault::kNoMemory, purpose); }
   virtual bool linked() const = 0;
   // Asks the link to let go of a borrowed body. Returns whether nobody else holds it now.
   virtual bool TakeBack(const Body& body) = 0;

@@ -81,6 +81,8 @@ struct ReceiveFlow : SlabObject, Turn {
   Hook<ReceiveFlow> owed_hook{this};
 };
 
+static_assert(sizeof(ReceiveFlow) <= 192, "every idle peer pays for one");
+
 }  // namespace neap::core
 
 #endif  // NEAP_CORE_FLOW_RECEIVE_FLOW_H_

@@ -74,6 +74,8 @@ struct SendFlow : SlabObject {
   Hook<SendFlow> report_hook{this};
 };
 
+static_assert(sizeof(SendFlow) <= 256, "every idle peer pays for one");
+
 }  // namespace neap::core
 
 #endif  // NEAP_CORE_FLOW_SEND_FLOW_H_

@@ -1,3 +1,4 @@
+#include "core/base/try_heap.h"
 #include "core/flow/sender.h"
 
 namespace neap::core {
@@ -178,7 +179,7 @@ void Sender::GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status
   Activate(flow);  // A skip is due, even on a paused flow.
 }
 
-// Leaves no index if the queues are short, or the budget has no room for one.
+// Leaves no index if the queues are short, or there is no memory for one.
 void Sender::IndexTags() {
   size_t count = 0;
   flows_.ForEach(
@@ -190,7 +191,7 @@ void Sender::IndexTags() {
       TagIndex::Cost(capacity) > memory.budget().Room(memory.send_account()) / 2) {
     return;
   }
-  tags_ = std::make_unique<TagIndex>(memory, capacity);
+  if (!TryHeap([&] { tags_ = std::make_unique<TagIndex>(memory, capacity); })) return;
   flows_.ForEach([&](SendFlow& flow) {
     for (Position at = flow.queue.head(); at.sequence != flow.queue.end_sequence();) {
       Entry& entry = at.entry();

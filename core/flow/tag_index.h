@@ -32,9 +32,11 @@ class TagIndex {
   }
 
   // The caller has made sure that there is room for its cost.
-  TagIndex(Memory& memory, size_t capacity) : memory_(memory), capacity_(capacity) {
+  // The map gets its slots as it is made, because one whose reserve() has thrown cannot be
+  // destroyed. It fills seven eighths of them.
+  TagIndex(Memory& memory, size_t capacity)
+      : memory_(memory), capacity_(capacity), runs_(capacity + capacity / 7) {
     places_.reserve(capacity);
-    runs_.reserve(capacity);
     memory_.budget().Charge(memory_.send_account(), Cost(capacity_));
   }
   TagIndex(const TagIndex&) = delete;

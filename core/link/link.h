@@ -9,7 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <string>
+#include <string_view>
 
 #include "core/base/address.h"
 #include "core/base/base.h"
@@ -41,15 +41,15 @@ enum class Moved : uint8_t {
   kUnable,  // The local bytes could not be registered. Some may have moved, and the link is fine.
 };
 
-// Any of these may call Close() on the link, which must then make no further call.
+// Any of these may call Close() on the link, which must then make no further call. None throws.
 class LinkHandler {
  public:
   virtual void OnOpen() = 0;  // Once, for a dialled link. An accepted one is open from the start.
   virtual void OnWritable() = 0;
-  virtual void OnClosed(const std::string& cause) = 0;
-  virtual void OnViolation(const std::string& cause) = 0;  // The peer broke the link's rules.
+  virtual void OnClosed(std::string_view cause) = 0;
+  virtual void OnViolation(std::string_view cause) = 0;  // The peer broke the link's rules.
   // The other end has closed the link in the middle of a frame.
-  virtual void OnTruncated(const std::string& cause) { OnViolation(cause); }
+  virtual void OnTruncated(std::string_view cause) { OnViolation(cause); }
 
   // False once the batch is full. Hold the next frame back until after Transport::Recycle().
   virtual bool CanReceive() const = 0;

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/base/try_heap.h"
+
 namespace neap::core {
 namespace {
 
@@ -36,7 +38,10 @@ neap_status Exposures::Expose(Segment range, uint32_t flags, neap_cookie& cookie
 
   Exposure& exposure = exposures_[fields.serial];
   exposure = {peer_.handle(), cookie, range, flags};
-  index_.Add(exposure);
+  if (!TryHeap([&] { index_.Add(exposure); })) {
+    exposures_.erase(fields.serial);
+    return NEAP_NO_MEMORY;
+  }
   memory.budget().Charge(memory.send_account(), kExposureCost);
   env_.stats.exposures.Set(index_.size());
   return NEAP_OK;

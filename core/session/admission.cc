@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "core/base/try_heap.h"
 
 namespace neap::core {
 namespace {
@@ -32,7 +33,12 @@ bool Admission::Accept(std::unique_ptr<Link> link, const Address& from) {
   if (pending_.size() >= limit) DropOldest(env().stats.handshakes_displaced);
   // It joins the others only once it has its channel.
   std::list<Pending> added;
-  Pending& pending = added.emplace_back(*this);
+  if (!TryHeap([&] { added.emplace_back(*this); })) {
+    env().stats.links_dropped_for_memory.Add();
+    link->Close();
+    return false;
+  }
+  Pending& pending = added.back();
   pending.place = added.begin();
   pending.channel = Channel::Accept(connections_.channels, std::move(link), from, pending);
   if (!pending.channel) return false;
@@ -65,7 +71,9 @@ void Admission::OnHandshakeFrame(Pending& pending, const FrameHeader& header, Se
   if (Connection* connection = FindOrMake(channel, *theirs)) {
     ChannelPtr admitted = std::move(pending.channel);
     pending_.erase(pending.place);
-    Admit(std::move(admitted), *connection, *theirs);
+    // The channel has no owner for now that could hear of a failure.
+    if (!TryHeap([&] { Admit(std::move(admitted), *connection, *theirs); }))
+      connection->EndOutOfHeap();
   }
 }
 
@@ -126,7 +134,9 @@ void Admission::Admit(ChannelPtr channel, Connection& connection, const Hello& t
 }
 
 void Admission::Warn(const Channel& channel, const std::string& reason) {
-  env().log.Warn(absl::StrCat("refusing ", channel.address().ToString(), ": ", reason));
+  TryHeap([&] {
+    env().log.Warn(absl::StrCat("refusing ", channel.address().ToString(), ": ", reason));
+  });
 }
 
 }  // namespace neap::core

@@ -43,6 +43,7 @@ class Admission final : public Acceptor {
     void OnLost(Channel& /*channel*/, const LinkLoss& /*loss*/) override {
       admission.pending_.erase(place);
     }
+    void OnOutOfHeap(Channel& link) override { link.Close(LinkFault::kNone, kOutOfHeap); }
 
     Admission& admission;
     ChannelPtr channel;

@@ -25,6 +25,7 @@ Channel::Channel(Shared& shared, std::unique_ptr<Link> link, const Address& addr
 }
 
 Channel::~Channel() {
+  if (loss_ != &shared_.bare_loss) delete loss_;
   env().memory.budget().Refund(env().memory.link_account(), handshake_.heap_bytes());
 }
 
@@ -61,18 +62,25 @@ void Channel::Stop() {
   if (std::exchange(state_, State::kClosed) != State::kClosed) link_->Close();
 }
 
-void Channel::Close(LinkFault fault, const std::string& cause) {
+void Channel::Close(LinkFault fault, std::string_view cause) {
   if (state_ == State::kClosed) return;
-  loss_ = std::make_unique<LinkLoss>(LinkLoss{cause, env().now});
+  shared_.bare_loss.time = env().now;
+  loss_ = &shared_.bare_loss;
+  TryHeap([&] {
+    std::string text(cause);
+    if (fault == LinkFault::kNoMemory) text = "no memory for " + text + "; raise memory.budget";
+    loss_ = new LinkLoss{std::move(text), env().now};
+  });
   Stop();
   shared_.teardown.AddClosed(*this);
   if (fault == LinkFault::kViolation) {
     env().stats.protocol_errors.Add();
-    env().log.Warn(absl::StrCat("closing the ", transport_name(), " link with ",
-                                address_.ToString(), ": ", cause));
+    TryHeap([&] {
+      env().log.Warn(absl::StrCat("closing the ", transport_name(), " link with ",
+                                  address_.ToString(), ": ", loss_->cause));
+    });
   } else if (fault == LinkFault::kNoMemory) {
     env().stats.links_dropped_for_memory.Add();
-    loss_->cause = absl::StrCat("no memory for ", cause, "; raise memory.budget");
   }
 }
 
@@ -97,13 +105,33 @@ Hello Channel::MakeHello() const {
           static_cast<uint32_t>(std::min<int64_t>(config.peer_timeout / kMillisecond, UINT32_MAX))};
 }
 
+// Keeps the charge equal to what the handshake holds, even if the step is cut short. If that has
+// happened, or it has outgrown the room, the link is closed, the result is false, and the charge
+// goes with the channel.
+template <typename Step>
+bool Channel::StepHandshake(Step&& step) {
+  Budget& budget = env().memory.budget();
+  Account& account = env().memory.link_account();
+  const size_t before = handshake_.heap_bytes();
+  const bool whole = TryHeap(step);
+  const size_t after = handshake_.heap_bytes();
+  const bool fits = after <= before + budget.Room(account);
+  budget.Refund(account, before);
+  budget.Charge(account, after);
+  if (!whole) Close(LinkFault::kNone, kOutOfHeap);
+  if (!fits) Close(LinkFault::kNoMemory, "the handshake");
+  return whole && fits;
+}
+
 void Channel::SendHello(const Hello& ours) {
   const Handshake::Self self{shared_.keys, shared_.random, ours};
-  const size_t before = handshake_.heap_bytes();
-  const Handshake::Message message = dialled() ? handshake_.Greet(self) : handshake_.Answer(self);
+  Handshake::Message message;
+  if (!StepHandshake(
+          [&] { message = dialled() ? handshake_.Greet(self) : handshake_.Answer(self); }))
+    return;
   // The link stays until the dialler has read a refusal and closes it, or the deadline passes.
   if (ours.refusal != Refusal::kNone && handshaking()) state_ = State::kRefused;
-  if (ChargeHandshake(before)) Send(message);
+  Send(message);
 }
 
 Channel::Greeting Channel::ContinueHandshake(const FrameHeader& header, Segments payload,
@@ -112,10 +140,9 @@ Channel::Greeting Channel::ContinueHandshake(const FrameHeader& header, Segments
   const Segment to{message.payload.data(), header.length};
   CopySegments({&to, 1}, 0, payload, 0, header.length);
 
-  const size_t before = handshake_.heap_bytes();
-  Handshake::Result result =
-      handshake_.Receive(message, {shared_.keys, shared_.random, ours, last_key});
-  if (!ChargeHandshake(before)) return {};
+  const Handshake::Self self{shared_.keys, shared_.random, ours, last_key};
+  Handshake::Result result;
+  if (!StepHandshake([&] { result = handshake_.Receive(message, self); })) return {};
   if (auto* theirs = std::get_if<Hello>(&result)) return std::move(*theirs);
   if (auto* distrust = std::get_if<Handshake::Distrust>(&result)) return std::move(*distrust);
   if (const auto* violation = std::get_if<Handshake::Violation>(&result)) {
@@ -124,19 +151,6 @@ Channel::Greeting Channel::ContinueHandshake(const FrameHeader& header, Segments
     Send(std::get<Handshake::Message>(result));
   }
   return {};
-}
-
-// Keeps the charge equal to what the handshake holds. If it has outgrown the room, the link is
-// closed, the result is false, and the charge goes with the channel.
-bool Channel::ChargeHandshake(size_t before) {
-  Budget& budget = env().memory.budget();
-  Account& account = env().memory.link_account();
-  const size_t after = handshake_.heap_bytes();
-  const bool fits = after <= before + budget.Room(account);
-  budget.Refund(account, before);
-  budget.Charge(account, after);
-  if (!fits) Close(LinkFault::kNoMemory, "the handshake");
-  return fits;
 }
 
 void Channel::Send(const Handshake::Message& message) {
@@ -167,7 +181,10 @@ void Channel::Open(Multiplexer& traffic) {
 }
 
 size_t Channel::Write(std::span<const OutFrame> frames) {
-  const size_t taken = link_->Write(frames);
+  // Any of them may have left before a link throws, so all count as taken. None is lost, since the
+  // next link goes by what the peer has.
+  size_t taken = frames.size();
+  if (!TryHeap([&] { taken = link_->Write(frames); })) Close(LinkFault::kNone, kOutOfHeap);
   size_t bytes = 0;
   for (const OutFrame& frame : frames.first(taken)) bytes += frame.size;
   env().stats.transports[path_.kind].sent_bytes.Add(bytes);
@@ -322,12 +339,12 @@ bool Channel::Verify(const FrameHeader& header, Segments segments, size_t offset
   return false;
 }
 
-void Channel::OnPayload(const FrameHeader& header, Segments payload) {
+void Channel::TakePayload(const FrameHeader& header, Segments payload) {
   if (header.type == FrameType::kFragment) {
     Body* body = Target(header);
-    if (body == nullptr) return OnDropped(header);
+    if (body == nullptr) return TakeDropped(header);
     CopySegments(body->segments(), OffsetOf(header), payload, 0, header.length);
-    return OnPlaced(header);
+    return TakePlaced(header);
   }
   if (!Verify(header, payload, 0)) return;
   if (header.type == FrameType::kPacked || header.type == FrameType::kBegin ||
@@ -354,7 +371,7 @@ void Channel::OnOtherFrame(const FrameHeader& header, Segments payload) {
     case FrameType::kFinish:
       if (OneSided* one_sided = traffic_->MakeOneSided(shared_.one_sided))
         return one_sided->OnFrame(header, payload);
-      return OnDropped(header);
+      return TakeDropped(header);
     case FrameType::kProbe:
       if (open()) return traffic_->Raise(Multiplexer::Signal::kProbeReply);
       BeginTrial();  // This renews the deadline.
@@ -376,10 +393,10 @@ void Channel::OnOtherFrame(const FrameHeader& header, Segments payload) {
   owner_->OnLinkFrame(*this, header, payload);
 }
 
-void Channel::OnPlaced(const FrameHeader& header) {
+void Channel::TakePlaced(const FrameHeader& header) {
   // The message may have been given up since its bytes began to come.
   Body* body = Target(header);
-  if (body == nullptr) return OnDropped(header);
+  if (body == nullptr) return TakeDropped(header);
   if (!Verify(header, body->segments(), OffsetOf(header))) return;
   if (IsOfTransfer(header)) {
     ShowLife();
@@ -389,7 +406,7 @@ void Channel::OnPlaced(const FrameHeader& header) {
   traffic_->OnPlaced(header);
 }
 
-void Channel::OnDropped(const FrameHeader& header) {
+void Channel::TakeDropped(const FrameHeader& header) {
   if (!open()) return Close(LinkFault::kNoMemory, "the handshake");
   if (IsOfTransfer(header)) {
     ShowLife();
@@ -402,7 +419,7 @@ void Channel::OnDropped(const FrameHeader& header) {
 void Channel::OnMoved(uint64_t transfer, Moved result) {
   shared_.link_activity = true;
   if (result != Moved::kUnable) liveness_.OnHeard(env().now);
-  traffic_->one_sided()->transfers.OnMoved(transfer, result);
+  Guard([&] { traffic_->one_sided()->transfers.OnMoved(transfer, result); });
 }
 
 }  // namespace neap::core

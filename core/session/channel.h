@@ -24,6 +24,7 @@
 #include <string_view>
 #include <variant>
 
+#include "core/base/try_heap.h"
 #include "core/flow/intake.h"
 #include "core/link/link.h"
 #include "core/session/liveness.h"
@@ -49,6 +50,9 @@ class ChannelOwner {
   // The channel was closed earlier, and the owner has to let go of it now. Only Teardown calls
   // this.
   virtual void OnLost(Channel& channel, const LinkLoss& loss) = 0;
+  // The heap ran out in one of the channel's calls, which may have left anything half done. The
+  // owner has to give up whatever depends on the channel, and must not throw.
+  virtual void OnOutOfHeap(Channel& channel) = 0;
 
  protected:
   ~ChannelOwner() = default;
@@ -70,6 +74,8 @@ class Channel final : public SlabObject, private LinkHandler {
     // Set when a link is made, closed, or used for more than a probe. The transports then have
     // upkeep to do.
     bool link_activity = false;
+    // Stands in for a loss that the heap had no room for.
+    LinkLoss bare_loss{"out of memory"};
   };
 
   static absl::StatusOr<ChannelPtr> Dial(Shared& shared, const Route& route, ChannelOwner& owner);
@@ -84,9 +90,9 @@ class Channel final : public SlabObject, private LinkHandler {
   // Call it with each move of the ChannelPtr.
   void set_owner(ChannelOwner& owner) { owner_ = &owner; }
   // Stops the link at once. The owner hears of it later in the pass. With LinkFault::kNoMemory,
-  // `cause` says what the memory was for.
-  void Close(LinkFault fault, const std::string& cause);
-  const LinkLoss* loss() const { return loss_.get(); }  // Null before Close().
+  // `cause` says what the memory was for. It does not throw.
+  void Close(LinkFault fault, std::string_view cause);
+  const LinkLoss* loss() const { return loss_; }  // Null before Close().
 
   bool handshaking() const { return state_ == State::kHandshake; }
   bool open() const { return state_ == State::kSyncing || state_ == State::kSynced; }
@@ -155,13 +161,15 @@ class Channel final : public SlabObject, private LinkHandler {
   static ChannelPtr Create(Shared& shared, std::unique_ptr<Link> link, const Address& address,
                            Handshake::Role role, ChannelOwner& owner);
 
-  void OnOpen() override { owner_->OnDialled(*this); }
+  void OnOpen() override {
+    Guard([&] { owner_->OnDialled(*this); });
+  }
   void OnWritable() override;
-  void OnClosed(const std::string& cause) override { Close(LinkFault::kNone, cause); }
-  void OnViolation(const std::string& cause) override { Close(LinkFault::kViolation, cause); }
+  void OnClosed(std::string_view cause) override { Close(LinkFault::kNone, cause); }
+  void OnViolation(std::string_view cause) override { Close(LinkFault::kViolation, cause); }
   // A peer that is killed, or that moves to another link, cuts a frame short without breaking a
   // rule.
-  void OnTruncated(const std::string& cause) override {
+  void OnTruncated(std::string_view cause) override {
     Close(synced() ? LinkFault::kNone : LinkFault::kViolation, cause);
   }
   bool CanReceive() const override { return shared_.intake.CanReceive(); }
@@ -170,11 +178,23 @@ class Channel final : public SlabObject, private LinkHandler {
   Body* Target(const FrameHeader& header) override {
     return synced() ? traffic_->Target(header) : nullptr;
   }
-  void OnPayload(const FrameHeader& header, Segments payload) override;
-  void OnPlaced(const FrameHeader& header) override;
-  void OnDropped(const FrameHeader& header) override;
+  void OnPayload(const FrameHeader& header, Segments payload) override {
+    Guard([&] { TakePayload(header, payload); });
+  }
+  void OnPlaced(const FrameHeader& header) override {
+    Guard([&] { TakePlaced(header); });
+  }
+  void OnDropped(const FrameHeader& header) override {
+    Guard([&] { TakeDropped(header); });
+  }
   void OnPart(const FrameHeader& header, size_t size) override;
   void OnMoved(uint64_t transfer, Moved result) override;
+
+  // For each call from the link that can reach the heap.
+  template <typename Work>
+  [[gnu::always_inline]] void Guard(Work&& work) {
+    if (!TryHeap(work)) owner_->OnOutOfHeap(*this);
+  }
 
   Env& env() const { return shared_.env; }
   bool dialled() const { return handshake_.role() == Handshake::Role::kDialler; }
@@ -185,6 +205,9 @@ class Channel final : public SlabObject, private LinkHandler {
   const char* FindFault(const FrameHeader& header) const;
   const char* FindFaultBeforeOpen(const FrameHeader& header) const;
   bool Verify(const FrameHeader& header, Segments segments, size_t offset);
+  void TakePayload(const FrameHeader& header, Segments payload);
+  void TakePlaced(const FrameHeader& header);
+  void TakeDropped(const FrameHeader& header);
   void OnOtherFrame(const FrameHeader& header, Segments payload);
   void ShowLife();
   void NoteLane(Lane lane);
@@ -193,7 +216,8 @@ class Channel final : public SlabObject, private LinkHandler {
   bool WriteControl(const FrameHeader& header, std::string_view payload = {});
   void SendOnTrial(FrameType type);
   void Send(const Handshake::Message& message);
-  bool ChargeHandshake(size_t before);
+  template <typename Step>
+  bool StepHandshake(Step&& step);
 
   Shared& shared_;
   const std::unique_ptr<Link> link_;
@@ -217,9 +241,11 @@ class Channel final : public SlabObject, private LinkHandler {
   // last spoke in the handshake.
   Time unanswered_since_;
   Handshake handshake_;
-  std::unique_ptr<LinkLoss> loss_;
+  const LinkLoss* loss_ = nullptr;  // Owned, unless it is the shared one.
   Hook<Channel> teardown_hook_{this};
 };
+
+static_assert(sizeof(Channel) <= 192, "every idle peer pays for one");
 
 }  // namespace neap::core
 

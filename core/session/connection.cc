@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "core/base/try_heap.h"
 
 namespace neap::core {
 namespace {
@@ -184,7 +185,7 @@ void Connection::ReportMove() {
                      .header = details});
 }
 
-void Connection::CloseLink(LinkFault fault, const std::string& cause) {
+void Connection::CloseLink(LinkFault fault, std::string_view cause) {
   if (channel_) {
     channel_->Close(fault, cause);
   } else if (dialler_) {
@@ -250,18 +251,27 @@ Duration Connection::IdleProbeDelay() const {
 }
 
 void Connection::LogLoss(const LinkLoss& loss) const {
-  env().log.Info(absl::StrCat("link with ", address_.ToString(), " lost (",
-                              channel_->transport_name(), ": ", loss.cause, ")"));
+  TryHeap([&] {
+    env().log.Info(absl::StrCat("link with ", address_.ToString(), " lost (",
+                                channel_->transport_name(), ": ", loss.cause, ")"));
+  });
 }
 
-void Connection::NoteTrouble(const char* transport, const std::string& cause) {
-  trouble_ = std::make_unique<Trouble>(Trouble{absl::StrCat(transport, ": ", cause)});
+void Connection::NoteTrouble(const char* transport, std::string_view cause) {
+  if (ended()) return;
+  TryHeap([&] {
+    trouble_ = std::make_unique<std::string>(absl::StrCat(transport, ": ", std::string(cause)));
+  });
 }
 
 Channel::Flushed Connection::Flush() {
   if (!has_open_link()) return {};
   const bool was_busy = traffic_.busy();
-  const Channel::Flushed flushed = channel_->Flush();
+  Channel::Flushed flushed;
+  if (!TryHeap([&] { flushed = channel_->Flush(); })) {
+    EndOutOfHeap();
+    return {};
+  }
   if (traffic_.receiver().owes_nothing()) OnNoAcksOwed();
   if (was_busy) Schedule(env().now + Liveness::BusyProbeDelay(env().config.link_timeout));
   // Whatever arrives is acknowledged or answered, so this sees the traffic of both directions.
@@ -270,23 +280,31 @@ Channel::Flushed Connection::Flush() {
 }
 
 Connection::Reported Connection::Report() {
-  if (!traffic_.Report()) return Reported::kBatchFull;
+  bool complete = false;
+  if (!TryHeap([&] { complete = traffic_.Report(); })) EndOutOfHeap();
+  if (!complete) return Reported::kBatchFull;
   if (phase() == Phase::kFlushing) LeaveIfFlushed();
-  if (!ended() || has_queued_messages() || trouble_->reported) return Reported::kAll;
+  if (!ended() || has_queued_messages() || reported_down_) return Reported::kAll;
   if (shared_.batch.full()) return Reported::kBatchFull;
   // The application has no handle for an accepted connection that never came up.
   if (links_up_ != 0 || dialled()) {
+    const char* bare = end_cause_ == NEAP_NO_MEMORY ? kOutOfHeap : "no memory for the details";
+    const char* details = trouble_ ? trouble_->c_str() : bare;
     shared_.batch.Add({.type = NEAP_EVENT_PEER_DOWN,
-                       .cause = trouble_->cause,
+                       .cause = end_cause_,
                        .peer = handle(),
-                       .header_size = static_cast<uint32_t>(trouble_->details.size()),
-                       .header = trouble_->details.c_str()});
+                       .header_size = static_cast<uint32_t>(std::strlen(details)),
+                       .header = details});
   }
-  trouble_->reported = true;
+  reported_down_ = true;
   return Reported::kDown;
 }
 
 void Connection::OnTimer() {
+  if (!TryHeap([&] { RunTimer(); })) EndOutOfHeap();
+}
+
+void Connection::RunTimer() {
   ClearTimer();
   if (env().now >= close_time_) {
     traffic_.GiveUpAll(NEAP_DEADLINE, /*certain=*/false);
@@ -332,7 +350,7 @@ Time Connection::AwaitLink() {
     End(NEAP_TIMED_OUT,
         absl::StrCat(
             links_up_ != 0 ? "no link within timeouts.peer" : "no link within timeouts.connect",
-            " (", trouble_ ? trouble_->details : "no answer",
+            " (", trouble_ ? *trouble_ : "no answer",
             "); check that the peer runs, and can be reached at that address"));
     return kNever;
   }
@@ -389,13 +407,17 @@ void Connection::Leave() {
   Schedule(close_time_);
 }
 
-void Connection::End(neap_status cause, const std::string& details) {
+void Connection::End(neap_status cause, std::string_view details) {
   if (ended()) return;
-  trouble_ =
-      std::make_unique<Trouble>(Trouble{absl::StrCat(address_.ToString(), ": ", details), cause});
   set_phase(Phase::kEnded);
-  if (cause != NEAP_CLOSED && cause != NEAP_PEER_CLOSED)
-    env().log.Warn("connection ended with " + trouble_->details);
+  end_cause_ = static_cast<uint8_t>(cause);
+  trouble_.reset();
+  TryHeap([&] {
+    trouble_ = std::make_unique<std::string>(
+        absl::StrCat(address_.ToString(), ": ", std::string(details)));
+    if (cause != NEAP_CLOSED && cause != NEAP_PEER_CLOSED)
+      env().log.Warn("connection ended with " + *trouble_);
+  });
   ReleaseLinks();
   ClearTimer();
   env().stats.peers.Subtract();

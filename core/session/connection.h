@@ -21,6 +21,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "core/flow/peer_state.h"
 #include "core/session/channel.h"
@@ -64,16 +65,18 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
 
   // Takes no more messages, flushes until `deadline`, and says goodbye.
   void Close(Time deadline);
-  void CloseLink(LinkFault fault, const std::string& cause) override;
+  void CloseLink(LinkFault fault, std::string_view cause) override;
   bool TakeBack(const Body& body) override;
   DirectAccess* direct() const override { return channel_ ? channel_->direct() : nullptr; }
   void OnReload(bool new_keys);
+  // For when some work on it has been cut short, and may be half done.
+  void EndOutOfHeap() { End(NEAP_NO_MEMORY, kOutOfHeap); }
 
   // Each takes a link whose handshake is over.
   void Attach(ChannelPtr channel, const Hello& theirs) override;
   void HoldTrial(ChannelPtr trial);
 
-  // Its turns in a pass.
+  // Its turns in a pass. They do not throw: if the heap runs out, the connection ends.
 
   // Makes one write. If there is more, it asks for another turn.
   Channel::Flushed Flush();
@@ -88,21 +91,15 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
  private:
   enum class LinkState : uint8_t { kDown, kSyncing, kFailingBack, kUp };
 
-  // Why there is no link, or in the end why the connection is down.
-  struct Trouble {
-    std::string details;
-    neap_status cause = NEAP_OK;
-    bool reported = false;
-  };
-
   static std::unique_ptr<Connection> Create(Shared& shared, neap_peer handle,
                                             const Address& address);
 
   void OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) override;
   void OnLost(Channel& channel, const LinkLoss& loss) override;
+  void OnOutOfHeap(Channel& /*channel*/) override { EndOutOfHeap(); }
   void TakeOver(ChannelPtr trial, const PromoteFrame& promotion) override;
-  void NoteTrouble(const char* transport, const std::string& cause) override;
-  void End(neap_status cause, const std::string& details) override;
+  void NoteTrouble(const char* transport, std::string_view cause) override;
+  void End(neap_status cause, std::string_view details) override;
 
   Env& env() const { return shared_.env; }
   bool has_open_link() const { return channel_ && channel_->open(); }
@@ -112,6 +109,7 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   void OnSynced();
   void LoseLink(const LinkLoss& loss);
 
+  void RunTimer();
   bool CarriesNoData();
   void LogLoss(const LinkLoss& loss) const;
   void ReportMove();
@@ -127,7 +125,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   ChannelPtr channel_;                       // Null exactly in kDown.
   std::unique_ptr<Dialler> dialler_;         // Only at the end that dialled.
   std::unique_ptr<HeldTrials> held_trials_;  // Only at the other end, while it has any.
-  std::unique_ptr<Trouble> trouble_;
+  // Why there is no link, or in the end why it is down. Null too if the heap had no room for it.
+  std::unique_ptr<std::string> trouble_;
   [[no_unique_address]] Multiplexer traffic_;
 
   LinkState link_state_ = LinkState::kDown;
@@ -136,6 +135,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   // How many links in a row have been given data, and were lost before any of it had arrived.
   uint8_t barren_links_ = 0;
   bool old_peer_ = false;  // It is counted among those that cannot retire flows.
+  bool reported_down_ = false;
+  uint8_t end_cause_ = NEAP_OK;
   Address address_;
   Identity identity_;
   uint64_t links_up_ = 0;  // The application has been told of the connection once this is not 0.
@@ -144,6 +145,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   Time barren_since_;
   std::string name_;
 };
+
+static_assert(sizeof(Connection) <= 576, "every idle peer pays for one");
 
 }  // namespace neap::core
 

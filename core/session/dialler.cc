@@ -102,7 +102,7 @@ void Dialler::BackOff(Time from) {
   Increment(failed_rounds_, kMaxBackoffDoublings + 1);
 }
 
-void Dialler::CloseAttempt(LinkFault fault, const std::string& cause) {
+void Dialler::CloseAttempt(LinkFault fault, std::string_view cause) {
   if (attempt_) attempt_->Close(fault, cause);
 }
 
@@ -266,13 +266,14 @@ bool Dialler::LearnPaths(const Hello& theirs) {
   const Route first = current().route;
   const std::vector<Route> routes = AgreedRoutes(channels_.transports, first, theirs);
   Memory& memory = env().memory;
+  decltype(paths_) paths;
+  paths.reserve(routes.size());  // Nothing may throw once they are charged.
   // A single path lies in this object.
   if (routes.size() > 1 &&
       !memory.budget().TryCharge(memory.link_account(), routes.size() * sizeof(Path)))
     return false;
   answered_ = true;
-  paths_.clear();
-  paths_.reserve(routes.size());
+  paths_ = std::move(paths);
   for (const Route& route : routes) {
     if (route.id == first.id) current_ = paths_.size();
     Path& path = paths_.emplace_back(Path{.route = route});

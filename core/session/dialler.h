@@ -23,6 +23,7 @@
 #include <memory>
 #include <random>
 #include <string>
+#include <string_view>
 
 #include "absl/container/inlined_vector.h"
 #include "core/session/channel.h"
@@ -42,8 +43,8 @@ class Dialler final : public SlabObject, private ChannelOwner {
     // The link was on trial, and has been promoted.
     virtual void TakeOver(ChannelPtr trial, const PromoteFrame& promotion) = 0;
     // Says why there is no link, in case the connection has to give up.
-    virtual void NoteTrouble(const char* transport, const std::string& cause) = 0;
-    virtual void End(neap_status cause, const std::string& details) = 0;
+    virtual void NoteTrouble(const char* transport, std::string_view cause) = 0;
+    virtual void End(neap_status cause, std::string_view details) = 0;
 
    protected:
     ~Client() = default;
@@ -72,7 +73,7 @@ class Dialler final : public SlabObject, private ChannelOwner {
   Duration IdleProbeDelay(const Channel& link) const;
 
   // Closes the link that is being dialled for the connection, if there is one.
-  void CloseAttempt(LinkFault fault, const std::string& cause);
+  void CloseAttempt(LinkFault fault, std::string_view cause);
   void DropTrials();
   // Lets go of every link. Redial() and TryPaths() must not be called afterwards.
   void Stop();
@@ -99,6 +100,7 @@ class Dialler final : public SlabObject, private ChannelOwner {
   void OnDialled(Channel& channel) override;
   void OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) override;
   void OnLost(Channel& channel, const LinkLoss& loss) override;
+  void OnOutOfHeap(Channel& channel) override { client_.OnOutOfHeap(channel); }
 
   Env& env() const { return channels_.env; }
   Path& current() { return paths_[current_]; }
@@ -155,6 +157,8 @@ class Dialler final : public SlabObject, private ChannelOwner {
   bool answered_ = false;      // The listener has said which paths it has.
   bool searching_ = false;
 };
+
+static_assert(sizeof(Dialler) <= 192, "every idle peer pays for one");
 
 }  // namespace neap::core
 

@@ -42,7 +42,7 @@ class PeerTable final : public PeerDirectory {
   Connection* Add(std::unique_ptr<Connection> connection);  // Passes null through.
 
   // A connection that has been reported down stays while the batch points into it.
-  void MarkDown(neap_peer peer) { down_.push_back(peer); }
+  void MarkDown(neap_peer peer) { down_.push_back(static_cast<uint32_t>(peer)); }
   bool has_down() const { return !down_.empty(); }
   bool all_down() const { return size_ == down_.size(); }
   void RemoveDown(size_t most);
@@ -50,14 +50,14 @@ class PeerTable final : public PeerDirectory {
 
  private:
   struct Slot {
-    neap_peer peer;
+    neap_peer peer;  // In a free slot, the next handle of the free slot after it, or 0.
     std::unique_ptr<Connection> connection;
   };
 
   std::vector<Slot> slots_;
-  std::vector<neap_peer> free_;  // The next handle of each free slot.
+  neap_peer free_ = 0;  // The next handle of the first free slot, or 0.
   size_t size_ = 0;
-  std::vector<neap_peer> down_;
+  std::vector<uint32_t> down_;  // Slots. It has room for all, so that no end needs the heap.
   // By the dialler's half of the id. Unlike a hash table, a tree shrinks after a crowd has gone.
   absl::btree_map<uint64_t, Connection*> accepted_;
 };

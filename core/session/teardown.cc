@@ -17,7 +17,8 @@ void Teardown::AddReleased(Channel& channel) {
 }
 
 void Teardown::TellOwners() {
-  while (Channel* channel = closed_.PopFront()) channel->owner_->OnLost(*channel, *channel->loss_);
+  while (Channel* channel = closed_.PopFront())
+    channel->Guard([&] { channel->owner_->OnLost(*channel, *channel->loss_); });
 }
 
 void Teardown::DestroyReleased(size_t most) {

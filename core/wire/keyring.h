@@ -23,14 +23,21 @@ class Keyring {
   }
 
   // Returns whether they differ from those before.
-  bool Replace(const std::vector<Key>& keys) {
+  bool Replace(const std::vector<Key>& keys) { return Adopt(Enter(keys)); }
+
+  // The two halves of that, of which only the first can fail. It gives each a place that lasts,
+  // without accepting it yet.
+  std::vector<const Key*> Enter(const std::vector<Key>& keys) {
     std::vector<const Key*> current;
     for (const Key& key : keys) {
       const auto known = std::ranges::find(all_, key);
       current.push_back(known != all_.end() ? &*known : &all_.emplace_back(key));
     }
-    current_.swap(current);
-    return current_ != current;
+    return current;
+  }
+  bool Adopt(std::vector<const Key*> keys) {
+    current_.swap(keys);
+    return current_ != keys;
   }
 
  private:

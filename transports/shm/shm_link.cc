@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "core/base/try_heap.h"
 
 namespace neap::transports::shm {
 namespace {
@@ -146,7 +147,11 @@ void ShmLink::Close() {
 }
 
 void ShmLink::OnReady(uint32_t events) {
-  if (!open_) return OnSetup();
+  if (!open_) {
+    // The set-up has been read, and will not come again.
+    if (!core::TryHeap([&] { OnSetup(); })) handler()->OnClosed(core::kOutOfHeap);
+    return;
+  }
   // With no room for descriptors, the kernel closes any that come along.
   char bell = 0;
   const ssize_t size = recv(socket_.get(), &bell, sizeof bell, 0);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/try_heap.h"
+
 namespace neap::transports {
 namespace {
 
@@ -46,7 +48,12 @@ void ReceiveWindow::Resize(size_t depth) {
   const size_t before = receives_.size();
   if (depth > before) {
     const size_t wanted = std::min(depth - before, memory_.room() / fragment_size());
-    receives_.resize(before + wanted);
+    // Nothing may throw once receives have been taken.
+    const bool fits = core::TryHeap([&] {
+      segments_.reserve((before + wanted) * ring_->geometry().max_segments);
+      receives_.resize(before + wanted);
+    });
+    if (!fits) return;
     const bool held = memory_.TryHold(wanted * fragment_size());
     NEAP_ASSERT(held);
     const size_t added = ring_->Acquire(std::span(receives_).subspan(before));

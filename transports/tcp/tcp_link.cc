@@ -11,6 +11,7 @@
 #include <chrono>
 #include <climits>
 
+#include "core/base/try_heap.h"
 #include "transports/tcp/local_user.h"
 #include "transports/tcp/round_trip.h"
 
@@ -136,9 +137,13 @@ void TcpLink::Close() {
 }
 
 void TcpLink::Fail(int error) {
-  const std::string cause = error == 0 ? "closed by the other end" : core::ErrnoText(error);
+  std::string cause = "it has broken";  // This is short enough to need no heap.
+  core::TryHeap([&] {
+    cause = error == 0 ? "closed by the other end" : core::ErrnoText(error);
+    if (decoder_.in_frame()) cause = "a frame is truncated (" + cause + ")";
+  });
   if (decoder_.in_frame()) {
-    handler()->OnTruncated("a frame is truncated (" + cause + ")");
+    handler()->OnTruncated(cause);
   } else {
     handler()->OnClosed(cause);
   }

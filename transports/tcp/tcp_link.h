@@ -110,6 +110,8 @@ class TcpLink final : public core::Link, private Watcher {
   uint32_t rest_size_ = 0;
 };
 
+static_assert(sizeof(TcpLink) <= 192, "every idle peer pays for one");
+
 }  // namespace neap::transports
 
 #endif  // NEAP_TRANSPORTS_TCP_TCP_LINK_H_

@@ -56,8 +56,8 @@ class End final : public core::LinkHandler {
 
   void OnOpen() override { open = true; }
   void OnWritable() override { blocked_ = false; }
-  void OnClosed(const std::string& cause) override { closed = cause; }
-  void OnViolation(const std::string& cause) override { violation = cause; }
+  void OnClosed(std::string_view cause) override { closed = cause; }
+  void OnViolation(std::string_view cause) override { violation = cause; }
   bool CanReceive() const override { return batch_.size() < batch_limit; }
   bool Insist() override { return false; }
   bool OnHeader(const std::byte* bytes, core::FrameHeader& header) override;

@@ -59,9 +59,14 @@ neap_status Change(neap_node* handle, char** why, Call&& call) {
   Node& node = *Unwrap(handle);
   return Guard(why, [&] {
     const ProgressThread::Lock lock = node.TakeLock();
-    auto result = call(node.engine());
-    node.NoteChange();
-    return result;
+    try {
+      auto result = call(node.engine());
+      node.NoteChange();
+      return result;
+    } catch (const std::bad_alloc&) {
+      node.NoteChange();  // What it has undone may have to be freed.
+      throw;
+    }
   });
 }
 

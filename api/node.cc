@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
 #include "transports/tcp/tcp_transport.h"
@@ -130,8 +131,9 @@ absl::Status Node::ServeMetrics() {
   if (membership_ || !settings_.metrics_listen) return absl::OkStatus();
   auto own = Metrics::Open(settings_.metrics_listen);
   if (!own.ok()) return own.status();
-  metrics_ = *std::move(own);
-  return Join(*metrics_);
+  absl::Status status = Join(**own);
+  if (status.ok()) metrics_ = *std::move(own);
+  return status;
 }
 
 absl::Status Node::Reload(const deploy::Settings& settings) {
@@ -141,13 +143,14 @@ absl::Status Node::Reload(const deploy::Settings& settings) {
 
 absl::Status Node::Listen() {
   if (!addresses_.empty()) return core::Fail(NEAP_INVALID_ARGUMENT, "the node listens already");
+  absl::Cleanup undo = [&] { engine_->StopListening(); };
   const absl::StatusOr<std::vector<core::Address>> bound = engine_->Listen(settings_.listen);
   if (!bound.ok()) return bound.status();
-  if (absl::Status status = ServeMetrics(); !status.ok()) {
-    engine_->StopListening();
-    return status;
-  }
-  for (const core::Address& address : *bound) addresses_.push_back(address.ToString());
+  std::vector<std::string> addresses;
+  for (const core::Address& address : *bound) addresses.push_back(address.ToString());
+  if (absl::Status status = ServeMetrics(); !status.ok()) return status;
+  addresses_ = std::move(addresses);
+  std::move(undo).Cancel();
   return absl::OkStatus();
 }
 
@@ -156,7 +159,7 @@ neap_status Node::StartThread(uint16_t peer_port) {
   if (engine_->closed()) return NEAP_CLOSED;
   if (peer_port != NEAP_PING_PORT && !engine_->IsBound(peer_port)) return NEAP_NOT_BOUND;
   auto thread = std::make_unique<ProgressThread>(*this, peer_port);
-  if (!thread->Start()) return NEAP_SYSTEM_ERROR;
+  if (const neap_status status = thread->Start()) return status;
   thread_ = std::move(thread);
   return NEAP_OK;
 }

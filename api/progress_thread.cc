@@ -7,7 +7,9 @@
 #include <csignal>
 #include <string>
 
+#include "absl/cleanup/cleanup.h"
 #include "api/node.h"
+#include "core/base/try_heap.h"
 
 namespace neap::api {
 namespace {
@@ -34,6 +36,8 @@ bool IsAboutPeer(const neap_event& event) {
 // Unread events about peers may take one part in this many of the budget.
 constexpr size_t kPeerEventDivisor = 16;
 
+constexpr int kRetryMillis = 2;
+
 // False if `deadline`, on the node's clock, came first.
 bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, core::Time deadline) {
   if (deadline == core::kNever) {
@@ -45,24 +49,26 @@ bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, cor
 
 }  // namespace
 
-bool ProgressThread::Start() {
+neap_status ProgressThread::Start() {
   const int fd = node_.Fd();
-  if (fd < 0) return false;
+  if (fd < 0) return NEAP_SYSTEM_ERROR;
   // The thread inherits this mask, and so takes none of the application's signals.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  bool started = true;
+  neap_status status = NEAP_OK;
   try {
     const Lock lock = TakeLock();
     thread_ = std::thread([this, fd] { Run(fd); });
     node_.engine().ExpectOtherThreads();
+  } catch (const std::bad_alloc&) {
+    status = NEAP_NO_MEMORY;
   } catch (const std::exception&) {
-    started = false;
+    status = NEAP_SYSTEM_ERROR;
   }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return started;
+  return status;
 }
 
 ProgressThread::~ProgressThread() {
@@ -80,14 +86,19 @@ void ProgressThread::Run(int fd) {
   Lock lock = TakeLock();
   while (stopped_ == NEAP_OK) {
     try {
-      for (const neap_event& event : node_.Poll({})) Sort(event);
+      if (unsorted_.empty()) {
+        unsorted_ = node_.Poll({});
+        dropped_.reset();
+      }
     } catch (const std::exception&) {
-      Stop(NEAP_NO_MEMORY);  // Going on would hide that events were lost.
+      Stop(NEAP_INTERNAL);  // Going on would hide that events were lost.
     }
+    const bool sorted = SortBatch();
     if (stopped_ != NEAP_OK) break;
     lock.unlock();
-    pollfd entry{fd, POLLIN, 0};
-    poll(&entry, 1, -1);
+    // Nothing announces that the heap has room again, and another pass would end the batch.
+    pollfd entry{sorted ? fd : -1, POLLIN, 0};
+    poll(&entry, 1, sorted ? -1 : kRetryMillis);
     lock.lock();
   }
 }
@@ -98,34 +109,54 @@ void ProgressThread::Stop(neap_status cause) {
   for (const auto& [port, inbox] : inboxes_) inbox->filled.notify_all();
 }
 
+// False if the heap runs out first.
+bool ProgressThread::SortBatch() {
+  for (; !unsorted_.empty(); unsorted_ = unsorted_.subspan(1)) {
+    if (dropped_[unsorted_.size() - 1]) continue;
+    if (!core::TryHeap([&] { Sort(unsorted_.front()); })) return false;
+  }
+  return true;
+}
+
+const std::shared_ptr<ProgressThread::Inbox>& ProgressThread::InboxOf(uint16_t port) {
+  const auto found = inboxes_.find(port);
+  return found != inboxes_.end() ? found->second
+                                 : inboxes_.emplace(port, std::make_shared<Inbox>()).first->second;
+}
+
+// If it throws, it can be called again for the same event.
 void ProgressThread::Sort(const neap_event& event) {
   if (event.type == NEAP_EVENT_CLOSED) return Stop(NEAP_CLOSED);
   if (event.type == NEAP_EVENT_WRITABLE || event.type == NEAP_EVENT_PEER_DOWN) room_.notify_all();
-  const uint16_t port = event.port != NEAP_PING_PORT ? event.port : peer_port_;
+  const uint16_t port = PortOf(event);
   if (!node_.engine().IsBound(port)) return;
 
-  std::shared_ptr<Inbox>& inbox = inboxes_[port];
-  if (!inbox) inbox = std::make_shared<Inbox>();
-  if (event.type == NEAP_EVENT_WRITABLE &&
-      !inbox->writable.emplace(event.peer, event.remote_port).second) {
+  Inbox& inbox = *InboxOf(port);
+  if (event.type == NEAP_EVENT_WRITABLE && inbox.writable.contains({event.peer, event.remote_port}))
     return;
-  }
   if (event.type == NEAP_EVENT_PEER_MOVED && peers_paused_ && ReplaceUnreadMove(event)) return;
   if (event.type == NEAP_EVENT_MESSAGE) {
-    const neap_event* kept = nullptr;
+    const neap_event*& kept = inbox.events.emplace_back();
     NEAP_ASSERT(node_.engine().Keep(&event, kept) == NEAP_OK);  // It has memory of its own.
-    inbox->events.push_back(kept);
   } else {
-    auto* notice = new Notice(event);
-    inbox->events.push_back(notice);
-    if (event.type == NEAP_EVENT_PEER_MOVED) unread_moves_[event.peer] = notice;
-    node_.memory().budget().Charge(node_.memory().send_account(), CostOf(event));
+    AddNotice(inbox, event);
   }
   if (IsAboutPeer(event)) {
     peer_event_bytes_ += CostOf(event);
     RegulatePeers();
   }
-  inbox->filled.notify_one();
+  inbox.filled.notify_one();
+}
+
+void ProgressThread::AddNotice(Inbox& inbox, const neap_event& event) {
+  auto notice = std::make_unique<Notice>(event);
+  const neap_event*& place = inbox.events.emplace_back();
+  absl::Cleanup undo = [&] { inbox.events.pop_back(); };
+  if (event.type == NEAP_EVENT_WRITABLE) inbox.writable.emplace(event.peer, event.remote_port);
+  if (event.type == NEAP_EVENT_PEER_MOVED) unread_moves_[event.peer] = notice.get();
+  std::move(undo).Cancel();
+  place = notice.release();
+  node_.memory().budget().Charge(node_.memory().send_account(), CostOf(event));
 }
 
 // Peers that are in already can go on moving, so only the latest move of each is kept.
@@ -133,11 +164,12 @@ bool ProgressThread::ReplaceUnreadMove(const neap_event& move) {
   const auto unread = unread_moves_.find(move.peer);
   if (unread == unread_moves_.end()) return false;
   auto& notice = static_cast<Notice&>(*unread->second);
-  core::Memory& memory = node_.memory();
-  memory.budget().Refund(memory.send_account(), CostOf(notice));
-  memory.budget().Charge(memory.send_account(), CostOf(move));
-  peer_event_bytes_ += CostOf(move) - CostOf(notice);
+  const size_t before = CostOf(notice);
   notice.TakeDetails(move);
+  core::Memory& memory = node_.memory();
+  memory.budget().Refund(memory.send_account(), before);
+  memory.budget().Charge(memory.send_account(), CostOf(move));
+  peer_event_bytes_ += CostOf(move) - before;
   return true;
 }
 
@@ -148,13 +180,15 @@ void ProgressThread::RegulatePeers() {
   if (paused == peers_paused_ || stopped_ != NEAP_OK) return;
   peers_paused_ = paused;
   node_.engine().PauseAdmission(paused);
-  if (paused) {
-    node_.logger().Warn(
-        "refusing new peers: too many events about peers are unread; receive from port " +
-        std::to_string(peer_port_));
-  } else {
-    node_.logger().Info("taking new peers again");
-  }
+  core::TryHeap([&] {
+    if (paused) {
+      node_.logger().Warn(
+          "refusing new peers: too many events about peers are unread; receive from port " +
+          std::to_string(peer_port_));
+    } else {
+      node_.logger().Info("taking new peers again");
+    }
+  });
 }
 
 const neap_event* ProgressThread::Pop(Inbox& inbox) {
@@ -178,9 +212,7 @@ neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Duration ti
   const core::Time deadline = core::After(node_.memory().clock().Now(), timeout);
   for (bool expired = timeout == core::Duration::zero();;) {
     if (port != NEAP_PING_PORT && !node_.engine().IsBound(port)) return NEAP_NOT_BOUND;
-    std::shared_ptr<Inbox>& slot = inboxes_[port];
-    if (!slot) slot = std::make_shared<Inbox>();
-    const std::shared_ptr<Inbox> inbox = slot;
+    const std::shared_ptr<Inbox> inbox = InboxOf(port);
     if (!inbox->events.empty()) {
       event = Pop(*inbox);
       return NEAP_OK;
@@ -196,8 +228,13 @@ bool ProgressThread::AwaitRoom(Lock& lock, core::Time deadline) {
 }
 
 void ProgressThread::OnUnbind(uint16_t port) {
+  for (size_t index = 0; index < unsorted_.size() && port != NEAP_PING_PORT; ++index) {
+    const neap_event& event = unsorted_[index];
+    if (PortOf(event) == port && event.type != NEAP_EVENT_CLOSED)
+      dropped_.set(unsorted_.size() - 1 - index);
+  }
   const auto entry = inboxes_.extract(port);
-  if (!entry || !entry.mapped()) return;
+  if (!entry) return;
   Inbox& inbox = *entry.mapped();
   while (!inbox.events.empty()) Release(Pop(inbox));
   inbox.filled.notify_all();

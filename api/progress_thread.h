@@ -6,6 +6,7 @@
 #ifndef NEAP_API_PROGRESS_THREAD_H_
 #define NEAP_API_PROGRESS_THREAD_H_
 
+#include <bitset>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -13,10 +14,12 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <span>
 #include <thread>
 #include <utility>
 
 #include "core/base/base.h"
+#include "core/flow/batch.h"
 
 namespace neap::api {
 
@@ -29,7 +32,7 @@ class ProgressThread {
   ProgressThread(Node& node, uint16_t peer_port) : node_(node), peer_port_(peer_port) {}
   ~ProgressThread();
 
-  [[nodiscard]] bool Start();  // False if the process is out of descriptors or threads.
+  [[nodiscard]] neap_status Start();  // It needs descriptors, a thread and a little memory.
   Lock TakeLock() { return Lock(mutex_); }
 
   neap_status Receive(Lock& lock, uint16_t port, core::Duration timeout, const neap_event*& event);
@@ -50,7 +53,13 @@ class ProgressThread {
   };
 
   void Run(int fd);
+  bool SortBatch();
   void Sort(const neap_event& event);
+  void AddNotice(Inbox& inbox, const neap_event& event);
+  const std::shared_ptr<Inbox>& InboxOf(uint16_t port);
+  uint16_t PortOf(const neap_event& event) const {
+    return event.port != NEAP_PING_PORT ? event.port : peer_port_;
+  }
   const neap_event* Pop(Inbox& inbox);
   bool ReplaceUnreadMove(const neap_event& move);
   void RegulatePeers();
@@ -65,6 +74,10 @@ class ProgressThread {
   size_t peer_event_bytes_ = 0;  // What the unread events about peers cost.
   bool peers_paused_ = false;
   std::map<neap_peer, neap_event*> unread_moves_;  // The latest of each peer.
+  // The rest of the batch, which waits here while the heap is exhausted.
+  std::span<const neap_event> unsorted_;
+  std::bitset<core::Batch::kCapacity>
+      dropped_;  // Those whose port has been unbound, from the back.
   neap_status stopped_ = NEAP_OK;
   std::thread thread_;
 };

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "tests/sim/realm.h"
+
 namespace neap::sim {
 namespace {
 
@@ -12,6 +14,7 @@ constexpr uint64_t kUnableOdds = 16;
 
 std::optional<core::RemoteKey> Device::Grant(uint64_t exposure, core::Segment range,
                                              uint32_t flags) {
+  const Realm realm(Realm::kTest);
   if (!grants_.contains(exposure)) {
     if (dice().OneIn(kUnableOdds)) return std::nullopt;
     grants_[exposure] = {range, flags, ++last_key_};
@@ -20,6 +23,7 @@ std::optional<core::RemoteKey> Device::Grant(uint64_t exposure, core::Segment ra
 }
 
 bool Device::Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote) {
+  const Realm realm(Realm::kTest);
   if (dice().OneIn(kUnableOdds)) return false;
   jobs_.push_back({transfer, write, core::BodyRef(local), remote, 0});
   if (jobs_.size() == 1) Request();

@@ -5,8 +5,61 @@
 #include <vector>
 
 #include "tests/sim/device.h"
+#include "tests/sim/realm.h"
 
 namespace neap::sim {
+namespace {
+
+// Passes a link's calls on, and has what they do count as Neap's.
+class Doorway final : public core::LinkHandler {
+ public:
+  explicit Doorway(LinkHandler& core) : core_(core) {}
+  LinkHandler* operator->() { return this; }
+  LinkHandler& operator*() { return *this; }
+
+ private:
+  using Header = core::FrameHeader;
+
+  void OnOpen() override {
+    InNeap([&] { core_.OnOpen(); });
+  }
+  void OnWritable() override {
+    InNeap([&] { core_.OnWritable(); });
+  }
+  void OnClosed(std::string_view cause) override {
+    InNeap([&] { core_.OnClosed(cause); });
+  }
+  void OnViolation(std::string_view cause) override {
+    InNeap([&] { core_.OnViolation(cause); });
+  }
+  bool CanReceive() const override { return core_.CanReceive(); }
+  bool Insist() override { return core_.Insist(); }
+  bool OnHeader(const std::byte* bytes, Header& header) override {
+    return InNeap([&] { return core_.OnHeader(bytes, header); });
+  }
+  core::Body* Target(const Header& header) override {
+    return InNeap([&] { return core_.Target(header); });
+  }
+  void OnPayload(const Header& header, core::Segments payload) override {
+    InNeap([&] { core_.OnPayload(header, payload); });
+  }
+  void OnPlaced(const Header& header) override {
+    InNeap([&] { core_.OnPlaced(header); });
+  }
+  void OnDropped(const Header& header) override {
+    InNeap([&] { core_.OnDropped(header); });
+  }
+  void OnPart(const Header& header, size_t size) override {
+    InNeap([&] { core_.OnPart(header, size); });
+  }
+  void OnMoved(uint64_t transfer, core::Moved result) override {
+    InNeap([&] { core_.OnMoved(transfer, result); });
+  }
+
+  LinkHandler& core_;
+};
+
+}  // namespace
 
 class Transport::Link final : public core::Link, private PipeReader {
  public:
@@ -35,6 +88,7 @@ class Transport::Link final : public core::Link, private PipeReader {
   }
 
   size_t Write(std::span<const core::OutFrame> frames) override {
+    const Realm realm(Realm::kTest);
     std::string bytes;
     size_t taken = 0;
     for (; taken < frames.size() && out().size + bytes.size() < capacity(); ++taken) {
@@ -57,6 +111,7 @@ class Transport::Link final : public core::Link, private PipeReader {
   }
 
   void Close() final {
+    const Realm realm(Realm::kTest);
     device_.Close();
     network_.Shut(out());
     decoder_.Stop();
@@ -97,6 +152,7 @@ class Transport::Link final : public core::Link, private PipeReader {
  private:
   static constexpr size_t kLateTurn = 32 * core::kKiB;
 
+  Doorway handler() const { return Doorway(*core::Link::handler()); }
   void OnInput() final {
     if (open()) transport_.busy_.PushBack(hook_);
   }
@@ -158,6 +214,7 @@ class Transport::Link final : public core::Link, private PipeReader {
 
 absl::StatusOr<core::Address> Transport::Listen(const core::Address& address,
                                                 core::Acceptor& acceptor) {
+  const Realm realm(Realm::kTest);
   if (!network_.listeners_.emplace(std::pair(host_, kind_), this).second) {
     return core::Fail(NEAP_ADDRESS_IN_USE, address.ToString() + " is in use");
   }
@@ -166,12 +223,14 @@ absl::StatusOr<core::Address> Transport::Listen(const core::Address& address,
 }
 
 void Transport::StopListening() {
+  const Realm realm(Realm::kTest);
   if (std::exchange(acceptor_, nullptr) != nullptr) network_.listeners_.erase({host_, kind_});
   for (const std::shared_ptr<Wire>& wire : backlog_) network_.Shut(wire->pipes[1]);
   backlog_.clear();
 }
 
 absl::StatusOr<std::unique_ptr<core::Link>> Transport::Dial(const core::Address& address) {
+  const Realm realm(Realm::kTest);
   const std::shared_ptr<Wire> wire = network_.Connect(host_, Network::PathTo(address, kind_));
   if (auto link = memory_.New<Link>(*this, wire, 0)) return link;
   network_.Shut(wire->pipes[0]);
@@ -184,11 +243,12 @@ void Transport::Recycle() {
 }
 
 void Transport::Progress() {
+  const Realm realm(Realm::kTest);
   for (; !backlog_.empty(); backlog_.pop_front()) {
     const std::shared_ptr<Wire>& wire = backlog_.front();
     if (auto link = memory_.New<Link>(*this, wire, 1)) {
-      acceptor_->Accept(std::move(link),
-                        Network::AddressOf(wire->pipes[0].from, wire->pipes[0].path.rail));
+      const core::Address from = Network::AddressOf(wire->pipes[0].from, wire->pipes[0].path.rail);
+      InNeap([&] { acceptor_->Accept(std::move(link), from); });
     } else {
       network_.Shut(wire->pipes[1]);
     }
@@ -197,6 +257,7 @@ void Transport::Progress() {
 }
 
 void Transport::CatchUp() {
+  const Realm realm(Realm::kTest);
   for (Link* link : InSomeOrder()) link->CatchUp();
 }
 

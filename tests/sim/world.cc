@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "plugins/test_pools.h"
+#include "tests/sim/realm.h"
 
 namespace neap::sim {
 namespace {
@@ -24,6 +25,7 @@ std::vector<std::byte*>& Spares(size_t size) {
 }  // namespace
 
 std::byte* FlakyMapper::Map(size_t size, size_t alignment) {
+  const Realm realm(Realm::kTest);
   if (refuses && refuses()) return nullptr;
   std::vector<std::byte*>& spares = Spares(size);
   std::byte* data = nullptr;
@@ -40,6 +42,7 @@ std::byte* FlakyMapper::Map(size_t size, size_t alignment) {
 }
 
 void FlakyMapper::Unmap(std::byte* data, size_t size) {
+  const Realm realm(Realm::kTest);
   mapped -= size;
   if (!std::has_single_bit(size)) return Mapper::Unmap(data, size);
   ASAN_POISON_MEMORY_REGION(data, size);
@@ -53,7 +56,10 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
                                     .clock = network.clock(),
                                     .mapper = mapper})
                   .value()),
-      logger_(memory_->clock(), [this](int, const char* line) { log.emplace_back(line); }) {
+      logger_(memory_->clock(), [this](int, const char* line) {
+        const Realm realm(Realm::kTest);
+        log.emplace_back(line);
+      }) {
   std::vector<core::Transport*> transports;
   transports.reserve(options.transports.size());
   for (const core::TransportKind kind : options.transports) {
@@ -84,8 +90,10 @@ void Node::Pass() {
   woken_ = false;
   const uint64_t packets = network_.packets();
   const size_t mapped = mapper->mapped;
-  engine_->pass().Begin();
-  engine_->pass().End(spins);
+  InNeap([&] {
+    engine_->pass().Begin();
+    engine_->pass().End(spins);
+  });
   busiest.writes = std::max(busiest.writes, network_.packets() - packets);
   busiest.mapped = std::max(busiest.mapped, mapper->mapped - std::min(mapper->mapped, mapped));
   for (const neap_event& event : engine_->pass().events()) {

@@ -264,6 +264,7 @@ std::vector<prometheus::MetricFamily> Collect(std::span<const Source> sources, c
 
 std::string Render(const std::vector<prometheus::MetricFamily>& families) {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);  // Or it would be cut short if the heap ran out.
   prometheus::TextSerializer().Serialize(text, families);
   return text.str();
 }

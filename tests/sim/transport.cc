@@ -115,7 +115,7 @@ class Transport::Link final : public core::Link, private PipeReader {
     device_.Close();
     network_.Shut(out());
     decoder_.Stop();
-    LetGo(core::kNever);
+    DropHeld(core::kNever);
     hook_.Unlink();
     in().reader = wire_->device_pipes[1 - direction_].reader = nullptr;
   }
@@ -126,7 +126,7 @@ class Transport::Link final : public core::Link, private PipeReader {
   }
 
   void Progress() {
-    LetGo(network_.now());
+    DropHeld(network_.now());
     if (open() && std::exchange(opening_, false)) handler()->OnOpen();
     while (open() && device_.NextArrival() <= network_.now()) device_.TakePacket(*handler());
     transports::Input none;
@@ -166,7 +166,7 @@ class Transport::Link final : public core::Link, private PipeReader {
   Pipe& out() const { return wire_->pipes[direction_]; }
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
 
-  void LetGo(Time now) {
+  void DropHeld(Time now) {
     while (!held_.empty() && held_.front().first <= now) held_.pop_front();
   }
 

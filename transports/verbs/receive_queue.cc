@@ -24,6 +24,9 @@ absl::Status ReceiveQueue::Open(ibv_cq* cq, uint32_t max_depth) {
   ring_ = *std::move(ring);
 
   slots_.resize(max_depth);
+  // Giving a slot back must need no memory.
+  vacant_.reserve(max_depth);
+  returned_.reserve(max_depth);
   reserve_ = depth_ = std::min(environment_.options.min_receives, max_depth);
   if (Acquire(std::span(slots_).first(reserve_)) < reserve_) return pinned_.Refusal();
   for (uint32_t slot = 0; slot < max_depth; ++slot) {

@@ -68,9 +68,10 @@ bench-overload: ## Measure fairness and goodput under overload; ARGS chooses row
 	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench/overload
 	"$$(realpath bazel-bin)/tools/bench/overload/overload" $(ARGS)
 
-soak: ## Run COUNT seeds of the simulation (100000) from FIRST on (1), on every core
+soak: ## Run COUNT seeds (100000) from FIRST on (1) in the simulation's MODES (safety liveness)
 	@$(SETUP) build
-	tests/sim/soak $(or $(FIRST),1) $(or $(COUNT),100000)
+	for mode in $(or $(MODES),safety liveness); do \
+	  tests/sim/soak $$mode $(or $(FIRST),1) $(or $(COUNT),100000) || exit; done
 
 lint: ## Run clang-format, buildifier, shellcheck and clang-tidy
 	@$(SETUP) build lint bench

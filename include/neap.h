@@ -348,8 +348,9 @@ typedef struct neap_send_options {
   size_t header_size;
 } neap_send_options;
 
-/* Queues one datagram, which leaves with the next poll or flush. NEAP_OK means that it will have
- * exactly one outcome; an error means none. `options` may be NULL. Owner. */
+/* Queues one datagram. It leaves with the next poll or flush if the receiver has given credit for
+ * it, and otherwise in the poll that brings the credit. NEAP_OK means that it will have exactly one
+ * outcome; an error means none. `options` may be NULL. Owner. */
 NEAP_API neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, uint16_t remote_port,
                                const neap_segment* payload, size_t segment_count,
                                const neap_send_options* options);

@@ -11,6 +11,7 @@ class FramesRig final : public FuzzRig {
     world_.network.conditions.split_reads = OneIn(4);
     Bind(kPort + 1,
          {.flags = NEAP_PORT_ALIGNED, .max_message_size = 32 * kKiB, .queue_limit_bytes = 1});
+    hello_.first_allowance = OneIn(4) ? 0 : Near<uint32_t>(kMinAllowance);
     Greet();
   }
 
@@ -27,7 +28,8 @@ class FramesRig final : public FuzzRig {
     uint64_t next = 0;  // Towards the node, with the message that is begun.
     uint32_t size = 0;
     uint32_t offset = 0;
-    uint64_t heard = 0;  // From the node.
+    uint64_t heard = 0;  // From the node, with the weight of that on this link.
+    uint32_t spent = 0;
   };
 
   void Greet() {
@@ -41,6 +43,7 @@ class FramesRig final : public FuzzRig {
   void Rejoin() {
     link_ = Dial();
     ++hello_.generation;
+    for (auto& lanes : flows_) lanes[0].spent = lanes[1].spent = 0;
     Greet();
   }
 
@@ -53,8 +56,15 @@ class FramesRig final : public FuzzRig {
         flow.offset = header.size;
       } else if (header.type == FrameType::kPacked || header.type == FrameType::kSkip) {
         flow.heard = header.sequence + header.count;
+        if (header.type == FrameType::kPacked) flow.spent += PackedFrame::From(header).weight();
       } else if (header.type == FrameType::kBegin) {
         flow.heard = header.sequence + 1;
+        flow.spent += BeginFrame::From(header).weight();
+      } else if (header.type == FrameType::kRetire && !OneIn(4)) {
+        link_.Write(Frame{RetiredFrame(header.flow())});
+        flow.heard = flow.spent = 0;
+      } else if (header.type == FrameType::kRetired) {
+        flow.next = 0;
       } else if (header.type == FrameType::kAsk) {
         asks_[header.sequence % asks_.size()] = header;
       }
@@ -70,13 +80,18 @@ class FramesRig final : public FuzzRig {
 
   Frame Status() {
     FrameHeader header{.type = FrameType::kStatus, .flags = static_cast<uint8_t>(UpTo(15))};
-    const uint64_t heard = PickFlow(header).heard;
+    const Flow& flow = PickFlow(header);
+    const uint64_t heard = flow.heard;
     const uint32_t behind = std::min<uint64_t>(heard, UpTo(3));
     header.sequence = Near(heard - behind);
     header.count = OneIn(4) ? Near(behind) : 0;
     header.size = OneIn(2) ? UpTo(kMaxMessage) : 0;
     header.detail = UpTo(5);
     header.ack = OneIn(4) ? UpTo(2 * kMinAllowance) : 0;
+    if (hello_.first_allowance != 0) {
+      header.ack += flow.spent + Near<uint32_t>(2 * kMaxMessage) / (OneIn(4) ? 64 : 1);
+      header.ack_port = 3 - UpTo(3);
+    }
     return {header};
   }
 
@@ -95,20 +110,27 @@ class FramesRig final : public FuzzRig {
                               PatternAt(0, record.payload_size);
       for (uint32_t n = 0; n < header.count; ++n) frame.payload += one;
       flow.next += header.count;
+      header.size = Backlog();
     } else if (type == FrameType::kBegin) {
       flow.size = header.size = Near(UpTo(kMaxMessage - 1));
       flow.offset = 0;
+      header.count = Backlog();
       frame.payload.assign(UpTo(NEAP_MAX_HEADER + 1), 'h');
     } else if (type == FrameType::kFragment) {
       header.size = Near(flow.offset);
       frame.payload =
           PatternAt(header.sequence % 100 + header.size, Length(flow.size - flow.offset));
       flow.offset += frame.payload.size();
+    } else if (type == FrameType::kWant) {
+      header.size = Near(UpTo(kMaxMessage - 1));
+      header.detail = Near<uint16_t>(0);
+      header.count = Backlog();
     } else {
       header.count = Near(1U);
     }
     return frame;
   }
+  uint32_t Backlog() { return OneIn(2) ? Near(UpTo(4 * kMaxMessage - 1)) : 0; }
   size_t Length(uint32_t left) {
     return std::min<size_t>(OneIn(2) ? UpTo(left) : Near(left), kMaxMessage + 1);
   }
@@ -139,7 +161,7 @@ class FramesRig final : public FuzzRig {
       frame.payload.resize(UpTo(frame.payload.size()));
       return frame;
     }
-    frame.header = {.type = static_cast<FrameType>(UpTo(17)),
+    frame.header = {.type = static_cast<FrameType>(UpTo(20)),
                     .flags = Near<uint8_t>(0),
                     .port = Near(kPort),
                     .sequence = Near<uint64_t>(0),
@@ -151,16 +173,16 @@ class FramesRig final : public FuzzRig {
   }
 
   void Say() {
-    const uint32_t choice = UpTo(11);
+    const uint32_t choice = UpTo(13);
     constexpr std::array kData = {FrameType::kPacked,   FrameType::kPacked,   FrameType::kBegin,
-                                  FrameType::kFragment, FrameType::kFragment, FrameType::kSkip};
+                                  FrameType::kFragment, FrameType::kFragment, FrameType::kSkip, FrameType::kWant, FrameType::kRetire};
     Frame frame;
     if (choice < kData.size()) {
       frame = Data(kData[choice]);
-    } else if (choice < 8) {
+    } else if (choice < 10) {
       frame = Status();
     } else {
-      frame = choice < 11 ? Reply() : Anything();
+      frame = choice < 13 ? Reply() : Anything();
     }
     std::string bytes = frame.Sealed();
     if (OneIn(32)) Spoil(bytes);
@@ -182,6 +204,8 @@ class FramesRig final : public FuzzRig {
       case 0:
       case 1:
         for (uint32_t count = 1 + UpTo(3); count != 0; --count) Send(port, UpTo(255), 0, deadline);
+        // More ports than the peer takes flows.
+        if (OneIn(4)) Send(UpTo(2 * kPorts - 1), 1, 0, deadline);
         return;
       case 2:
       case 3:
@@ -197,7 +221,11 @@ class FramesRig final : public FuzzRig {
         engine().Cancel(kPort, peer_, tag_ - UpTo(3));
         return;
       case 8:
-        engine().Pause(port, !OneIn(3));
+        if (OneIn(2)) {
+          engine().PausePeer(port, peer_, !OneIn(3));
+        } else {
+          engine().Pause(port, !OneIn(3));
+        }
         return;
       case 9:
         if (OneIn(2)) {
@@ -227,7 +255,8 @@ class FramesRig final : public FuzzRig {
 
   void OnEvent(const neap_event& event) override {
     if (event.type == NEAP_EVENT_PEER_DOWN) {
-      hello_ = GoodHello(hello_.dialler_id + 1);
+      ++hello_.dialler_id;
+      hello_.generation = 1;
       flows_ = {};
       asks_ = {};
     } else if (event.type == NEAP_EVENT_MESSAGE && patterned_ && event.payload_size != 0) {

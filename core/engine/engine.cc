@@ -140,6 +140,7 @@ neap_status Engine::Drain(uint16_t port, bool draining) {
   Port* bound = FindBound(port);
   if (bound == nullptr) return NEAP_NOT_BOUND;
   bound->draining = draining;
+  if (draining) bound->grants.ReleaseWaiting();  // Their senders come back for the verdict.
   pass_.MaintainSoon();
   return NEAP_OK;
 }

@@ -52,6 +52,16 @@ TEST_F(OneSidedTest, ACookieForOneUseLastsThroughLinksThatAreShorterThanItsTrans
   EXPECT_GT(client_.node.stats().reconnects.get(), 10);
 }
 
+TEST_F(OneSidedTest, ASlowReadOutlastsThePeerTimeoutWhileItsLinksBreak) {
+  world_.network.SetUplink(kServer, {.rate = 100 * kKiB});
+  ASSERT_EQ(Start(false, Expose(remote_, NEAP_EXPOSE_READ), local_), NEAP_OK);
+  for (int round = 0; round < 60 && client_.outcomes.empty(); ++round) {
+    world_.RunFor(4 * kSecond);
+    client_.engine.ResetLink(client_.peer);
+  }
+  ExpectOutcome(0, NEAP_DELIVERED);
+}
+
 TEST_F(OneSidedTest, AListOfSegmentsThatCanNeverFitTheBudgetIsRefused) {
   App& small = AddClient(kClient + 1, {.budget = 4 * kMiB, .max_message_size = kKiB});
   neap_cookie cookie{};

@@ -53,10 +53,11 @@ class ReceiveCredit {
     TakeBack(most);
     window_ = static_cast<int32_t>(std::min<size_t>(window_, most));
   }
+  void Forgive() { left_ = std::max(left_, 0); }
   // What is left carries over, so that breaking links gains a sender nothing.
   void OnNewLink() {
     spent_ = 0;
-    left_ = std::max(left_, 0);
+    Forgive();
   }
 
  private:

@@ -95,6 +95,9 @@ void Grants::OnFreed(size_t cost) {
 size_t Grants::RoomWithoutCredit(const ReceiveFlow& flow) {
   if (short_of_room_) return 0;
   const Shares shares = Reassess();
+  // A first allowance that has shrunk explains no more than this.
+  const bool ignores_credit = HasCredit(flow) && flow.credit.overdrawn() > kLargeNeed;
+  if (ignores_credit && (flow.stopped || MustPark(flow, shares))) return 0;
   const size_t spared = port_.batch_cost + promised_[0] + promised_[1];
   // A slow sender leaves room for a quick one, as it would have had to in line.
   if (flow.speed == Speed::kSlow && slow_ != 0) return Less(shares.room, spared + shares.largest);
@@ -105,7 +108,9 @@ size_t Grants::RoomWithoutCredit(const ReceiveFlow& flow) {
 
 void Grants::Refill(ReceiveFlow& flow, size_t need) {
   if (flow.stopped) return;
-  if (!flow.claimed) flow.need = static_cast<uint32_t>(std::min(need, kMaxCredit));
+  // A larger message has been rejected.
+  const size_t largest = Weight(NEAP_MAX_HEADER + port_.max_message_size);
+  if (!flow.claimed) flow.need = static_cast<uint32_t>(std::min(need, largest));
   if (flow.counted.active && flow.partial == nullptr) {
     const size_t used = Less(flow.credit.window(), flow.credit.left());
     flow.speed =
@@ -383,6 +388,9 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
   // Small messages are counted at twice their weight, which is the most that they can cost.
   const size_t promised = 2 * promised_[0] + promised_[1] - (large ? 1 : 2) * flow.counted.promised;
   size_t free = Less(shares.room, port_.batch_cost + promised + shares.for_newcomers());
+  // The part for newcomers must not keep out the only large message, for which all would then wait.
+  if (large && !congested_ && receiving_ == 0 && claim + port_.batch_cost + promised <= shares.room)
+    free = std::max(free, claim);
   if (saving) {
     const size_t small_held = Less(shares.held + receiving_, large_held_ + large_claims_);
     free = std::min(free, Less(shares.for_small(), small_held + 2 * promised_[0]));
@@ -591,7 +599,7 @@ void Grants::Review() {
   // the pace finds that out by itself.
   for (const Turns<ReceiveFlow>& line : paced_) {
     ReceiveFlow* flow = line.front();
-    if (flow == nullptr || flow->speed != Speed::kUnknown || Fits(*flow, Reassess()) ||
+    if (flow == nullptr || flow->speed == Speed::kSlow || Fits(*flow, Reassess()) ||
         !pace_.TakeLateTry(env().now))
       continue;
     flow->speed = Speed::kQuick;
@@ -608,7 +616,11 @@ void Grants::Review() {
     const Patience patience = PatienceWith(flow);
     const Duration idle = now - flow.heard;
     if (flow.partial == nullptr) {
-      if (idle < (wanted ? patience.ForGrant() : patience.ForLease())) continue;
+      // A trickle of messages must not keep a whole lease from a flow that waits for its room.
+      const bool trickles =
+          wanted && !flow.claimed &&
+          now - flow.since >= (flow.backlog == 0 ? patience.ForGrant() : patience.ForLease());
+      if (!trickles && idle < (wanted ? patience.ForGrant() : patience.ForLease())) continue;
       if (flow.claimed) flow.speed = flow.lapses != 0 ? Speed::kSlow : Speed::kMiddling;
       if (flow.claimed && flow.lapses < Patience::kMostLapses) ++flow.lapses;
       EndLease(flow);

@@ -71,6 +71,74 @@ TEST_F(GrantsTest, AFlowThatWaitsGetsItsVerdictWhenThePortGoes) {
   EXPECT_EQ(std::ranges::count(client.outcomes, NEAP_NO_SUCH_PORT, &Seen::cause), sent - 1);
 }
 
+TEST_F(GrantsTest, AFlowThatWaitsGetsItsVerdictWhenThePortDrains) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.engine.Pause(kPort, true);
+  App& client = AddClient();
+  const size_t sent = client.Flood(kMiB);
+  world_.RunFor(kSecond);
+  server.engine.Drain(kPort, true);
+  ASSERT_TRUE(Await(client.outcomes, sent - 1, kSecond));
+  EXPECT_EQ(std::ranges::count(client.outcomes, NEAP_DRAINING, &Seen::cause), sent - 1);
+}
+
+TEST_F(GrantsTest, AMessageThatIsTooLargeEarnsNoCredit) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 4 * kMiB});
+  App& wrong = AddClient();
+  App& other = AddClient(kClient + 1);
+  MakeThePathLong();
+  wrong.Send(std::string(16 * kMiB, 'w'), {.tag = 1});
+  world_.RunFor(kMillisecond);
+  ASSERT_EQ(wrong.engine.Cancel(kPort, wrong.peer, 1), NEAP_OK);
+  world_.RunFor(5 * kDelay);
+  wrong.Send(std::string(200 * kKiB, 'w'));
+  ASSERT_TRUE(Await(server.messages, 1));
+
+  other.Send(std::string(kMiB, 'o'));
+  EXPECT_TRUE(Await(server.messages, 2, 7 * kDelay));
+}
+
+TEST_F(GrantsTest, TricklesDoNotKeepTheLeasesOfBursts) {
+  App& server = Add(kServer, {}, {.max_message_size = 4 * kMiB, .queue_limit_bytes = 1});
+  server.node.on_event = nullptr;
+  App& trickler = AddClient();
+  App& other = AddClient(kClient + 1);
+  trickler.Flood(4 * kKiB);
+  world_.RunFor(40 * kMillisecond);
+  other.Send(std::string(4 * kMiB, 'o'), {.flags = NEAP_SEND_REPORT});
+  for (int round = 0; round < 20; ++round, world_.RunFor(20 * kMillisecond)) trickler.Send("t");
+  EXPECT_EQ(other.outcomes.size(), 1);
+}
+
+TEST_F(GrantsTest, ALargeMessageThatJustFitsIsNotKeptOutForNewcomers) {
+  App& server = Add(kServer, {}, {.max_message_size = 4 * kMiB, .queue_limit_bytes = 16 * kMiB});
+  server.keeps = true;
+  App& first = AddClient();
+  for (size_t count = 1; count <= 11; ++count) {
+    first.Send(std::string(kMiB, 'f'));
+    ASSERT_TRUE(Await(server.messages, count));
+  }
+  AddClient(kClient + 1).Send(std::string(4 * kMiB, 'l'));
+  EXPECT_TRUE(Await(server.messages, 12, 2 * kSecond));
+}
+
+TEST_F(GrantsTest, ASenderThatWasOnceLateStillDisplacesSlowOnes) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  App& healthy = AddClient();
+  App& slow = AddClient(kClient + 1);
+  world_.network.SetUplink(kClient, {.rate = 4 * kMiB});
+  healthy.Send(std::string(kMiB, 'h'));
+  ASSERT_TRUE(Await(server.messages, 1));
+  world_.network.SetUplink(kClient, {.rate = 100 * kMiB});
+  world_.network.SetUplink(kClient + 1, {.rate = 20 * kKiB});
+  slow.Send(std::string(kMiB, 's'));
+  world_.RunFor(3 * kSecond);
+
+  healthy.Send(std::string(kMiB, 'h'));
+  ASSERT_TRUE(Await(server.messages, 2, 2 * kSecond));
+  EXPECT_EQ(server.messages[1].text[0], 'h');
+}
+
 TEST_F(GrantsTest, APeerThatHoldsNothingIsServedByAPortThatAnotherHasFilled) {
   App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 16 * kMiB});
   server.keeps = true;

@@ -52,6 +52,7 @@ struct ReceiveFlow : SlabObject, Turn {
   Owed owed = Owed::kNothing;
   bool resend : 1 = false;   // The next status says that data was dropped.
   bool asked : 1 = false;    // And that it answers a WantFrame.
+  bool doomed : 1 = false;   // That was for a message of weight `need` that would be rejected.
   bool retired : 1 = false;  // It goes once its sender has been told so.
 
   // The rest is its port's Grants' to change.

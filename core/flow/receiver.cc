@@ -110,6 +110,7 @@ void Receiver::Reject(ReceiveFlow& flow, Verdict verdict) {
   if (verdict == Verdict::kTooLarge) stats.rejected_too_large.Add();
   if (verdict == Verdict::kDraining) stats.rejected_draining.Add();
   if (verdict == Verdict::kNotAllowed) stats.rejected_not_allowed.Add();
+  flow.credit.Forgive();  // It takes no room, so it must not cost the flow its turns.
   flow.verdict = verdict;
   ++flow.rejected;
   flow.resend = true;
@@ -303,15 +304,17 @@ void Receiver::OnWant(ReceiveFlow& flow, const WantFrame& frame) {
     return peer_.OnViolation("it announces a message with too long a header");
   flow.asked = true;
   Port* port = shared_.ports.Find(flow.id.port());
-  if (Judge(port, frame.payload_size) == Verdict::kNone) {
+  flow.doomed = Judge(port, frame.payload_size) != Verdict::kNone;
+  if (!flow.doomed) {
     flow.backlog = static_cast<uint32_t>(std::max<size_t>(frame.backlog, frame.weight()));
     return port->grants.OnWant(flow, frame.weight(),
                                BodyStore::Cost(frame.header_size, frame.payload_size));
   }
-  // A verdict is about a message that has been sent. That takes no room, so it may come at once.
+  // A verdict is about a message that has been sent. So the answer lets it be sent, but with credit
+  // that is not counted here, and covers nothing if the message is admitted after all.
   if (flow.grants != nullptr) flow.grants->Release(flow);
-  flow.credit.Fill(frame.weight() + env().first_allowance());
-  flow.leased = true;
+  flow.credit.Forgive();
+  flow.need = static_cast<uint32_t>(std::min(frame.weight(), kMaxCredit));
   Owe(flow, Owed::kStatus);
 }
 
@@ -381,13 +384,14 @@ void Receiver::AddStatus(ReceiveFlow& flow, FrameBuilder& builder) {
   if (flow.retired) return builder.Finish(RetiredFrame(flow.id));
   const bool credit = builder.terms().credit;
   const size_t allowance = flow.limited ? std::max<size_t>(flow.credit.left(), 1) : 0;
+  const uint32_t limit = flow.credit.limit() + (flow.doomed ? flow.need + kMinAllowance : 0);
   const StatusFrame status{.flow = flow.id,
                            .expected = flow.expected,
                            .received = flow.received,
                            .rejected = flow.rejected,
                            .verdict = flow.rejected != 0 ? flow.verdict : Verdict::kNone,
-                           .limit = credit ? flow.credit.limit() : static_cast<uint32_t>(allowance),
-                           .leased = credit && flow.leased,
+                           .limit = credit ? limit : static_cast<uint32_t>(allowance),
+                           .leased = credit && (flow.leased || flow.doomed),
                            .answers = flow.asked,
                            .paused = flow.stopped && !flow.refused,
                            .refused = flow.refused,
@@ -418,7 +422,7 @@ void Receiver::OnTold(ReceiveFlow& flow) {
   if (flow.retired) [[unlikely]]
     return flows_.Erase(flow);
   flow.owed = Owed::kNothing;
-  flow.resend = flow.asked = false;
+  flow.resend = flow.asked = flow.doomed = false;
   flow.owed_hook.Unlink();
 }
 

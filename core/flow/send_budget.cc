@@ -14,14 +14,14 @@ constexpr size_t kSendTurn = 64 * kKiB;
 
 bool SendBudget::TakesWithoutCredit(size_t cost, bool light) const {
   const size_t used = uncredited();
-  // Backlogs leave a part for light flows, which then need no round trip.
-  if (light) return used + cost <= capacity() / 8 * 5;
-  if (!oversized_.empty()) return false;
+  if (!light && !oversized_.empty()) return false;
   const size_t half = capacity() / 2;
   if (used + cost <= half) return true;
-  // The message that crosses the half is let in, unless it would leave no room for another.
+  // Beyond the half go the message that crosses it, and those of light flows, which then need no
+  // round trip. But they leave room for a largest message.
+  const bool may_pass = light ? used + cost <= capacity() / 8 * 5 : used < half;
   const size_t largest = Memory::ReserveFor(env_.config.max_message_size);
-  return used < half && (used + cost + largest <= capacity() || used <= kSendTurn);
+  return may_pass && (used + cost + largest <= capacity() || used <= kSendTurn);
 }
 
 bool SendBudget::HasRoom(size_t cost, bool first_of_flow) const {
@@ -49,8 +49,7 @@ void SendBudget::Forget(Waiter& waiter) {
 
 bool SendBudget::has_work() const {
   if (!has_waiters() || env_.in_shortage()) return false;
-  if (const Waiter* waiter = oversized_.front(); waiter != nullptr && !IsOversized(*waiter))
-    return true;
+  if (OversizedOneFits()) return true;
   // What is freed is saved up for the first in line.
   if (const Waiter* waiter = turns_.front())
     return waiter->demand.cost <= room() || IsOversized(*waiter);
@@ -60,15 +59,16 @@ bool SendBudget::has_work() const {
 
 void SendBudget::Report() {
   for (size_t looks = 0; looks < Batch::kCapacity && has_work() && !batch_.full(); ++looks) {
-    if (Waiter* waiter = oversized_.front(); waiter != nullptr && !IsOversized(*waiter)) {
-      turns_.Join(*waiter);
-    } else if (waiter = turns_.front(); waiter == nullptr) {
+    if (OversizedOneFits()) {
+      AwaitTurn(*oversized_.top());
+    } else if (Waiter* waiter = turns_.front(); waiter == nullptr) {
       waiter = without_credit_.front();
       waiter->waiters.Reconsider(*waiter);
     } else if (!waiter->waiters.Reconsider(*waiter)) {
       continue;  // Since it joined, another send has taken what it counted on.
     } else if (IsOversized(*waiter)) {
-      oversized_.Join(*waiter, turns_);
+      waiter->oversized = true;
+      oversized_.Push(*waiter, static_cast<int64_t>(waiter->demand.cost));
     } else {
       Wake(*waiter);
     }
@@ -95,7 +95,7 @@ void SendBudget::Wake(Waiter& waiter) {
 void SendBudget::Expire() {
   while (NextExpiry() <= env_.now) {
     Waiter& waiter = *woken_.front();
-    waiter.waiters.Erase(waiter);
+    waiter.waiters.Expire(waiter);
   }
 }
 

@@ -40,6 +40,7 @@ struct Waiter : Turn {
   bool had_credit = false;  // That counts even if the lease lapses while it waits for its turn.
   bool light = false;       // As TakesWithoutCredit() means it.
   bool in_line = false;     // It needs only a turn.
+  bool oversized = false;   // It is in line, but apart, until it could fit.
   bool woken = false;       // It has had its writable event.
   bool entitled = false;    // And has not sent since, so no window can stop it.
   size_t set_aside = 0;
@@ -63,7 +64,10 @@ class SendBudget {
 
   void OnBlocked(Waiter& waiter);
   // It needs only a turn, or else room among the copies without credit.
-  void AwaitTurn(Waiter& waiter) { turns_.Join(waiter); }
+  void AwaitTurn(Waiter& waiter) {
+    waiter.oversized = false;
+    turns_.Join(waiter);
+  }
   void AwaitShare(Waiter& waiter) { without_credit_.Join(waiter, turns_); }
   // Gives back up to that much of what was set aside, for the caller to take.
   void Draw(Waiter& waiter, size_t cost);
@@ -78,6 +82,7 @@ class SendBudget {
 
   // What is set aside lasts until the end of the batch, and at least for this long.
   void set_grace(Duration grace) { grace_ = grace; }
+  bool expects_threads() const { return grace_ != Duration(); }
   bool has_woken() const { return !woken_.empty(); }
   Time NextExpiry() const { return woken_.empty() ? kNever : woken_.front()->since + grace_; }
   void Expire();
@@ -89,6 +94,10 @@ class SendBudget {
   bool IsOversized(const Waiter& waiter) const {
     return waiter.demand.cost > capacity() - uncredited();
   }
+  bool OversizedOneFits() const {
+    return !oversized_.empty() &&
+           static_cast<size_t>(oversized_.top()->heap_key()) <= capacity() - uncredited();
+  }
   void Wake(Waiter& waiter);
 
   Env& env_;
@@ -97,7 +106,7 @@ class SendBudget {
   Turns<Waiter> turns_;
   Turns<Waiter> without_credit_;
   // These would not fit even if all the copies on credit had gone, so nothing is saved up for them.
-  Turns<Waiter> oversized_;
+  Heap<Waiter> oversized_;  // By cost.
   WaitingList<Waiter> blocked_{env_.stats.blocked_send_since};
   List<Waiter> woken_;  // Oldest first.
   Duration grace_{};

@@ -20,10 +20,19 @@ void Waiters::Block(const Demand& demand) {
   const auto [place, added] = all_.try_emplace({demand.flow, demand.port}, *this);
   Waiter& waiter = place->second;
   if (added || waiter.woken) ++blocked_;
+  // Threads share a waiter, and one with small messages must not take the turn of another.
+  const bool shared = !added && !waiter.woken && budget_.expects_threads();
   if (demand.weight > waiter.demand.weight) waiter.had_credit = false;
-  waiter.demand = demand;
+  if (!shared || demand.cost >= waiter.demand.cost) Revise(waiter, demand);
   budget_.OnBlocked(waiter);
   Reconsider(waiter);
+}
+
+// One that needs less than it did may no longer be oversized.
+void Waiters::Revise(Waiter& waiter, const Demand& demand) {
+  const bool less = demand.cost < waiter.demand.cost;
+  waiter.demand = demand;
+  if (less && waiter.in_line && waiter.oversized) budget_.AwaitTurn(waiter);
 }
 
 bool Waiters::Reconsider(Waiter& waiter) {
@@ -61,6 +70,19 @@ void Waiters::OnWoken(Waiter& waiter) {
   if (flow != nullptr && !flow->wants_credit) flow->blocked_weight = 0;
 }
 
+// What it has asked of its flow may have replaced what another waiter needs.
+void Waiters::Expire(Waiter& waiter) {
+  const FlowId id = waiter.demand.flow;
+  Erase(waiter);
+  for (auto each = all_.lower_bound({id, 0}); each != all_.end() && each->first.first == id;
+       ++each) {
+    if (each->second.woken) continue;
+    Reconsider(each->second);
+    return;
+  }
+  if (SendFlow* flow = sender_.FindFlow(id)) OnFlowChanged(*flow);
+}
+
 void Waiters::Erase(Waiter& waiter) {
   SetInLine(waiter, false);
   if (!waiter.woken) --blocked_;
@@ -90,7 +112,9 @@ void Waiters::ReconsiderAll(List<Waiter>& waiters) {
 void Waiters::RetryAll() {
   for (auto& [key, waiter] : all_) {
     if (waiter.woken) continue;
-    waiter.demand.cost = kPageSize;
+    Demand demand = waiter.demand;
+    demand.cost = kPageSize;
+    Revise(waiter, demand);
     Reconsider(waiter);
   }
 }

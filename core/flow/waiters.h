@@ -69,7 +69,7 @@ class Waiters {
   // Has it wait for whatever now stands in its way. Returns true if that is only its turn.
   bool Reconsider(Waiter& waiter);
   void OnWoken(Waiter& waiter);
-  void Erase(Waiter& waiter);
+  void Expire(Waiter& waiter);
   void Clear();
 
   // Something of the flow has been acknowledged, or its credit has changed.
@@ -83,6 +83,8 @@ class Waiters {
   size_t credited = 0;  // The cost of the peer's copies that were accepted on credit.
 
  private:
+  void Erase(Waiter& waiter);
+  void Revise(Waiter& waiter, const Demand& demand);
   void SetInLine(Waiter& waiter, bool in_line);
   void ReconsiderAll(List<Waiter>& waiters);
 

@@ -50,6 +50,37 @@ TEST_F(WaitersTest, ASendWithoutCreditIsWokenWhenStuckCopiesGo) {
   EXPECT_EQ(std::ranges::count(client.writables, client.peer, &Seen::peer), 1);
 }
 
+TEST_F(WaitersTest, ASendThatCannotFitDoesNotHoldBackSmallerOnes) {
+  const Config config{.budget = 40 * kMiB, .max_message_size = 8 * kMiB};
+  App& server = Add(kServer);
+  server.node.on_event = nullptr;
+  App& client = Add(kClient, config);
+  const Account& account = client.node.memory().send_account();
+  const auto room = [&] { return client.node.memory().budget().Room(account); };
+  // Copies without credit take half, and a buffer then leaves less than a largest message.
+  for (int count = 0; count < 30; ++count) {
+    client.Connect(kClient + 1);  // Nobody is there.
+    client.Flood(100 * kKiB);
+  }
+  void* buffer = nullptr;
+  ASSERT_EQ(client.engine.AllocateBuffer(room() - 5 * kMiB, buffer), NEAP_OK);
+  client.Connect(kServer);
+  ASSERT_EQ(client.Send(std::string(8 * kMiB, 'o')), NEAP_BUDGET_FULL);
+  world_.RunFor(10 * kMillisecond);
+
+  const std::string payload(3 * kMiB, 's');
+  for (int count = 0; count < 3; ++count) {
+    client.Connect(kServer);
+    ASSERT_EQ(client.Send(payload), NEAP_BUDGET_FULL);
+  }
+  client.node.on_event = [&](const neap_event& event) {
+    client.peer = event.peer;
+    if (event.type == NEAP_EVENT_WRITABLE) client.Send(payload);
+  };
+  world_.RunFor(500 * kMillisecond);
+  EXPECT_EQ(server.node.stats().messages_received.get(), 3);
+}
+
 TEST_F(WaitersTest, EveryWritableEventStandsForASendThatIsAccepted) {
   App& server = Add(kServer);
   server.node.on_event = nullptr;

@@ -191,6 +191,7 @@ Body* Transfers::Target(const TransferFragment& fragment) {
 void Transfers::OnPlaced(const TransferFragment& fragment) {
   Transfer& transfer = *Find(fragment.transfer);
   transfer.done += fragment.length;
+  peer_.NoteDelivery();
   if (transfer.done == transfer.body->size()) {
     Succeed(transfer, env_.stats.transferred_framed_bytes);
   }

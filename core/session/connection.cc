@@ -91,7 +91,7 @@ void Connection::Attach(ChannelPtr channel, const Hello& theirs) {
   }
   if (!dialled()) identity_.generation = theirs.generation;
   name_ = theirs.name;
-  set_has_credit(channel->has_credit());
+  if (links_up_ == 0) set_has_credit(channel->has_credit());
   if (!has_credit() && !std::exchange(old_peer_, true)) shared_.receivers.ports.CountOldPeers(1);
   sender.Agree(std::min(max_flows(), theirs.max_flows),
                has_credit() ? std::min<size_t>(theirs.first_allowance, kMaxCredit) : 0);

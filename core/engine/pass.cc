@@ -73,7 +73,8 @@ void Pass::AllowFor(Duration gap) {
   // After an empty batch it has only been waiting for input.
   const Duration working = parts_.batch.empty() ? Duration() : gap;
   env.batch_time = std::min(working, kMaxBatchTime);
-  env.absence += working - env.batch_time;
+  env.last_absence = working - env.batch_time;
+  env.absence += env.last_absence;
 }
 
 void Pass::End(bool spinning) {

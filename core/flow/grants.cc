@@ -45,8 +45,13 @@ Patience PatienceWith(const ReceiveFlow& flow) {
   return {flow.receiver.peer().round_trip(), flow.lapses, flow.evictions};
 }
 
-Patience::Progress ProgressOf(const ReceiveFlow& flow, Time now) {
-  return {flow.partial->size(), flow.received, now - flow.since, now - flow.heard};
+Patience::Progress ProgressOf(const ReceiveFlow& flow, const Env& env) {
+  Duration idle = env.attentive() - flow.heard;
+  // Its link has had turns in that many passes, so the application's absences are no excuse.
+  constexpr int kPasses = 16;
+  if (env.last_absence != Duration() && idle >= kPasses * env.batch_time)
+    idle += idle / env.batch_time * env.last_absence;
+  return {flow.partial->size(), flow.received, env.attentive() - flow.since, idle};
 }
 
 }  // namespace
@@ -642,7 +647,8 @@ void Grants::Review() {
     if (!wanted) continue;
     // Credit for its next message will not be used soon.
     if (flow.leased && now - flow.since >= patience.ForGrant()) EndLease(flow);
-    const double lateness = patience.Lateness(ProgressOf(flow, now), first->speed == Speed::kQuick);
+    const double lateness =
+        patience.Lateness(ProgressOf(flow, env()), first->speed == Speed::kQuick);
     if (lateness > worst_lateness) std::tie(worst, worst_lateness) = std::pair(&flow, lateness);
   }
   if (worst != nullptr) Evict(*worst);

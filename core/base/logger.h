@@ -18,37 +18,34 @@ class Logger {
 
   Logger(const Clock& clock, Sink sink) : clock_(clock), sink_(std::move(sink)) {}
 
-  void Info(const std::string& line) { Write(NEAP_LOG_INFO, infos_, line); }
-  void Warn(const std::string& line) { Write(NEAP_LOG_WARNING, warnings_, line); }
+  void Info(const std::string& line) { Write(NEAP_LOG_INFO, line); }
+  void Warn(const std::string& line) { Write(NEAP_LOG_WARNING, line); }
 
  private:
   static constexpr Duration kInterval = kSecond;
   static constexpr int kBurst = 20;
+  // Routine lines leave this much of it, so that they cannot crowd out a warning.
+  static constexpr int kForWarnings = 5;
 
-  // Each level has its own, so that routine lines cannot crowd out a warning.
-  struct Ration {
-    Time paid_until{};
-    uint64_t suppressed = 0;
-  };
-
-  void Write(int level, Ration& ration, std::string line) {
+  void Write(int level, std::string line) {
     if (!sink_) return;
     const Time now = clock_.Now();
-    if (ration.paid_until >= now + kBurst * kInterval) {
-      ++ration.suppressed;
+    const int burst = level == NEAP_LOG_INFO ? kBurst - kForWarnings : kBurst;
+    if (paid_until_ >= now + burst * kInterval) {
+      ++suppressed_;
       return;
     }
-    ration.paid_until = std::max(ration.paid_until, now) + kInterval;
-    if (const uint64_t suppressed = std::exchange(ration.suppressed, 0); suppressed != 0) {
-      line += " (" + std::to_string(suppressed) + " earlier lines suppressed)";
+    paid_until_ = std::max(paid_until_, now) + kInterval;
+    if (suppressed_ != 0) {
+      line += " (" + std::to_string(std::exchange(suppressed_, 0)) + " earlier lines suppressed)";
     }
     sink_(level, line.c_str());
   }
 
   const Clock& clock_;
   const Sink sink_;
-  Ration infos_;
-  Ration warnings_;
+  Time paid_until_{};
+  uint64_t suppressed_ = 0;
 };
 
 }  // namespace neap::core

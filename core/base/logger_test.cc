@@ -13,20 +13,20 @@ struct SetClock final : Clock {
   Time now = TimeAt(1);
 };
 
-TEST(Logger, EachLevelHasItsOwnBudget) {
+TEST(Logger, RoutineLinesLeaveRoomForWarnings) {
   SetClock clock;
   std::map<int, std::vector<std::string>> lines;
   Logger log(clock, [&](int level, const char* line) { lines[level].emplace_back(line); });
   for (int n = 0; n < 100; ++n) log.Info("link lost");
   for (int n = 0; n < 25; ++n) log.Warn("stalled");
-  EXPECT_EQ(lines[NEAP_LOG_INFO], std::vector<std::string>(20, "link lost"));
-  EXPECT_EQ(lines[NEAP_LOG_WARNING], std::vector<std::string>(20, "stalled"));
+  EXPECT_EQ(lines[NEAP_LOG_INFO], std::vector<std::string>(15, "link lost"));
+  EXPECT_EQ(lines[NEAP_LOG_WARNING], std::vector<std::string>(5, "stalled"));
 
   clock.now += kSecond;
-  log.Warn("stalled");
   log.Info("link lost");
-  EXPECT_EQ(lines[NEAP_LOG_WARNING].back(), "stalled (5 earlier lines suppressed)");
-  EXPECT_EQ(lines[NEAP_LOG_INFO].back(), "link lost (80 earlier lines suppressed)");
+  log.Warn("stalled");
+  EXPECT_EQ(lines[NEAP_LOG_INFO].size(), 15);
+  EXPECT_EQ(lines[NEAP_LOG_WARNING].back(), "stalled (106 earlier lines suppressed)");
 }
 
 }  // namespace

@@ -172,7 +172,8 @@ TEST_F(Conformance, BorrowedBuffersAreSentAndHandedBack) {
 }
 
 TEST_F(Conformance, ACancelledBorrowedBufferIsNeverReadAgain) {
-  Start();
+  // The time that a device is given follows from this, and an emulated one is slow.
+  Start({}, {"timeouts.link=120s", "timeouts.peer=120s"});
   ASSERT_TRUE(Await(client_->ups, 1));
   ASSERT_TRUE(Await(server_->ups, 1));
   {
@@ -183,8 +184,10 @@ TEST_F(Conformance, ACancelledBorrowedBufferIsNeverReadAgain) {
     for (int poll = 0; poll < 100; ++poll) client_->Poll(std::chrono::milliseconds(1));
     ASSERT_TRUE(port_.Cancel(peer_, 7).ok());
     client_->Poll();
-    // A device cannot be made to let go, and is given a moment to finish.
-    while (Cluster::transport() == "verbs" && client_->outcomes.empty()) client_->Poll(kForever);
+    // A device cannot be made to let go. It has to finish, for which the server must post receives.
+    if (Cluster::transport() == "verbs") {
+      ASSERT_TRUE(Await(client_->outcomes, 1));
+    }
     ASSERT_EQ(client_->outcomes.size(), 1);
     EXPECT_EQ(client_->outcomes[0].outcome, Outcome::kUnknown);
     EXPECT_EQ(client_->outcomes[0].cause, NEAP_CANCELLED);

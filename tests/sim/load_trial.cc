@@ -40,7 +40,7 @@ int64_t Millis(Duration duration) { return duration / kMillisecond; }
 
 class LoadTrial {
  public:
-  explicit LoadTrial(uint64_t seed) : world_(seed) {}
+  explicit LoadTrial(uint64_t seed) : world_(seed), huge_crowds_(seed % 100 == 0) {}
 
   TrialResult Run(std::optional<Trouble> only) {
     if (only) troubles_ = {*only};
@@ -96,7 +96,7 @@ class LoadTrial {
   }
   // Mostly a few, and rarely a thousand.
   size_t PickCount(size_t least, size_t most = 1000) {
-    const size_t scale = dice().OneIn(200) ? 1000 : dice().OneIn(12) ? 100 : 16;
+    const size_t scale = dice().OneIn(200) || huge_crowds_ ? 1000 : dice().OneIn(12) ? 100 : 16;
     const size_t count = std::clamp<size_t>(scale - dice().Below(scale * 3 / 4), least, most);
     if (count > 500) ++result_.reached["crowds of over 500"];
     return count;
@@ -434,6 +434,7 @@ class LoadTrial {
 
   TrialResult result_;
   World world_;
+  const bool huge_crowds_;  // So that any thousand seeds have some.
   std::deque<Stream> streams_;
   std::list<Worker> workers_;
   std::deque<Crowd> crowds_;

@@ -175,7 +175,8 @@ class FramesRig final : public FuzzRig {
   void Say() {
     const uint32_t choice = UpTo(13);
     constexpr std::array kData = {FrameType::kPacked,   FrameType::kPacked,   FrameType::kBegin,
-                                  FrameType::kFragment, FrameType::kFragment, FrameType::kSkip, FrameType::kWant, FrameType::kRetire};
+                                  FrameType::kFragment, FrameType::kFragment, FrameType::kSkip,
+                                  FrameType::kWant,     FrameType::kRetire};
     Frame frame;
     if (choice < kData.size()) {
       frame = Data(kData[choice]);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <random>
 
-#include "absl/cleanup/cleanup.h"
 #include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
 #include "transports/tcp/tcp_transport.h"
@@ -143,14 +142,15 @@ absl::Status Node::Reload(const deploy::Settings& settings) {
 
 absl::Status Node::Listen() {
   if (!addresses_.empty()) return core::Fail(NEAP_INVALID_ARGUMENT, "the node listens already");
-  absl::Cleanup undo = [&] { engine_->StopListening(); };
+  const auto stop = [](core::Engine* engine) { engine->StopListening(); };
+  std::unique_ptr<core::Engine, decltype(stop)> undo(engine_.get());
   const absl::StatusOr<std::vector<core::Address>> bound = engine_->Listen(settings_.listen);
   if (!bound.ok()) return bound.status();
   std::vector<std::string> addresses;
   for (const core::Address& address : *bound) addresses.push_back(address.ToString());
   if (absl::Status status = ServeMetrics(); !status.ok()) return status;
   addresses_ = std::move(addresses);
-  std::move(undo).Cancel();
+  static_cast<void>(undo.release());
   return absl::OkStatus();
 }
 

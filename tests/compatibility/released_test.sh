@@ -64,9 +64,10 @@ freeze_in_traffic() {
   done
 }
 
-# A client serves no metrics, but it warns of each protocol error, so it has to be silent.
+# A client serves no metrics, but it warns of each protocol error, so it has to be silent. It may
+# only report the stall that a frozen server causes.
 no_protocol_errors() {
-  [[ ! -s $err ]] || fail "the client complained"
+  ! grep -qvE '^neap: (no longer )?stalled: ' "$err" || fail "the client complained"
   metric_is 'neap_link_failures_total{reason="protocol"}' -eq 0 ||
     fail "the server counted protocol errors"
 }

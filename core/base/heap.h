@@ -1,5 +1,6 @@
-// An intrusive pairing heap: as with a List, joining and leaving cost no allocation, so they cannot
-// fail. Both take logarithmic time on average. Equal keys come in no particular order.
+// An intrusive skew heap: as with a List, joining and leaving cost no allocation, so they cannot
+// fail. Both take logarithmic time on average. Keys that come in order, as deadlines do, keep it
+// balanced, so no single call pays for a crowd. Equal keys come in no particular order.
 #ifndef NEAP_CORE_BASE_HEAP_H_
 #define NEAP_CORE_BASE_HEAP_H_
 
@@ -22,11 +23,8 @@ class HeapNode {
   void LeaveHeap() {
     if (!in_heap()) return;
     // None of its children is less than its parent, so they can take its place.
-    HeapNode* heir = MeldAll(std::exchange(child_, nullptr));
-    if (heir != nullptr) Put(heir->next_, next_);
-    Put(*place_, heir != nullptr ? heir : next_);
-    place_ = nullptr;
-    next_ = nullptr;
+    Meld(std::exchange(place_, nullptr), std::exchange(left_, nullptr),
+         std::exchange(right_, nullptr));
   }
 
  private:
@@ -38,32 +36,22 @@ class HeapNode {
     if (node != nullptr) node->place_ = &place;
   }
 
-  // Both are roots. The result's `next_` is left for the caller to set.
-  static HeapNode* Meld(HeapNode* first, HeapNode* second) {
-    if (first == nullptr || second == nullptr) return first != nullptr ? first : second;
-    if (second->key_ < first->key_) std::swap(first, second);
-    Put(second->next_, first->child_);
-    Put(first->child_, second);
-    return first;
-  }
-
-  // Melds siblings in pairs from the left, and then the pairs from the right.
-  static HeapNode* MeldAll(HeapNode* siblings) {
-    HeapNode* pairs = nullptr;
-    while (siblings != nullptr) {
-      HeapNode* second = siblings->next_;
-      HeapNode* first = std::exchange(siblings, second != nullptr ? second->next_ : nullptr);
-      HeapNode* pair = Meld(first, second);
-      pair->next_ = std::exchange(pairs, pair);
+  // Merges two trees along their right edges, and swaps the children on the way.
+  static void Meld(HeapNode** place, HeapNode* first, HeapNode* second) {
+    while (first != nullptr && second != nullptr) {
+      if (second->key_ < first->key_) std::swap(first, second);
+      Put(*place, first);
+      HeapNode* rest = first->right_;
+      Put(first->right_, first->left_);
+      place = &first->left_;
+      first = rest;
     }
-    HeapNode* root = nullptr;
-    while (pairs != nullptr) root = Meld(root, std::exchange(pairs, pairs->next_));
-    return root;
+    Put(*place, first != nullptr ? first : second);
   }
 
   HeapNode** place_ = nullptr;  // What points here.
-  HeapNode* child_ = nullptr;
-  HeapNode* next_ = nullptr;
+  HeapNode* left_ = nullptr;
+  HeapNode* right_ = nullptr;
   int64_t key_ = 0;
 };
 
@@ -86,7 +74,7 @@ class Heap {
     HeapNode& node = element;
     node.LeaveHeap();
     node.key_ = key;
-    HeapNode::Put(root_, HeapNode::Meld(root_, &node));
+    HeapNode::Meld(&root_, root_, &node);
   }
 
  private:

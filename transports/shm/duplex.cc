@@ -94,7 +94,8 @@ Tier Duplex::Acquire(Tier best) {
 bool Duplex::TryAcquire(Tier tier) {
   Lease& lease = write_leases_[tier];
   uint64_t* status = write_status(tier);
-  if (!lease.charged && !(lease.watched && LooksAttached(status))) return false;
+  if (!lease.charged && !(lease.watched && LooksAttached(status) && pool_.may_attach()))
+    return false;
   const int seen = neap_attach_lock(status, kLockTries);
   if (seen == NEAP_ATTACH_LOCKED) {
     pool_.stats().forced_attaches.Add();
@@ -138,6 +139,7 @@ void Duplex::ReleaseAllRead() {
 }
 
 void Duplex::GrantWish() {
+  if (!pool_.may_attach()) return;  // The wish stands, and the next record brings it up again.
   const uint64_t wanted = bell_.wanted.exchange(0, std::memory_order_relaxed);
   if (wanted != kLarge || !Grant(kLarge)) Grant(kMedium);
 }

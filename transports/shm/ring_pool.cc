@@ -63,6 +63,7 @@ bool RingPool::ChargeElastic(size_t bytes) {
     return false;
   }
   elastic_ += bytes;
+  attached_in_pass_ += bytes;
   if (memory_.clock().Now() - shrunk_at_ > kRegrowthWindow) recently_released_ = 0;
   const size_t regrown = std::min(bytes, recently_released_);
   stats_.regrown_bytes.Add(regrown);

@@ -40,6 +40,9 @@ class RingPool final : public core::Pool {
   bool Affords(size_t bytes) const;
   [[nodiscard]] bool ChargeElastic(size_t bytes);
   void RefundElastic(size_t bytes);
+  // Rings are populated as they are attached, so a crowd gets them over several passes.
+  bool may_attach() const { return attached_in_pass_ < kMostPerPass; }
+  void BeginPass() { attached_in_pass_ = 0; }
 
   // Calls the holder's Reclaim() from now on, until that has no more to do.
   void Watch(RingHolder& holder) { holders_.PushBack(holder.pool_hook); }
@@ -49,6 +52,8 @@ class RingPool final : public core::Pool {
   size_t unit_size() const override { return core::kPageSize; }
 
  private:
+  static constexpr size_t kMostPerPass = core::kMiB;
+
   bool Charge(size_t bytes);
 
   core::LinkMemory memory_;
@@ -56,6 +61,7 @@ class RingPool final : public core::Pool {
   core::List<RingHolder> holders_;
   size_t base_ = 0;
   size_t elastic_ = 0;
+  size_t attached_in_pass_ = 0;
   core::Time frugal_until_{};  // After the budget was short.
   core::Time shrunk_at_{};
   size_t recently_released_ = 0;

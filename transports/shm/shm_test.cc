@@ -220,6 +220,29 @@ TEST_F(Shm, IdleRingsGoBackEvenIfThePeerIsStopped) {
   EXPECT_GE(Metric(client.self.node, R"(neap_shrink_released_bytes_total{pool="shm"})"), 2 * kMiB);
 }
 
+TEST_F(Shm, ACrowdGetsItsRingsOverSeveralPolls) {
+  constexpr size_t kPeers = 12;
+  TestNode& server = Serve();
+  const Client client = Dial(server.address);
+  std::vector<Peer> peers = {client.peer};
+  while (peers.size() < kPeers) peers.push_back(client.self.node.Connect(server.address).value());
+  ASSERT_TRUE(Await(server.ups, kPeers));
+  ASSERT_TRUE(Await(client.self.ups, kPeers));
+  const std::string payload = Pattern(2 * kMiB, 0);
+  for (const Peer& peer : peers)
+    ASSERT_TRUE(client.port.Send(peer, kService, AsBytes(payload)).ok());
+
+  size_t attached = LinkBytes();
+  size_t largest_step = 0;
+  ASSERT_TRUE(cluster_.RunUntil([&] {
+    const size_t before = std::exchange(attached, LinkBytes());
+    largest_step = std::max(largest_step, core::Less(attached, before));
+    return server.messages.size() == kPeers;
+  }));
+  EXPECT_GT(largest_step, 0);
+  EXPECT_LE(largest_step, 2 * kMiB);
+}
+
 TEST_F(Shm, UnreadRecordsOutlastTheReclaimOfTheirRing) {
   TestNode& server = Serve();
   const Client client = Dial(server.address);

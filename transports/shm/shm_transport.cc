@@ -61,6 +61,7 @@ class ShmTransport final : public core::Transport {
     while (ShmLink* link = context_.holding.PopFront()) link->Recycle();
     FreeOrphans();
     context_.quota = kMessagesPerPass;
+    context_.pool.BeginPass();
   }
 
   void Progress() override {

@@ -95,7 +95,8 @@ class Pair {
     if (stalled_)
       streams.AddAll(party.Connect(stalled_->address(), trial_.peers), kPausedPort, kMiB);
     if (neighbour_ == Neighbour::kStalledPort) streams.Add(healthy, kPausedPort, kLargest);
-    if (stalled_ || neighbour_ == Neighbour::kStalledPort) streams.Fill();
+    if ((stalled_ || neighbour_ == Neighbour::kStalledPort) && !streams.Fill())
+      throw std::runtime_error("the neighbours did not stall");
     Say("ready");
     for (;;) {
       const size_t size = *size_;

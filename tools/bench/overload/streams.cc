@@ -10,7 +10,7 @@ constexpr size_t kTurnMessages = 2048;
 constexpr size_t kTurnBytes = 512 * kKiB;
 
 constexpr double kFullAfterSeconds = 0.5;
-constexpr double kLongestFillSeconds = 10;
+constexpr double kLongestFillSeconds = 30;
 
 }  // namespace
 
@@ -52,9 +52,15 @@ bool Streams::Pass(Duration wait, const std::function<void(const Event&)>& on_ev
 
 bool Streams::Fill() {
   const Clock::time_point start = Clock::now();
-  for (Clock::time_point last = start; SecondsSince(last) < kFullAfterSeconds;) {
+  // What has been accepted may still be on its way, above all under emulation. Probes are less.
+  const auto idle_bytes = static_cast<double>(256 * (kKiB + streams_.size()));
+  for (bool moving = true; moving;) {
     if (SecondsSince(start) > kLongestFillSeconds) return false;
-    if (Pass(kNap)) last = Clock::now();
+    const double before = party_.WireBytes();
+    moving = false;
+    for (const Clock::time_point look = Clock::now(); SecondsSince(look) < kFullAfterSeconds;)
+      moving |= Pass(kNap);
+    moving |= party_.WireBytes() - before > idle_bytes;
   }
   return true;
 }

@@ -32,8 +32,8 @@ class Streams {
   // Gives a turn to each stream that is not blocked, and polls. It waits only if none can go on.
   // Returns whether a send was accepted.
   bool Pass(Duration wait, const std::function<void(const Event&)>& on_event = {});
-  // Passes until no send has been accepted for a while, or time is up. Returns false for the
-  // latter.
+  // Passes until nothing has been accepted or transmitted for a while, or time is up. Returns false
+  // for the latter.
   bool Fill();
 
  private:

@@ -21,11 +21,11 @@ constexpr int64_t kWriteCost = 16 * kKiB;
 constexpr int64_t kWritesPerPass = 192;
 // An application that has been away gets one more write for each such time, up to a batch's worth.
 // So replies keep up with requests, and Neap takes only a fraction of the application's time.
-constexpr Duration kTimePerWrite = 40 * kMicrosecond;
+constexpr Duration kTimePerWrite = 80 * kMicrosecond;
 // A timer that ends a connection closes a socket, and costs as much as many others.
 constexpr int kTimersPerPass = 2048;
-constexpr int kEndingCost = 32;
-constexpr size_t kTeardownsPerPass = 128;
+constexpr int kEndingCost = 48;
+constexpr size_t kTeardownsPerPass = 48;
 // The most by which a batch advances the attentive clock.
 constexpr Duration kMaxBatchTime = 20 * kMillisecond;
 

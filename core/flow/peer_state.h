@@ -62,6 +62,11 @@ class PeerState : private HeapNode {
   void RequestPromptFlush() {
     flush_hook_.Unlink();
     scheduler_.prompt_.PushBack(flush_hook_);
+    ++scheduler_.prompt_requests_;
+  }
+  // The same, unless the pass has many already.
+  void OfferPromptFlush() {
+    if (scheduler_.prompt_requests_ < Scheduler::kMostPromptOffers) RequestPromptFlush();
   }
   // A lazy ack waits a moment for a data frame to ride on.
   void RequestLazyAck() { scheduler_.AddLazyAck(lazy_hook_); }

@@ -23,7 +23,10 @@ class Scheduler {
   // Each of these returns null once none is left.
   PeerState* PopToFlush() { return to_flush_.PopFront(); }
   // Those whose flush must come before this pass ends.
-  PeerState* PopToFlushPromptly() { return prompt_.PopFront(); }
+  PeerState* PopToFlushPromptly() {
+    prompt_requests_ = 0;
+    return prompt_.PopFront();
+  }
   PeerState* PopToReport() { return to_report_.PopFront(); }
   PeerState* PopLazyAckDue() {
     if (env_.now < lazy_acks_due_) return nullptr;
@@ -46,6 +49,8 @@ class Scheduler {
 
   // How long an ack that nobody waits for is held back, in case it can ride on a data frame.
   static constexpr Duration kLazyAckDelay = kMillisecond;
+  // Each prompt flush is a system call beyond the pass's allowance of writes.
+  static constexpr int kMostPromptOffers = 64;
 
   void AddLazyAck(Hook<PeerState>& hook) {
     if (lazy_acks_.empty()) lazy_acks_due_ = env_.now + kLazyAckDelay;
@@ -58,6 +63,7 @@ class Scheduler {
   List<PeerState> to_report_;
   List<PeerState> lazy_acks_;
   List<PeerState> prompt_;
+  int prompt_requests_ = 0;  // In this pass.
   Time lazy_acks_due_ = kNever;
   Heap<HeapNode> timers_;
 };

@@ -148,7 +148,8 @@ neap_status Engine::Drain(uint16_t port, bool draining) {
 neap_status Engine::GetPortStats(uint16_t port, neap_port_stats& stats) {
   Port* bound = FindBound(port);
   if (bound == nullptr) return NEAP_NOT_BOUND;
-  stats.congested = bound->grants.IsHoldingBack() ? 1 : 0;
+  bound->grants.Reassess();
+  stats.congested = bound->grants.full() ? 1 : 0;
   stats.held_bytes = bound->held();
   return NEAP_OK;
 }

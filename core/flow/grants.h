@@ -68,9 +68,10 @@ class Grants final : public HeapNode, public AccountWatcher {
   Grants(Shared& shared, Port& port) : shared_(shared), port_(port) {}
 
   const Port& port() const { return port_; }
-  // Whether senders are held back until messages are released, as of the last look and as of now.
+  // Looks at the port's memory, and wakes the parked flows if it has ceased to be congested.
+  Shares Reassess();
+  // Whether senders are held back until messages are released, as of the last look.
   bool full() const { return congested_ || short_of_room_; }
-  bool IsHoldingBack();
   size_t waiting_flows() const { return in_line_ + parked_count_; }
 
   // A frame of `bytes` has started `count` messages, whose weight has been spent.
@@ -113,12 +114,24 @@ class Grants final : public HeapNode, public AccountWatcher {
   void OnFreed(size_t cost) override;
 
  private:
+  using Wait = ReceiveFlow::Wait;
+  using Speed = ReceiveFlow::Speed;
+
+  // How often leases are looked at, while flows wait in line and otherwise.
+  static constexpr Duration kBusyReview = 25 * kMillisecond;
+  static constexpr Duration kQuietReview = 500 * kMillisecond;
   // A message is large if it needs more than any first allowance.
   static constexpr size_t kLargeNeed = FirstAllowance(SIZE_MAX, 1);
   static constexpr size_t kLargeCost = kLargeNeed + 2 * kPageSize;
 
+  static bool HasCredit(const ReceiveFlow& flow);
+  static Holding* HoldingOf(const ReceiveFlow& flow);
+  // Without the message that it is in the middle of, for which it has had its turn.
+  static size_t HeldBy(const ReceiveFlow& flow);
+  static bool Fits(const ReceiveFlow& flow, const Shares& shares);
+  static void Tell(ReceiveFlow& flow);
+
   Env& env() const { return shared_.env_; }
-  Shares Reassess();
   bool contended() const { return in_line_ != 0; }
   void Rouse();
 
@@ -136,6 +149,8 @@ class Grants final : public HeapNode, public AccountWatcher {
   bool MustPark(const ReceiveFlow& flow, const Shares& shares) const;
   void Park(ReceiveFlow& flow);
   void Unpark(ReceiveFlow& flow);
+
+  // Serving them.
   size_t Serve(size_t most);
   bool TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving);
   size_t WindowFor(const ReceiveFlow& flow, const Shares& shares) const;

@@ -316,11 +316,12 @@ void Ports::PublishGauges() {
   size_t count = 0;
   for (const auto& [number, port] : ports_) {
     if (number == NEAP_PING_PORT || (number >= kFirstFreePort && !rank(port.get()).first)) continue;
-    port->grants.IsHoldingBack();
-    size_t place = count;
-    for (; place != 0 && rank(top[place - 1]) < rank(port.get()); --place)
-      top[place] = top[place - 1];
-    top[place] = port.get();
+    port->grants.Reassess();
+    const std::span ranked = std::span(top).first(count + 1);
+    ranked.back() = port.get();
+    const auto place =
+        std::ranges::upper_bound(ranked.first(count), rank(port.get()), std::greater(), rank);
+    std::rotate(place, ranked.end() - 1, ranked.end());
     count = std::min(count + 1, top.size() - 1);
   }
   for (size_t index = 0; index < env_.stats.ports.size(); ++index) {

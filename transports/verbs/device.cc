@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "core/base/try_heap.h"
 #include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
@@ -114,9 +115,9 @@ bool Device::has_links() const {
                      [](const auto& item) { return item.second->link_ != nullptr; });
 }
 
-void Device::Adopt(std::unique_ptr<Endpoint> endpoint) {
+Endpoint& Device::Adopt(std::unique_ptr<Endpoint> endpoint) {
   const uint32_t number = endpoint->qp_->qp_num;
-  endpoints_[number] = std::move(endpoint);
+  return *(endpoints_[number] = std::move(endpoint));
 }
 
 void Device::Schedule(Endpoint& endpoint) {
@@ -182,10 +183,13 @@ void Device::Destroy(Endpoint& endpoint) {
   WakeStarved();
 }
 
-void Device::Fail(const std::string& how) {
+void Device::Fail(const char* how, const char* detail) {
   if (std::exchange(failed_, true)) return;
-  const std::string cause = "the RDMA device " + domain_.name() + " " + how;
-  environment_.logger.Warn(cause);
+  std::string cause;
+  core::TryHeap([&] {
+    cause = "the RDMA device " + domain_.name() + " " + how + detail;
+    environment_.logger.Warn(cause);
+  });
   for (const auto& [number, endpoint] : endpoints_) endpoint->Break(cause);
 }
 
@@ -315,7 +319,7 @@ void Device::OnAsyncEvents() {
 void Device::OnAsyncEvent(const ibv_async_event& event) {
   // Null for the recaller's queue pair.
   const auto endpoint = [&] { return static_cast<Endpoint*>(event.element.qp->qp_context); };
-  const std::string what = ibv_event_type_str(event.event_type);
+  const char* what = ibv_event_type_str(event.event_type);
   switch (event.event_type) {
     case IBV_EVENT_SRQ_LIMIT_REACHED:
       receives_->OnLimit();
@@ -331,12 +335,12 @@ void Device::OnAsyncEvent(const ibv_async_event& event) {
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-      if (endpoint() != nullptr) endpoint()->Break("the queue pair has failed: " + what);
+      if (endpoint() != nullptr) endpoint()->Break("the queue pair has failed: ", what);
       return;
     case IBV_EVENT_CQ_ERR:
     case IBV_EVENT_SRQ_ERR:
     case IBV_EVENT_DEVICE_FATAL:
-      return Fail("has failed: " + what);
+      return Fail("has failed: ", what);
     default:
       return;
   }

@@ -4,11 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "core/base/list.h"
 #include "transports/event_loop.h"
@@ -49,7 +48,7 @@ class Device {
   void set_resting(bool resting) { resting_ = resting; }
 
   // Breaks every link. `how` completes "the RDMA device ...".
-  void Fail(const std::string& how);
+  void Fail(const char* how, const char* detail = "");
   bool failed() const { return failed_; }
   bool has_links() const;
   bool has_endpoints() const { return !endpoints_.empty(); }
@@ -64,7 +63,7 @@ class Device {
   uint32_t frame_size() const { return frame_size_; }
 
   // For endpoints.
-  void Adopt(std::unique_ptr<Endpoint> endpoint);
+  Endpoint& Adopt(std::unique_ptr<Endpoint> endpoint);
   void Schedule(Endpoint& endpoint);  // Its Notify() is called in the next Progress().
   void Starve(Endpoint& endpoint);    // Likewise, once others have given something back.
   void Retire(Endpoint& endpoint);    // It has entered a state that lasts only a moment.
@@ -109,8 +108,8 @@ class Device {
   core::List<Endpoint> owing_;
   core::List<Endpoint> ready_;
   core::List<Endpoint> starved_;
-  core::List<Endpoint> ending_;                                         // By deadline.
-  absl::flat_hash_map<uint32_t, std::unique_ptr<Endpoint>> endpoints_;  // By queue pair number.
+  core::List<Endpoint> ending_;                                        // By deadline.
+  std::unordered_map<uint32_t, std::unique_ptr<Endpoint>> endpoints_;  // By queue pair number.
 
   // In order. The first `delivered_` belong to the current batch of events.
   std::vector<Arrival> arrivals_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "core/base/try_heap.h"
 #include "transports/verbs/device.h"
 #include "transports/verbs/endpoint_link.h"
 #include "transports/verbs/registry.h"
@@ -41,13 +42,13 @@ absl::StatusOr<std::unique_ptr<Endpoint::Link>> Endpoint::Create(Device& device,
     return core::Fail(NEAP_NO_MEMORY, "there is no room for another link; raise memory.budget");
   }
   if (absl::Status status = endpoint->CreateQueuePair(); !status.ok()) return status;
-  id->context = endpoint.get();
-  endpoint->id_ = std::move(id);
-  endpoint->state_ = state;
-  endpoint->link_ = link.get();
-  link->endpoint = endpoint.get();
+  Endpoint& adopted = device.Adopt(std::move(endpoint));  // First, since it needs the heap.
+  id->context = &adopted;
+  adopted.id_ = std::move(id);
+  adopted.state_ = state;
+  adopted.link_ = link.get();
+  link->endpoint = &adopted;
   link->frame_size = device.frame_size();
-  device.Adopt(std::move(endpoint));
   return link;
 }
 
@@ -131,7 +132,7 @@ rdma_conn_param Endpoint::Parameters() const {
 
 // For calls of librdmacm, which set errno.
 bool Endpoint::Check(int result, const char* what) {
-  if (result != 0) Break(std::string(Failure(what, errno).message()));
+  if (result != 0) BreakOn(errno, what);
   return result == 0;
 }
 
@@ -165,6 +166,11 @@ bool Endpoint::MakeReady() {
 
 void Endpoint::OnEvent(const CmEvent& event) {
   if (state_ == State::kDead && event.type != RDMA_CM_EVENT_DEVICE_REMOVAL) return;
+  // The event does not come again.
+  if (!core::TryHeap([&] { Follow(event); })) Break(core::kOutOfHeap);
+}
+
+void Endpoint::Follow(const CmEvent& event) {
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
       Check(rdma_resolve_route(id_.get(), kResolveMillis), "look for an RDMA route");
@@ -184,7 +190,7 @@ void Endpoint::OnEvent(const CmEvent& event) {
       return Break("the peer closed the RDMA connection");
     case RDMA_CM_EVENT_ADDR_ERROR:
     case RDMA_CM_EVENT_ROUTE_ERROR:
-      return Break("there is no RDMA path to that address: " + core::ErrnoText(-event.status));
+      return Break("there is no RDMA path to that address: ", core::ErrnoText(-event.status));
     case RDMA_CM_EVENT_UNREACHABLE:
     case RDMA_CM_EVENT_CONNECT_ERROR:
       return Break("the peer does not answer over RDMA");
@@ -198,9 +204,9 @@ void Endpoint::OnEvent(const CmEvent& event) {
 }
 
 void Endpoint::OnResponse(const CmEvent& event) {
-  if (std::string fault = GreetingFault(event); !fault.empty()) {
+  if (const std::string fault = GreetingFault(event); !fault.empty()) {
     violated_ = true;
-    return Break(std::move(fault));
+    return Break(fault);
   }
   AgreeOn(event.reads);
   if (!MakeReady() || !Check(rdma_establish(id_.get()), "confirm the RDMA connection")) return;
@@ -218,7 +224,7 @@ size_t Endpoint::Write(std::span<const core::OutFrame> frames) {
   SendQueue::Result result;
   window_.Expire(device_.environment().Now());
   if (state_ == State::kOpen) result = sends_.Post(frames, Grant());
-  if (result.error != 0) Break("cannot post a SEND: " + core::ErrnoText(result.error));
+  if (result.error != 0) BreakOn(result.error, "post a SEND");
   if (result.taken < frames.size()) {
     blocked_ = true;
     if (state_ == State::kOpen && !sends_.waiting() && window_.room() != 0) device_.Starve(*this);
@@ -257,7 +263,7 @@ void Endpoint::PostMoves(bool may_yield) {
   if (state_ != State::kOpen || !moves_.has_unposted()) return;
   if (may_yield) yielded_ = !yielded_;
   if (const int error = may_yield && yielded_ ? 0 : moves_.Post()) {
-    Break("cannot post an RDMA READ or WRITE: " + core::ErrnoText(error));
+    BreakOn(error, "post an RDMA READ or WRITE");
   } else if (moves_.has_unposted() && !sends_.waiting()) {
     device_.Starve(*this);
   }
@@ -266,7 +272,7 @@ void Endpoint::PostMoves(bool may_yield) {
 bool Endpoint::Answer() {
   if (state_ != State::kOpen || !window_.owes()) return true;
   const SendQueue::Result result = sends_.PostUpdate(Grant());
-  if (result.error != 0) Break("cannot post a SEND: " + core::ErrnoText(result.error));
+  if (result.error != 0) BreakOn(result.error, "post a SEND");
   return result.taken != 0;
 }
 
@@ -284,8 +290,7 @@ void Endpoint::OnSent(const Send& send, ibv_wc_status status) {
   if (status == IBV_WC_RETRY_EXC_ERR) {
     Break("the peer's RDMA device has stopped answering");
   } else if (status != IBV_WC_SUCCESS) {
-    Break(std::string(piece ? "an RDMA READ or WRITE failed: " : "a SEND failed: ") +
-          ibv_wc_status_str(status));
+    Break(piece ? "an RDMA READ or WRITE failed: " : "a SEND failed: ", ibv_wc_status_str(status));
   } else if (state_ == State::kLingering && !sends_.waiting()) {
     HangUp();
   } else if (blocked_ || !moves_.empty()) {
@@ -299,7 +304,7 @@ bool Endpoint::OnReceived(ibv_wc_status status) {
     // Devices disagree on the code.
     violated_ = status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_QP_OP_ERR ||
                 status == IBV_WC_REM_INV_REQ_ERR;
-    Break(std::string(violated_ ? "a SEND did not fit its receive: " : "a receive failed: ") +
+    Break(violated_ ? "a SEND did not fit its receive: " : "a receive failed: ",
           ibv_wc_status_str(status));
     return false;
   }
@@ -323,13 +328,15 @@ void Endpoint::Deliver(core::Segments buffer, size_t size, bool asks) {
   window_.OnDelivered(asks);
   if (asks) device_.Owe(*this);
   core::LinkHandler& handler = *link_->handler();
-  const auto violation = [&](const std::string& cause) {
+  const auto violation = [&](const auto& describe) {
     HangUp();
     Detach();
-    handler.OnViolation(cause);
+    core::TryHeap([&] { cause_ = describe(); });
+    handler.OnViolation(cause());
   };
   if (size < core::kFrameHeaderSize) {
-    return violation(absl::StrFormat("a SEND of %d bytes is too short for a frame", size));
+    return violation(
+        [&] { return absl::StrFormat("a SEND of %d bytes is too short for a frame", size); });
   }
 
   std::array<std::byte, core::kFrameHeaderSize> bytes;
@@ -339,8 +346,10 @@ void Endpoint::Deliver(core::Segments buffer, size_t size, bool asks) {
   if (!handler.OnHeader(bytes.data(), header) || link_ == nullptr) return;
   // Otherwise what an earlier frame left in these pages would pass for this one's.
   if (header.length != size - bytes.size()) {
-    return violation(absl::StrFormat("a frame announces %d bytes, but its SEND carries %d",
-                                     header.length, size - bytes.size()));
+    return violation([&] {
+      return absl::StrFormat("a frame announces %d bytes, but its SEND carries %d", header.length,
+                             size - bytes.size());
+    });
   }
 
   std::array<core::Segment, kMaxFramePages + 1> payload;
@@ -351,12 +360,21 @@ void Endpoint::Deliver(core::Segments buffer, size_t size, bool asks) {
   handler.OnPayload(header, {payload.data(), count});
 }
 
-void Endpoint::Break(std::string cause) {
+void Endpoint::Break(std::string_view cause, std::string_view detail) {
   if (state_ == State::kDead) return;
-  cause_ = std::move(cause);
+  core::TryHeap([&] { cause_ = std::string(cause).append(detail); });
   // The device hangs up in a moment. If its port is just going down, it will know by then.
   Kill();
   if (link_ != nullptr) device_.Schedule(*this);
+}
+
+void Endpoint::BreakOn(int error, const char* what) {
+  if (!core::TryHeap([&] { Break(std::string(Failure(what, error).message())); }))
+    Break(core::kOutOfHeap);
+}
+
+std::string_view Endpoint::cause() const {
+  return cause_.empty() ? core::kOutOfHeap : std::string_view(cause_);
 }
 
 void Endpoint::Notify() {
@@ -374,7 +392,7 @@ void Endpoint::Notify() {
     if (std::exchange(blocked_, false)) handler.OnWritable();
   } else if (arrivals_ == 0) {
     Detach();
-    violated_ ? handler.OnViolation(cause_) : handler.OnClosed(cause_);
+    violated_ ? handler.OnViolation(cause()) : handler.OnClosed(cause());
   }
 }
 

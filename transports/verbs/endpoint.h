@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "core/base/address.h"
 #include "core/base/list.h"
@@ -53,8 +54,9 @@ class Endpoint final : public core::SlabObject {
   // Sends the update that the peer has asked for, unless a frame has. False if that has to wait.
   bool Answer();
 
-  // The link is of no more use. The handler hears of it after the frames that came before.
-  void Break(std::string cause);
+  // The link is of no more use. The handler hears of it after the frames that came before. This
+  // works without the heap, as all must that a completion leads to.
+  void Break(std::string_view cause, std::string_view detail = {});
   void Notify();
 
  private:
@@ -75,6 +77,7 @@ class Endpoint final : public core::SlabObject {
   void AgreeOn(ReadDepths theirs);
   bool MakeReady();
   rdma_conn_param Parameters() const;
+  void Follow(const CmEvent& event);
   void OnResponse(const CmEvent& event);
   void Open();
   bool Check(int result, const char* what);
@@ -85,6 +88,8 @@ class Endpoint final : public core::SlabObject {
   void Withdraw(uint64_t exposure);
   bool Move(uint64_t transfer, bool write, core::Body& local, core::RemoteKey remote);
   void PostMoves(bool may_yield = false);
+  void BreakOn(int error, const char* what);
+  std::string_view cause() const;
   void Close();
   void Quiesce();
   void Detach();
@@ -106,7 +111,7 @@ class Endpoint final : public core::SlabObject {
   bool yielded_ = false;   // Moves last let frames go first.
   bool violated_ = false;  // `cause_` is the peer's fault.
   uint32_t arrivals_ = 0;  // Received, and not yet delivered.
-  std::string cause_;
+  std::string cause_;      // It stays empty if the heap has run out.
 
   // The device's.
   core::Hook<Endpoint> turn_{this};

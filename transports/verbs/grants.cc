@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "core/base/try_heap.h"
 #include "transports/verbs/registry.h"
 
 namespace neap::transports::verbs {
@@ -32,11 +33,12 @@ std::optional<core::RemoteKey> Grants::Add(uint64_t exposure, core::Segment rang
     const core::LinkMemory memory = environment_.memory;
     if (!memory.TryHold(kGrantCost)) return std::nullopt;
     ibv_mr* mr = environment_.registry.Expose(pd_, region, AccessFor(flags));
-    if (mr == nullptr) {
+    const auto record = [&] { found = grants_.emplace(exposure, Grant{mr, region.address}).first; };
+    if (mr == nullptr || !core::TryHeap(record)) {
+      if (mr != nullptr) environment_.registry.Discard(mr);
       memory.LetGo(kGrantCost);
       return std::nullopt;
     }
-    found = grants_.emplace(exposure, Grant{mr, region.address}).first;
   }
   return core::RemoteKey{found->second.address, found->second.mr->rkey};
 }
@@ -46,7 +48,9 @@ bool Grants::Withdraw(uint64_t exposure) {
   if (node.empty()) return true;
   environment_.memory.LetGo(kGrantCost);
   if (environment_.registry.Discard(node.mapped().mr)) return true;
-  environment_.logger.Warn("the RDMA driver refuses to deregister a range that was exposed");
+  core::TryHeap([&] {
+    environment_.logger.Warn("the RDMA driver refuses to deregister a range that was exposed");
+  });
   return false;
 }
 

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "core/base/try_heap.h"
 #include "transports/kinds.h"
 #include "transports/verbs/registry.h"
 
@@ -76,7 +77,9 @@ void PinnedMemory::Pause() {
   paused_until_ = environment_.Now() + kRetryDelay;
   // A full budget is ordinary backpressure, and a reserve that cannot be had is an error.
   if (refusal_ == NEAP_LOCKED_MEMORY && margin_ != 0 && !std::exchange(warned_, true)) {
-    environment_.logger.Warn("RDMA traffic is slowed: " + std::string(Refusal().message()));
+    core::TryHeap([&] {
+      environment_.logger.Warn("RDMA traffic is slowed: " + std::string(Refusal().message()));
+    });
   }
 }
 

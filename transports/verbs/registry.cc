@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "core/base/try_heap.h"
+
 namespace neap::transports::verbs {
 namespace {
 
@@ -48,7 +50,12 @@ Registry::Entry* Registry::Find(ibv_pd* pd, core::Segment bytes) {
   if (found == entries_.end()) {
     std::unique_ptr<Entry> entry = NewEntry(pd, home, IBV_ACCESS_LOCAL_WRITE);
     if (!entry) return nullptr;
-    found = entries_.emplace(Key(home.address, pd), std::move(entry)).first;
+    ibv_mr* mr = entry->mr;
+    const Key key(home.address, pd);
+    if (!core::TryHeap([&] { found = entries_.emplace(key, std::move(entry)).first; })) {
+      Discard(mr);
+      return nullptr;
+    }
     review_at_ = std::min(review_at_, memory_.clock().Now() + kIdleTime);
   }
   found->second->used = true;
@@ -123,7 +130,8 @@ bool Registry::CountedUnpin(ibv_mr* mr) {
 
 bool Registry::Discard(ibv_mr* mr) {
   if (CountedUnpin(mr)) return true;
-  stuck_.push_back(mr);
+  // Without a record, it goes only when the device is closed.
+  if (!core::TryHeap([&] { stuck_.push_back(mr); })) pinned_ -= PagesUnder(mr->addr, mr->length);
   review_at_ = std::min(review_at_, memory_.clock().Now() + kIdleTime);
   return false;
 }

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <set>
 #include <utility>
 #include <vector>
 
+#include "core/base/list.h"
 #include "core/link/link_memory.h"
 #include "core/memory/buffers.h"
 #include "core/memory/host_arena.h"
@@ -40,6 +40,18 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
     bool lent = false;   // It goes with its last user.
   };
 
+  // A send queue's own, so that a link can close without the heap.
+  class Fence {
+   public:
+    void Pass() { hook_.Unlink(); }
+
+   private:
+    friend class Registry;
+
+    core::Hook<Fence> hook_{this};
+    uint64_t number_ = core::kNoFence;
+  };
+
   // Below this, registering the application's bytes costs more than copying them.
   static constexpr size_t kMinLoan = 256 * core::kKiB;
 
@@ -65,8 +77,12 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   // False if the device may still have the memory. It is then tried again from time to time.
   bool Discard(ibv_mr* mr);
 
-  uint64_t RaiseFence() { return *fences_.insert(++last_fence_).first; }
-  void PassFence(uint64_t fence) { fences_.erase(fence); }
+  // Returns the fence's number. One that stands already stays as it is.
+  uint64_t Raise(Fence& fence) {
+    if (!fence.hook_.linked()) fence.number_ = ++last_fence_;
+    fences_.PushBack(fence.hook_);
+    return fence.number_;
+  }
 
   // Unpins all that has no users, to make room under the limit on locked memory.
   void Evict();
@@ -78,7 +94,9 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
 
   neap_status Register(core::Region& /*region*/) override { return NEAP_OK; }
   neap_status Deregister(const core::Region& region) override;
-  bool FencePassed(uint64_t fence) override { return fences_.empty() || *fences_.begin() > fence; }
+  bool FencePassed(uint64_t fence) override {
+    return fences_.empty() || fences_.front()->number_ > fence;
+  }
   void OnBufferAdded(core::Segment buffer) override;
   void OnBufferRemoved(core::Segment buffer) override;
 
@@ -97,7 +115,7 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   std::map<Key, std::unique_ptr<Entry>> entries_;
   std::map<uint64_t, size_t> homes_;  // How many buffers lie in what starts there.
   std::vector<ibv_mr*> stuck_;        // Unwanted, but the driver has refused to let go.
-  std::set<uint64_t> fences_;         // Those that have not passed.
+  core::List<Fence> fences_;          // Those that have not passed, oldest first.
   uint64_t last_fence_ = core::kNoFence;
   Time paused_until_{};
   Time review_at_ = kNever;

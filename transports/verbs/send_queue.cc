@@ -323,9 +323,7 @@ void SendQueue::Complete(const Send& send) {
   if (oldest_ != nullptr) return;
   newest_ = nullptr;
   ring_head_ = ring_tail_ = 0;
-  if (fence_ != core::kNoFence) {
-    pool_.environment().registry.PassFence(std::exchange(fence_, core::kNoFence));
-  }
+  fence_.Pass();
 }
 
 void SendQueue::Abandon() {
@@ -335,9 +333,7 @@ void SendQueue::Abandon() {
 void SendQueue::FenceBodies() {
   EndLoan();
   for (Send* send = oldest_; send != nullptr; send = send->next) {
-    if (!send->body) continue;
-    if (fence_ == core::kNoFence) fence_ = pool_.environment().registry.RaiseFence();
-    send->body.ResetBehind(fence_);
+    if (send->body) send->body.ResetBehind(pool_.environment().registry.Raise(fence_));
   }
 }
 

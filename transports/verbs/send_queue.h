@@ -103,7 +103,7 @@ class SendQueue {
   uint32_t piece_bytes_ = 0;
   bool short_ = false;
   bool stuck_ = false;
-  uint64_t fence_ = core::kNoFence;
+  Registry::Fence fence_;
 
   // The part of a borrowed message that is registered and not yet all posted. Both are counted.
   Registry::Entry* loan_ = nullptr;

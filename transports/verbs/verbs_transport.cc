@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/try_heap.h"
 #include "transports/kinds.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device.h"
@@ -264,11 +265,11 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     timerfd_settime(restart_timer_.get(), 0, &stopped, nullptr);
     for (Listener& listener : listeners_) {
       if (listener.id) continue;
-      if (Start(listener).ok()) {
+      core::TryHeap([&] {
+        if (!Start(listener).ok()) return;
         environment_.logger.Info("listening for RDMA on " + listener.address.ToString() + " again");
-      } else {
-        RestartListenersSoon();
-      }
+      });
+      if (!listener.id) RestartListenersSoon();
     }
   }
 

@@ -6,10 +6,13 @@
 #include <chrono>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <tuple>
+#include <vector>
 
+#include "tests/conformance/harness.h"
 #include "tests/heap/scenario.h"
 
 namespace neap::testing {
@@ -24,9 +27,12 @@ Profile Load(const std::string& transport, uint64_t budget) {
   const std::string transports = "transports=[" + transport + "]";
   const std::string memory = "memory.budget=" + std::to_string(budget >> 20) + "MiB";
   const std::string window = "limits.flow_window=" + std::to_string(kFlowWindow >> 10) + "KiB";
-  const std::array settings = {transports.c_str(),       memory.c_str(),      window.c_str(),
-                               "listen=\"127.0.0.1:0\"", "timeouts.link=60s", "timeouts.peer=120s",
-                               "timeouts.connect=120s"};
+  const std::string listen = "listen=\"" + Cluster::host() + ":0\"";
+  const std::array settings = {transports.c_str(),      memory.c_str(),
+                               window.c_str(),          listen.c_str(),
+                               "timeouts.link=60s",     "timeouts.peer=120s",
+                               "timeouts.connect=120s", "security.allow_anyone=true",
+                               "verbs.ack_timeout=2s"};
   neap_profile* profile = nullptr;
   EXPECT_EQ(neap_profile_load(nullptr, settings.data(), settings.size(), &profile, nullptr),
             NEAP_OK);
@@ -167,17 +173,23 @@ class Heap : public ::testing::TestWithParam<std::tuple<std::string, bool, int64
 TEST_P(Heap, FailsAtEachAllocation) {
   const std::string transport = std::get<std::string>(GetParam());
   const Profiles profiles = {Load(transport, kFirstBudget), Load(transport, 2 * kFirstBudget)};
-  const ptrdiff_t descriptors = CountDescriptors();
+  std::optional<ptrdiff_t> descriptors;
   const int64_t runs = FailEachAllocation(std::get<int64_t>(GetParam()), [&] {
     Play(*std::make_unique<ApiStage>(profiles, std::get<bool>(GetParam())));
+    if (!descriptors) descriptors = CountDescriptors();  // librdmacm keeps its devices open.
     EXPECT_EQ(CountDescriptors(), descriptors);
   });
   RecordProperty("runs", static_cast<int>(runs));
   EXPECT_GT(runs, 200);
 }
 
+std::vector<std::string> Transports() {
+  if (Cluster::transport() == "verbs") return {"verbs"};
+  return {"tcp", "shm"};
+}
+
 INSTANTIATE_TEST_SUITE_P(, Heap,
-                         ::testing::Combine(::testing::Values("tcp", "shm"), ::testing::Bool(),
+                         ::testing::Combine(::testing::ValuesIn(Transports()), ::testing::Bool(),
                                             ::testing::Values(1, kLongOutage)),
                          [](const auto& test) {
                            return std::get<std::string>(test.param) +

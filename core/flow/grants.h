@@ -130,6 +130,7 @@ class Grants final : public HeapNode, public AccountWatcher {
   static size_t HeldBy(const ReceiveFlow& flow);
   static bool Fits(const ReceiveFlow& flow, const Shares& shares);
   static void Tell(ReceiveFlow& flow);
+  static void Try(ReceiveFlow& flow);
 
   Env& env() const { return shared_.env_; }
   bool contended() const { return in_line_ != 0; }

@@ -20,12 +20,16 @@ Patience PatienceWith(const ReceiveFlow& flow) {
 }
 
 Patience::Progress ProgressOf(const ReceiveFlow& flow, const Env& env) {
-  Duration idle = env.attentive() - flow.heard;
-  // Its link has had turns in that many passes, so the application's absences are no excuse.
-  constexpr int kPasses = 16;
-  if (env.last_absence != Duration() && idle >= kPasses * env.batch_time)
-    idle += idle / env.batch_time * env.last_absence;
-  return {flow.partial->size(), flow.received, env.attentive() - flow.since, idle};
+  // The application's absences are no excuse for a link that has had turns in many passes, and has
+  // brought next to nothing in them.
+  const auto charged = [&env](Duration time, size_t brought) {
+    constexpr int64_t kPasses = 16;
+    const int64_t passes = env.last_absence != Duration() ? time / env.batch_time : 0;
+    const bool excused = passes < kPasses || brought >= passes * kMinTurn;
+    return excused ? time : time + passes * env.last_absence;
+  };
+  return {flow.partial->size(), flow.received, charged(env.attentive() - flow.since, flow.received),
+          charged(env.attentive() - flow.heard, 0)};
 }
 
 }  // namespace
@@ -138,6 +142,7 @@ Body* Grants::TakePartial(ReceiveFlow& flow) {
     const Duration passes = flow.counted.large ? 4 * env().batch_time : Duration();
     flow.speed = SpeedOf(flow.received, env().attentive() - flow.since - passes);
     flow.evictions = 0;
+    flow.on_trial = false;
   }
   Body* body = std::exchange(flow.partial, nullptr);
   receiving_ -= body->cost;
@@ -149,7 +154,7 @@ Body* Grants::TakePartial(ReceiveFlow& flow) {
 
 // The sender still has the bytes. It is forgiven once if its last message was quick.
 void Grants::Evict(ReceiveFlow& flow) {
-  flow.speed = flow.speed == Speed::kQuick ? Speed::kMiddling : Speed::kSlow;
+  flow.speed = flow.speed == Speed::kQuick && !flow.on_trial ? Speed::kMiddling : Speed::kSlow;
   if (flow.evictions < Patience::kMostEvictions) ++flow.evictions;
   Release(flow);
 }
@@ -164,7 +169,7 @@ void Grants::Review() {
     if (flow == nullptr || flow->speed == Speed::kSlow || Fits(*flow, Reassess()) ||
         !pace_.TakeLateTry(env().now))
       continue;
-    flow->speed = Speed::kQuick;
+    Try(*flow);
     Enter(*flow, /*paced=*/false);
   }
   // Memory is taken from another only if that would help the first in line.

@@ -127,8 +127,13 @@ void Grants::Join(ReceiveFlow& flow) {
   if (flow.counted.in_line && flow.counted.large == large) return Recount(flow);
   if (flow.speed == Speed::kUnknown && (contended() || slow_ != 0 || IsPaced(flow, large)) &&
       pace_.TakeTry(env().now))
-    flow.speed = Speed::kQuick;
+    Try(flow);
   Enter(flow, IsPaced(flow, large));
+}
+
+void Grants::Try(ReceiveFlow& flow) {
+  flow.speed = Speed::kQuick;
+  flow.on_trial = true;
 }
 
 bool Grants::IsPaced(const ReceiveFlow& flow, bool large) const {

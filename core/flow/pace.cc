@@ -15,7 +15,6 @@ void Pace::EndPeriod(Time now) {
     extra_ = proven_ /= 2;
     best_rate_ = 0;
     early_ = 0;
-    late_pause_ /= 2;
     period_ = std::max(period_ / 2, kPeriod);
   } else if (rate > best_rate_ * kGrowth || arrived_ == 0) {
     // If nothing comes, those who have credit have stopped, and the paths are free for others.

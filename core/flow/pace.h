@@ -51,9 +51,11 @@ class Pace {
     next_try_ = now + 2 * kPeriod;
     return true;
   }
-  // The same for one that has had to wait. These come ever more seldom while the limit holds.
+  // The same for one that has had to wait. Each may cost another flow its message, so they come
+  // ever more seldom for as long as they are asked for.
   bool TakeLateTry(Time now) {
     if (now < next_late_try_) return false;
+    late_pause_ -= std::min(late_pause_, (now - next_late_try_) / 4);
     late_pause_ = std::min(late_pause_ * 3 / 2 + kPeriod, 30 * kPeriod);
     next_late_try_ = now + late_pause_;
     return true;

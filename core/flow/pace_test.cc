@@ -31,6 +31,24 @@ TEST(Pace, EnoughSendAtOnceToFillAPathThatEachCanUseOnlyAPartOf) {
 
 TEST(Pace, FlowsThatSendNothingDoNotKeepOthersWaiting) { EXPECT_EQ(FlowsAtOnce(0, 0), 100); }
 
+TEST(Pace, LateTriesBecomeSeldomWhileTheyAreAskedFor) {
+  Pace pace;
+  Time now;
+  const auto tries_in = [&](Duration time) {
+    int tries = 0;
+    for (const Time end = now + time; now < end; now += 25 * kMillisecond) {
+      pace.Advance(now);
+      tries += pace.TakeLateTry(now) ? 1 : 0;
+    }
+    return tries;
+  };
+  EXPECT_GE(tries_in(kSecond), 4);
+  tries_in(9 * kSecond);
+  EXPECT_EQ(tries_in(30 * kSecond), 10);
+  now += 20 * kSecond;
+  EXPECT_GE(tries_in(kSecond), 4);
+}
+
 TEST(Pace, BytesThatCameInPartsCountOnce) {
   Pace whole;
   Pace parts;

@@ -28,13 +28,15 @@ class PortQueue {
   }
   // The queue must not be empty.
   Body* Pop() {
-    // A turn goes on for a few small messages, which makes them cheaper.
     if (current_ == nullptr) current_ = peers_.front();
     Holding& holding = *current_;
     const size_t before = holding.queued();
     Body* body = holding.Pop();
     taken_ += before - holding.queued();
-    if (taken_ >= Turns<Holding>::kLightDebt || holding.queued() == 0) {
+    // A turn goes on for a few small messages, which makes them cheaper. A fresh peer's does not,
+    // since at the onset of a flood all are fresh, and a light one would wait for all their turns.
+    if (Turns<Holding>::IsFresh(holding) || taken_ >= Turns<Holding>::kLightDebt ||
+        holding.queued() == 0) {
       EndTurn();
       if (holding.queued() != 0) Join(holding);
       if (holding.queued() <= share()) holding.WakeFlows();

@@ -56,12 +56,13 @@ struct ReceiveFlow : SlabObject, Turn {
   bool retired : 1 = false;  // It goes once its sender has been told so.
 
   // The rest is its port's Grants' to change.
-  bool stopped : 1 = false;  // Its sender cannot go on without a grant.
-  bool refused : 1 = false;  // It is stopped, and all that still comes is dropped.
-  bool leased : 1 = false;   // Its credit is more than a first allowance, and lapses.
-  bool claimed : 1 = false;  // `need_cost` is set aside for its next message.
-  bool stale : 1 = false;    // Its partial message has stopped coming.
-  bool limited : 1 = false;  // A sender without credit has been given an allowance.
+  bool stopped : 1 = false;   // Its sender cannot go on without a grant.
+  bool refused : 1 = false;   // It is stopped, and all that still comes is dropped.
+  bool leased : 1 = false;    // Its credit is more than a first allowance, and lapses.
+  bool claimed : 1 = false;   // `need_cost` is set aside for its next message.
+  bool stale : 1 = false;     // Its partial message has stopped coming.
+  bool limited : 1 = false;   // A sender without credit has been given an allowance.
+  bool on_trial : 1 = false;  // It was taken for quick, and has yet to bring a large message whole.
   Wait wait : 2 = Wait::kNowhere;
   Speed speed : 2 = Speed::kUnknown;
   uint8_t lapses : 2 = 0;     // Each makes the port more patient with its next grant.

@@ -41,6 +41,8 @@ class Turns {
     return others_.empty() || (!fresh_.empty() && lead_ < kMaxLead) ? fresh_.top() : others_.top();
   }
 
+  static bool IsFresh(const T& element) { return static_cast<const Turn&>(element).fresh_; }
+
   // It leaves any other line. LeaveHeap() takes it out again, free of charge.
   void Join(T& element) {
     Turn& turn = element;

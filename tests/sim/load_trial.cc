@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "core/flow/patience.h"
 #include "plugins/test_pools.h"
 #include "tests/sim/worker.h"
 
@@ -69,7 +70,7 @@ class LoadTrial {
       if (hub_may_fill_ && (stream->sender == hub_ || laggards)) continue;
       // Credit may take a round trip, and the hub's application a batch for each step.
       ExpectServed(*stream,
-                   kSecond + witness_batches_ * hub_->longest_batch +
+                   witness_wait_ + witness_batches_ * hub_->longest_batch +
                        (stream->sender == hub_ ? hub_round_ : Duration()),
                    stream->sender == hub_ ? "a message to the witness" : "the witness's message");
     }
@@ -265,11 +266,18 @@ class LoadTrial {
     BindStalled();
     witness_->Bind(kStalled, {.queue_limit_bytes = 1});
     witness_->node().engine().Pause(kStalled, true);
-    beginnings_.emplace_back([this] {
+    const auto begin = [this] {
       const Stream flood{.port = kStalled, .sizes = {Pick<size_t>({4 * kKiB, kLargest})}};
       hub_->Start(to_witness_, flood);
       witness_->Start(to_hub_, flood);
-    });
+    };
+    if (Has(Trouble::kHungryPeers)) {
+      // With one share among theirs, the hub would not fill the port before the run is over.
+      begin();
+      Pass(kOnset);
+    } else {
+      beginnings_.emplace_back(begin);
+    }
     if (troubles_.size() > 1) RunAtLeast(kLinkTimeout + 3 * kSecond);  // It takes longer to begin.
     checks_.emplace_back([this] {
       const Node& hub = hub_->node();
@@ -316,6 +324,9 @@ class LoadTrial {
       RunAtLeast(8 * kSecond);
     }
     if (frozen) {
+      // Slow senders leave one place, at which each of these lets a second grant lapse in turn.
+      if (Has(Trouble::kSlowSenders))
+        witness_wait_ += core::Patience{.lapses = 1}.ForGrant() * crowd.peers.size();
       late_beginnings_.emplace_back([this, &crowd] {
         Freeze(*crowd.worker);
         world_.network.ForgetLinks(crowd.worker->host());
@@ -331,9 +342,13 @@ class LoadTrial {
     world_.network.SetUplink(crowd.worker->host(), {.rate = rate});
     Flood(crowd, *crowd.worker, kFar, {Pick<size_t>({4 * kKiB, rate / 2})});
     RunAtLeast(10 * kSecond);
+    // At a port that has only its reserve, trying whether a sender is quick costs another's
+    // message. There the path must only not collapse, once each has had its first try.
+    if (hub_may_fill_)
+      onset_ = std::max(onset_, 2 * kSecond * static_cast<int64_t>(crowd.peers.size()));
     checks_.emplace_back([this, &crowd, rate] {
       const uint64_t carried = rate * (run_ / kSecond);
-      if (!crowd.worker->old() && WeightOf(crowd) < carried * 3 / 4) {
+      if (!crowd.worker->old() && WeightOf(crowd) < carried * (hub_may_fill_ ? 2 : 3) / 4) {
         result_.Violate(absl::StrFormat("a slow path carried %d KiB, and %d KiB were delivered",
                                         carried / kKiB, WeightOf(crowd) / kKiB));
       }
@@ -446,6 +461,7 @@ class LoadTrial {
   neap_peer to_hub_ = 0;
   neap_peer to_witness_ = 0;
   neap_peer light_ = 0;  // Another connection of the witness, on which it sends little.
+  Duration witness_wait_ = kSecond;
   int witness_batches_ = 6;
   bool hub_may_fill_ = false;
   Duration hub_round_{};  // In which all that wait for its budget have a turn.

@@ -1,6 +1,7 @@
 #include "transports/shm/duplex.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "neap_plugin.h"
 
@@ -18,6 +19,7 @@ using core::Time;
 
 // Five periods of a load that swings every 100 ms.
 constexpr Duration kIdleTime = 500 * core::kMillisecond;
+constexpr Duration kCrowdedIdleTime = 5 * core::kMillisecond;
 constexpr uint32_t kLockTries = 10;
 
 // A sleeper stores and then looks for work; a waker stores work and then looks for a sleeper. With
@@ -66,6 +68,7 @@ Duplex::~Duplex() {
   for (const Tier tier : {kMedium, kLarge}) {
     if (read_leases_[tier].watched) Detach(read_leases_[tier], readers_[tier]);
     if (write_leases_[tier].watched) ReclaimWritten(tier);
+    EndPromise(write_leases_[tier], writers_[tier]);
     if (write_leases_[tier].charged) pool_.RefundElastic(writers_[tier].capacity());
   }
   pool_.RefundBase(base_size());
@@ -117,12 +120,25 @@ void Duplex::Release(Tier tier) {
 }
 
 void Duplex::Ask(Tier best) {
-  if (best == kLarge && !pool_.Affords(writers_[kLarge].capacity())) best = kMedium;
-  if (best == kMedium && !pool_.Affords(writers_[kMedium].capacity())) return;
+  if (best == kLarge && (pool_.crowded() || !pool_.Affords(writers_[kLarge].capacity())))
+    best = kMedium;
+  if (best == kMedium && !MayHaveMedium(write_leases_[kMedium], writers_[kMedium])) return;
   // The reader may grant less, and may stop running right after.
   if (!write_leases_[kMedium].watched) Watch(write_leases_[kMedium]);
   if (!write_leases_[best].watched) Watch(write_leases_[best]);
   peer_bell_.wanted.store(best, std::memory_order_relaxed);
+}
+
+// Without the promise, the two ends of a crowd would each spend their room on different links.
+bool Duplex::MayHaveMedium(Lease& lease, const RingEnd& ring) {
+  if (lease.charged || lease.promised) return true;
+  lease.promised = pool_.Promise(*this, ring.capacity());
+  if (lease.promised) Watch(lease);
+  return lease.promised;
+}
+
+void Duplex::EndPromise(Lease& lease, const RingEnd& ring) {
+  if (std::exchange(lease.promised, false)) pool_.EndPromise(ring.capacity());
 }
 
 bool Duplex::HasRecord() const {
@@ -141,7 +157,8 @@ void Duplex::ReleaseAllRead() {
 void Duplex::GrantWish() {
   if (!pool_.may_attach()) return;  // The wish stands, and the next record brings it up again.
   const uint64_t wanted = bell_.wanted.exchange(0, std::memory_order_relaxed);
-  if (wanted != kLarge || !Grant(kLarge)) Grant(kMedium);
+  if (wanted == kLarge && !pool_.crowded() && Grant(kLarge)) return;
+  if (MayHaveMedium(read_leases_[kMedium], readers_[kMedium])) Grant(kMedium);
 }
 
 bool Duplex::Grant(Tier tier) {
@@ -157,17 +174,19 @@ bool Duplex::Grant(Tier tier) {
 
 void Duplex::Watch(Lease& lease) {
   lease.watched = true;
-  lease.expiry = core::kNever;
+  lease.since = core::kNever;
   pool_.Watch(*this);
 }
 
 bool Duplex::Attach(Lease& lease, const RingEnd& ring) {
+  EndPromise(lease, ring);
   if (!lease.charged && !pool_.ChargeElastic(ring.capacity())) return false;
   lease.charged = true;
   if (!Populate(ring.bytes())) {
     Detach(lease, ring);
     return false;
   }
+  lease.start = ring.position();
   Watch(lease);
   pool_.stats().slow_attaches.Add();
   return true;
@@ -177,23 +196,32 @@ bool Duplex::Attach(Lease& lease, const RingEnd& ring) {
 // is punched even if the peer says that it has done so, since the refund depends on it.
 void Duplex::Detach(Lease& lease, const RingEnd& ring) {
   Punch(ring.bytes());
+  EndPromise(lease, ring);
   if (lease.charged) pool_.RefundElastic(ring.capacity());
   lease = {};
+}
+
+// In a crowd, rings go round. But attaching one costs about as much as filling it, so one that has
+// carried less stays, or short turns would be all overhead.
+Duration Duplex::IdleTime(const Lease& lease, const RingEnd& ring) const {
+  const bool has_paid = lease.charged && ring.position() - lease.start >= ring.capacity();
+  return has_paid && ring.held() == 0 && pool_.crowded() ? kCrowdedIdleTime : kIdleTime;
 }
 
 Time Duplex::Reclaim(Time now, core::Urgency urgency) {
   Time next = core::kNever;
   const auto age = [&](Lease& lease, const RingEnd& ring, auto reclaim) {
     if (!lease.watched) return;
-    if (lease.expiry == core::kNever || lease.position != ring.position()) {
+    if (lease.since == core::kNever || lease.position != ring.position()) {
       lease.position = ring.position();
-      lease.expiry = now + kIdleTime;
+      lease.since = now;
     }
-    if (now >= lease.expiry || (urgency == core::Urgency::kNow && ring.held() == 0)) {
-      lease.expiry = now + kIdleTime;
+    const Duration idle_time = IdleTime(lease, ring);
+    if (now >= lease.since + idle_time || (urgency == core::Urgency::kNow && ring.held() == 0)) {
+      lease.since = now;
       reclaim();
     }
-    if (lease.watched) next = std::min(next, lease.expiry);
+    if (lease.watched) next = std::min(next, lease.since + idle_time);
   };
   for (const Tier tier : {kMedium, kLarge}) {
     if (write_leases_[tier].charged) writers_[tier].Refresh();

@@ -76,10 +76,12 @@ class Duplex final : public core::SlabObject, private RingHolder {
  private:
   // This side's own account of an elastic ring. The shared word could be forged.
   struct Lease {
-    bool watched = false;  // It has pages, or may get them.
-    bool charged = false;  // This process may touch them.
+    bool watched = false;   // It has pages, or may get them.
+    bool promised = false;  // The pool keeps room for them.
+    bool charged = false;   // This process may touch them.
+    uint64_t start = 0;     // The ring's position when it was attached.
     uint64_t position = 0;
-    core::Time expiry = core::kNever;  // Applies if the position has not moved by then.
+    core::Time since = core::kNever;  // When it was first seen there.
   };
 
   bool readable(Tier tier) const { return tier == kSmall || read_leases_[tier].charged; }
@@ -87,7 +89,10 @@ class Duplex final : public core::SlabObject, private RingHolder {
   uint64_t* write_status(Tier tier) const { return &write_status_.status[tier]; }
   uint64_t* read_status(Tier tier) const;
 
+  core::Duration IdleTime(const Lease& lease, const RingEnd& ring) const;
   bool TryAcquire(Tier tier);
+  bool MayHaveMedium(Lease& lease, const RingEnd& ring);
+  void EndPromise(Lease& lease, const RingEnd& ring);
   void GrantWish();
   bool Grant(Tier tier);
   void Watch(Lease& lease);

@@ -1,6 +1,7 @@
 #include "transports/shm/ring_pool.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "transports/kinds.h"
 
@@ -19,6 +20,7 @@ constexpr size_t kMaxElastic = 16 * core::kMiB;
 
 // Without this pause, rings and messages would take the same pages from each other in turn.
 constexpr Duration kFrugalTime = 250 * core::kMillisecond;
+constexpr Duration kCrowdedTime = 500 * core::kMillisecond;
 constexpr Duration kRegrowthWindow = core::kSecond;
 // About a millisecond of work, after which traffic has its turn.
 constexpr size_t kShrinkStep = 8 * core::kMiB;
@@ -53,8 +55,27 @@ void RingPool::RefundBase(size_t bytes) {
 
 bool RingPool::Affords(size_t bytes) const {
   const size_t cap = std::max(kMaxElastic, 3 * bytes);  // Even the largest fits, both ways.
-  return elastic_ + bytes <= std::min(memory_.limit() / kElasticDivisor, cap) &&
+  return elastic_ + promised_ + bytes <= std::min(memory_.limit() / kElasticDivisor, cap) &&
          memory_.CanSpare(bytes) && memory_.clock().Now() >= frugal_until_;
+}
+
+bool RingPool::Promise(RingHolder& holder, size_t bytes) {
+  if (!Affords(bytes)) {
+    crowded_until_ = memory_.clock().Now() + kCrowdedTime;
+  } else if (std::exchange(holder.has_turn_, false) || line_.empty()) {
+    promised_ += bytes;
+    return true;
+  }
+  holder.awaited_ = static_cast<uint32_t>(bytes);
+  if (!holder.has_turn_ && !holder.line_hook_.linked()) line_.PushBack(holder.line_hook_);
+  return false;
+}
+
+// A turn sets nothing aside, so one that is not used holds nobody up.
+void RingPool::GiveTurns() {
+  size_t given = 0;
+  while (!line_.empty() && (!crowded() || Affords(given += line_.front()->awaited_)))
+    line_.PopFront()->has_turn_ = true;
 }
 
 bool RingPool::ChargeElastic(size_t bytes) {
@@ -78,7 +99,12 @@ void RingPool::RefundElastic(size_t bytes) {
 
 Time RingPool::Shrink(Time now, core::Urgency urgency) {
   if (urgency == core::Urgency::kNow) frugal_until_ = now + kFrugalTime;
-  if (holders_.empty()) return core::kNever;
+  const Time next = holders_.empty() ? core::kNever : ReclaimIdle(now, urgency);
+  GiveTurns();
+  return line_.empty() ? next : std::min(next, now + kStepInterval);
+}
+
+Time RingPool::ReclaimIdle(Time now, core::Urgency urgency) {
   const Time start = memory_.clock().Now();
   const size_t before = elastic_;
   Time next = core::kNever;
@@ -88,7 +114,7 @@ Time RingPool::Shrink(Time now, core::Urgency urgency) {
       break;
     }
     const Time again = holder.Reclaim(now, urgency);
-    if (again == core::kNever) holder.pool_hook.Unlink();
+    if (again == core::kNever) holder.pool_hook_.Unlink();
     next = std::min(next, again);
   }
   if (const size_t released = before - elastic_; released != 0) {

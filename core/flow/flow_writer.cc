@@ -107,7 +107,7 @@ FrameHeader FlowWriter::WriteWant() {
   const size_t header_size =
       at_end() ? flow_->blocked_header : cursor_.at.entry().record.header_size;
   return WantFrame{flow_->id, static_cast<uint16_t>(header_size),
-                   static_cast<uint32_t>(size - header_size), Backlog()}
+                   static_cast<uint32_t>(size - header_size), Backlog(), at_end()}
       .ToHeader();
 }
 

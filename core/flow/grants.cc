@@ -135,7 +135,7 @@ size_t Grants::WindowFor(const ReceiveFlow& flow, const Shares& shares) const {
   const size_t flows = contenders_[0] + contenders_[1];
   // What is in flight may wait in the kernel's buffers, which lie outside the budget.
   size_t share = std::min(shares.for_windows(), env().config.budget / 8) / flows;
-  if (flows > 1 && flow.speed != Speed::kQuick) share = std::min(share, pace_.limit() / flows);
+  if (flows > 1 && flow.counted.paced) share = std::min(share, pace_.limit() / paced_contenders_);
   if (!port_.paused && !port_.queue.empty()) share = std::min(share, port_.queue.share());
   share = std::clamp(share, kMinTurn, std::max(4 * flow.credit.window(), kFirstWindow));
   if (congested_) share = std::min(share, std::max(shares.little(), Less(widest_, HeldBy(flow))));

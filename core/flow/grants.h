@@ -180,6 +180,7 @@ class Grants final : public HeapNode, public AccountWatcher {
   std::array<size_t, 2> promised_{};    // Leased credit that no claim backs.
   std::array<size_t, 2> under_way_{};   // What counts against the pace.
   std::array<size_t, 2> contenders_{};  // Those in line, or sending on a lease.
+  size_t paced_contenders_ = 0;
   size_t in_line_ = 0;
   size_t slow_ = 0;  // Flows that are known to be slow, and have memory for a large message.
 

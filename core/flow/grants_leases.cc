@@ -42,6 +42,7 @@ void Grants::Recount(ReceiveFlow& flow) {
       flow.partial != nullptr && !flow.stale ? flow.partial->size() - flow.received : 0;
   const bool active = flow.leased || flow.claimed || flow.partial != nullptr;
   const bool in_line = flow.wait == Wait::kInLine || flow.wait == Wait::kPaced;
+  const bool contends = in_line || flow.leased || rest != 0;
   const ReceiveFlow::Counted after{
       .promised = static_cast<uint32_t>(Less(lease, flow.claimed ? flow.need : 0)),
       .under_way = flow.speed == Speed::kQuick
@@ -51,7 +52,8 @@ void Grants::Recount(ReceiveFlow& flow) {
       .large = flow.need > kLargeNeed,
       .waits = flow.wait != Wait::kNowhere,
       .in_line = in_line,
-      .contends = in_line || flow.leased || rest != 0,
+      .contends = contends,
+      .paced = contends && flow.speed != Speed::kQuick,
       .slow = flow.speed == Speed::kSlow && (rest != 0 || (flow.claimed && flow.need > kLargeNeed)),
       .active = active,
       .held = flow.stopped && !active};
@@ -63,6 +65,7 @@ void Grants::Recount(ReceiveFlow& flow) {
   under_way_[after.large] += after.under_way;
   contenders_[before.large] -= before.contends;
   contenders_[after.large] += after.contends;
+  paced_contenders_ = paced_contenders_ - before.paced + after.paced;
   in_line_ = in_line_ - before.in_line + after.in_line;
   short_of_room_ &= contended();
   slow_ = slow_ - before.slow + after.slow;
@@ -166,8 +169,8 @@ void Grants::Review() {
   // the pace finds that out by itself.
   for (const Turns<ReceiveFlow>& line : paced_) {
     ReceiveFlow* flow = line.front();
-    if (flow == nullptr || flow->speed == Speed::kSlow || Fits(*flow, Reassess()) ||
-        !pace_.TakeLateTry(env().now))
+    if (flow == nullptr || flow->speed == Speed::kSlow || flow->partial != nullptr ||
+        Fits(*flow, Reassess()) || !pace_.TakeLateTry(env().now))
       continue;
     Try(*flow);
     Enter(*flow, /*paced=*/false);
@@ -188,8 +191,11 @@ void Grants::Review() {
           wanted && !flow.claimed &&
           now - flow.since >= (flow.backlog == 0 ? patience.ForGrant() : patience.ForLease());
       if (!trickles && idle < (wanted ? patience.ForGrant() : patience.ForLease())) continue;
-      if (flow.claimed) flow.speed = flow.lapses != 0 ? Speed::kSlow : Speed::kMiddling;
-      if (flow.claimed && flow.lapses < Patience::kMostLapses) ++flow.lapses;
+      // A sender that waits for its own budget shows nothing about its path.
+      if (flow.claimed && !flow.tentative) {
+        flow.speed = flow.lapses != 0 ? Speed::kSlow : Speed::kMiddling;
+        if (flow.lapses < Patience::kMostLapses) ++flow.lapses;
+      }
       EndLease(flow);
       continue;
     }

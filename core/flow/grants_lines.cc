@@ -68,7 +68,8 @@ bool Grants::TryRenew(ReceiveFlow& flow, const Shares& shares) {
   if (flow.backlog != 0 || flow.leased || 2 * size_t{flow.need} > allowance) return false;
   if (contended() || congested_) {
     // At a port with little more than its reserve, such flows could keep a large message out.
-    const bool in_the_way = short_of_room_ && shares.surplus() < shares.largest;
+    const bool in_the_way =
+        short_of_room_ && !lines_[true].empty() && shares.surplus() < shares.largest;
     if (in_the_way || HeldBy(flow) > shares.little()) return false;
     allowance = std::min(allowance, shares.little());
   }
@@ -102,6 +103,7 @@ void Grants::OnWant(ReceiveFlow& flow, size_t need, size_t cost) {
 void Grants::Refuse(ReceiveFlow& flow, size_t need, size_t cost) {
   env().stats.refusals.Add();
   flow.refused = flow.limited = true;
+  flow.tentative = false;
   flow.backlog = static_cast<uint32_t>(HasCredit(flow) ? std::min(flow.backlog + need, kMaxCredit)
                                                        : kMaxCredit);
   Stop(flow, need, cost);
@@ -125,8 +127,9 @@ void Grants::Stop(ReceiveFlow& flow, size_t need, size_t cost) {
 void Grants::Join(ReceiveFlow& flow) {
   const bool large = flow.need > kLargeNeed;
   if (flow.counted.in_line && flow.counted.large == large) return Recount(flow);
-  if (flow.speed == Speed::kUnknown && (contended() || slow_ != 0 || IsPaced(flow, large)) &&
-      pace_.TakeTry(env().now))
+  // One that is in the middle of a message is showing its speed already.
+  const bool untried = flow.speed == Speed::kUnknown && flow.partial == nullptr;
+  if (untried && (contended() || slow_ != 0 || IsPaced(flow, large)) && pace_.TakeTry(env().now))
     Try(flow);
   Enter(flow, IsPaced(flow, large));
 }

@@ -139,6 +139,27 @@ TEST_F(GrantsTest, ASenderThatWasOnceLateStillDisplacesSlowOnes) {
   EXPECT_EQ(server.messages[1].text[0], 'h');
 }
 
+TEST_F(GrantsTest, ABlockedSendThatIsNotRepeatedDoesNotMarkItsSenderAsSlow) {
+  constexpr uint16_t kPaused = kPort + 1;
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.Bind(kPaused, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.engine.Pause(kPaused, true);
+  App& healthy = AddClient(kClient, {.peer_window = kMiB});
+  App& slow = AddClient(kClient + 1);
+  // With its window full, each of its sends has to ask for credit first.
+  for (int round = 0; round < 3; ++round, world_.RunFor(kSecond)) healthy.Flood(kMiB, kPaused);
+  const std::string message(kMiB, 'h');
+  for (int round = 0; round < 3; ++round, world_.RunFor(5 * kSecond))
+    ASSERT_EQ(healthy.Send(message), NEAP_PEER_FULL);
+  world_.network.SetUplink(kClient + 1, {.rate = 20 * kKiB});
+  slow.Send(std::string(kMiB, 's'));
+  world_.RunFor(3 * kSecond);
+
+  ASSERT_TRUE(world_.RunUntil([&] { return healthy.Send(message) == NEAP_OK; }, 2 * kSecond));
+  ASSERT_TRUE(Await(server.messages, 1, kSecond));
+  EXPECT_EQ(server.messages[0].text[0], 'h');
+}
+
 TEST_F(GrantsTest, APeerThatHoldsNothingIsServedByAPortThatAnotherHasFilled) {
   App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 16 * kMiB});
   server.keeps = true;

@@ -27,11 +27,12 @@ struct ReceiveFlow : SlabObject, Turn {
   // What its port's sums include of it.
   struct Counted {
     uint32_t promised = 0;
-    uint32_t under_way : 25 = 0;
+    uint32_t under_way : 24 = 0;
     uint32_t large : 1 = 0;  // It is counted, and waits, with the flows of large messages.
     uint32_t waits : 1 = 0;
     uint32_t in_line : 1 = 0;
     uint32_t contends : 1 = 0;
+    uint32_t paced : 1 = 0;  // It contends, and its path has not proven quick.
     uint32_t slow : 1 = 0;
     uint32_t active : 1 = 0;  // Its hook is in the port's list.
     uint32_t held : 1 = 0;    // Its hook is in the node's list of held flows.
@@ -50,10 +51,11 @@ struct ReceiveFlow : SlabObject, Turn {
   uint32_t rejected = 0;
   Verdict verdict = Verdict::kNone;
   Owed owed = Owed::kNothing;
-  bool resend : 1 = false;   // The next status says that data was dropped.
-  bool asked : 1 = false;    // And that it answers a WantFrame.
-  bool doomed : 1 = false;   // That was for a message of weight `need` that would be rejected.
-  bool retired : 1 = false;  // It goes once its sender has been told so.
+  bool resend : 1 = false;     // The next status says that data was dropped.
+  bool asked : 1 = false;      // And that it answers a WantFrame.
+  bool doomed : 1 = false;     // That was for a message of weight `need` that would be rejected.
+  bool tentative : 1 = false;  // As its last WantFrame said.
+  bool retired : 1 = false;    // It goes once its sender has been told so.
 
   // The rest is its port's Grants' to change.
   bool stopped : 1 = false;   // Its sender cannot go on without a grant.

@@ -56,7 +56,11 @@ Verdict Receiver::Judge(const Port* port, size_t payload_size) const {
 }
 
 // Returns whether credit covers it. A sender without credit may cross its allowance by a little.
-bool Receiver::Spend(ReceiveFlow& flow, size_t weight) {
+bool Receiver::Spend(ReceiveFlow& flow, uint64_t first, size_t weight) {
+  // What such a sender sent before it heard that it must go back is dropped, and costs it no turns.
+  if (first != flow.expected && !peer_.has_credit() &&
+      static_cast<int64_t>(first - flow.expected) > flow.rejected) [[unlikely]]
+    return false;
   const bool had_some = flow.credit.left() != 0;
   return flow.credit.Spend(weight) ||
          (had_some && !peer_.has_credit() && flow.credit.overdrawn() <= kMinAllowance);
@@ -139,7 +143,7 @@ void Receiver::AckLargeMessage(const ReceiveFlow& flow) {
 void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload) {
   NEAP_ASSERT(payload.size() <= Batch::kMaxFramePieces);
   Port* port = shared_.ports.Find(flow.id.port());
-  const Arrival arrival{flow, port, Spend(flow, frame.weight())};
+  const Arrival arrival{flow, port, Spend(flow, frame.first, frame.weight())};
   RecordReader reader(payload, frame.length);
   uint32_t done = 0;
   if (frame.first == flow.expected && flow.rejected == 0 && flow.partial == nullptr &&
@@ -238,7 +242,7 @@ void Receiver::OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments head
     return;
   }
   Port* port = shared_.ports.Find(flow.id.port());
-  const Arrival arrival{flow, port, Spend(flow, frame.weight())};
+  const Arrival arrival{flow, port, Spend(flow, frame.sequence, frame.weight())};
   if (!flow.stopped) flow.backlog = frame.backlog;
   const RecordHeader record{frame.source_port, static_cast<uint16_t>(frame.header_size),
                             frame.payload_size};
@@ -307,6 +311,7 @@ void Receiver::OnWant(ReceiveFlow& flow, const WantFrame& frame) {
   flow.doomed = Judge(port, frame.payload_size) != Verdict::kNone;
   if (!flow.doomed) {
     flow.backlog = static_cast<uint32_t>(std::max<size_t>(frame.backlog, frame.weight()));
+    flow.tentative = frame.tentative;
     return port->grants.OnWant(flow, frame.weight(),
                                BodyStore::Cost(frame.header_size, frame.payload_size));
   }

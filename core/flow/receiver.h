@@ -105,7 +105,7 @@ class Receiver {
 
   Env& env() const { return shared_.env; }
   Verdict Judge(const Port* port, size_t payload_size) const;
-  [[gnu::always_inline]] inline bool Spend(ReceiveFlow& flow, size_t weight);
+  [[gnu::always_inline]] inline bool Spend(ReceiveFlow& flow, uint64_t first, size_t weight);
   [[gnu::always_inline]] inline bool MayReportInPlace(const Port& port);
   [[gnu::always_inline]] inline size_t RoomFor(const Arrival& arrival) const;
   bool Admit(const Arrival& arrival, uint64_t sequence, const RecordHeader& record);

@@ -97,19 +97,23 @@ struct SkipFrame {
 // Announces a message for which the sender lacks credit. It is owed a status.
 struct WantFrame {
   static WantFrame From(const FrameHeader& header) {
-    return {header.flow(), header.detail, header.size, header.count};
+    return {header.flow(), header.detail, header.size, header.count,
+            (header.flags & kTentative) != 0};
   }
   FrameHeader ToHeader() const {
-    return OfFlow(
-        flow,
-        {.type = FrameType::kWant, .count = backlog, .size = payload_size, .detail = header_size});
+    return OfFlow(flow, {.type = FrameType::kWant,
+                         .flags = tentative ? uint8_t{kTentative} : uint8_t{},
+                         .count = backlog,
+                         .size = payload_size,
+                         .detail = header_size});
   }
   size_t weight() const { return Weight(size_t{header_size} + payload_size); }
 
   FlowId flow;
   uint16_t header_size = 0;
   uint32_t payload_size = 0;
-  uint32_t backlog = 0;  // The weight that the sender would send, with this message.
+  uint32_t backlog = 0;    // The weight that the sender would send, with this message.
+  bool tentative = false;  // Its send is blocked, and may yet have to wait for the sender's budget.
 };
 
 // Ends a flow. Its sender says nothing more of it until kRetired has come back, and then numbers

@@ -42,6 +42,8 @@ enum FrameFlags : uint8_t {
   // On the frames of a flow.
   kHasAck = 1,
   kAckWanted = 2,
+  // On a want.
+  kTentative = 4,
   // On the fragments of a transfer. An ask has the first too.
   kOfWrite = 4,
   kOfRead = 8,

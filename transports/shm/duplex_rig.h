@@ -33,6 +33,7 @@ class DuplexRig {
   }
 
   Duplex& duplex() { return *duplex_; }
+  RingPool& pool() { return pool_; }
   size_t charged() const { return pool_.footprint().in_use; }
 
   // As a link does it: asks for `best` if it gets less. `bytes` is a head and a payload.

@@ -133,6 +133,70 @@ TEST(SetupPacket, OneOfAnotherVersionMayHaveAnyLength) {
   }
 }
 
+// A rig whose room for larger rings is taken by other links.
+class Crowd : public ::testing::Test {
+ protected:
+  static constexpr size_t kRing = TierSize(kMedium, kMinRingSize);
+  struct Other final : RingHolder {
+    core::Time Reclaim(core::Time, core::Urgency) override { return core::kNever; }
+  };
+
+  Crowd() { reader_.Accept(memfd_, writer_.Dial(memfd_)); }
+
+  void Carry(size_t bytes) {
+    for (size_t carried = 0; carried < bytes; carried += 2 * core::kKiB) {
+      ASSERT_TRUE(writer_.Push(kMedium, Marked("text", 2 * core::kKiB)));
+      reader_.duplex().Serve();
+      Record record;
+      ASSERT_EQ(reader_.duplex().Pop(record), Found::kRecord);
+      reader_.duplex().ReleaseAllRead();
+    }
+  }
+  // Leaves the first of the others in line.
+  void Fill() {
+    while (writer_.pool().Promise(others_[0], kRing)) {
+    }
+  }
+  void Pass(core::Duration time) {
+    writer_.Shrink({}, core::Urgency::kRoutine);
+    writer_.Shrink(time, core::Urgency::kRoutine);
+  }
+
+  Descriptor memfd_;
+  DuplexRig writer_;
+  DuplexRig reader_;
+  std::array<Other, 3> others_;
+};
+
+TEST_F(Crowd, ARingThatHasPaidForItselfMakesWaySoon) {
+  const size_t idle = writer_.charged();
+  Carry(kRing / 2);
+  Fill();
+  Pass(10 * core::kMillisecond);
+  EXPECT_EQ(writer_.charged(), idle + kRing);
+  Carry(kRing);
+  Pass(10 * core::kMillisecond);
+  EXPECT_EQ(writer_.charged(), idle);
+}
+
+TEST_F(Crowd, WithoutOneARingStays) {
+  const size_t idle = writer_.charged();
+  Carry(2 * kRing);
+  Pass(100 * core::kMillisecond);
+  EXPECT_EQ(writer_.charged(), idle + kRing);
+}
+
+TEST_F(Crowd, RoomGoesToTheLinkThatAskedFirst) {
+  RingPool& pool = writer_.pool();
+  Fill();
+  EXPECT_FALSE(pool.Promise(others_[1], kRing));
+  pool.EndPromise(kRing);
+  EXPECT_FALSE(pool.Promise(others_[2], kRing));
+  writer_.Shrink({}, core::Urgency::kRoutine);
+  EXPECT_FALSE(pool.Promise(others_[1], kRing));
+  EXPECT_TRUE(pool.Promise(others_[0], kRing));
+}
+
 TEST(Duplex, TwoThreadsLoseNothingWhileBothTakeRingsAway) {
   constexpr size_t kCount = 1500;
   const auto nth = [](size_t n) { return Marked(std::to_string(n), 16 + n * 37 % 3000); };

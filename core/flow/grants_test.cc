@@ -160,6 +160,30 @@ TEST_F(GrantsTest, ABlockedSendThatIsNotRepeatedDoesNotMarkItsSenderAsSlow) {
   EXPECT_EQ(server.messages[0].text[0], 'h');
 }
 
+TEST_F(GrantsTest, ACrowdOfIdlePeersCanBeginFlowsOnceTheBudgetIsFull) {
+  constexpr size_t kPeers = 3000;
+  App& server = Add(kServer, {.budget = 24 * kMiB, .max_message_size = 64 * kKiB});
+  server.Bind(kPort + 1);
+  App& crowd = Add(kClient);
+  for (size_t count = 0; count < kPeers; ++count) {
+    crowd.Connect(kServer);
+    ASSERT_TRUE(Await(crowd.ups, count + 1));
+  }
+  void* buffer = nullptr;
+  const size_t rest = server.node.memory().budget().reservable() / kMiB * kMiB;
+  ASSERT_EQ(server.engine.AllocateBuffer(rest, buffer), NEAP_OK);
+  while (server.engine.AllocateBuffer(kPageSize, buffer) == NEAP_OK) {
+  }
+
+  for (const Seen& up : crowd.ups) {
+    crowd.peer = up.peer;
+    ASSERT_EQ(crowd.Send("first"), NEAP_OK);
+    ASSERT_EQ(crowd.Send("second", {}, kPort + 1), NEAP_OK);
+  }
+  EXPECT_TRUE(Await(server.messages, 2 * kPeers, 10 * kSecond));
+  EXPECT_EQ(crowd.node.stats().reconnects.get(), 0);
+}
+
 TEST_F(GrantsTest, APeerThatHoldsNothingIsServedByAPortThatAnotherHasFilled) {
   App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 16 * kMiB});
   server.keeps = true;

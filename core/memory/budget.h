@@ -47,9 +47,16 @@ class Budget {
   // as the claims come down, because the acks that bring them down need memory too.
   void SetLimit(size_t limit, size_t headroom, size_t margin) {
     limit_ = limit;
-    headroom_ = headroom;
+    least_headroom_ = headroom;
     mappable_ = limit - margin;
+    CountConnections(0);
     Descend();
+  }
+  // The headroom grows with them, since all that are idle may begin flows once the budget is full.
+  void CountConnections(int change) {
+    constexpr size_t kFirstFlows = 1536;
+    connections_ += change;
+    headroom_ = std::clamp(connections_ * kFirstFlows, least_headroom_, mappable_);
   }
   // Moves the ceiling on mappings as far towards the limit as the claims allow.
   void Descend() {
@@ -69,7 +76,7 @@ class Budget {
 
   // The most that it could be charged, were every account empty.
   size_t Most(const Account& account) const {
-    const size_t whole = mappable_ - headroom_;
+    const size_t whole = mappable_ - least_headroom_;
     return account.reserve + whole - std::min(whole, reserved_ + slack_);
   }
 
@@ -148,6 +155,8 @@ class Budget {
   size_t mappable_ = 0;
   size_t ceiling_ = 0;  // Above `mappable_` only on the way down to it.
   size_t headroom_ = 0;
+  size_t least_headroom_ = 0;
+  size_t connections_ = 0;
   size_t slack_ = 0;
   size_t reserved_ = 0;
   size_t claimed_ = 0;

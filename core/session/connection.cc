@@ -34,6 +34,7 @@ Connection::~Connection() {
   ReleaseLinks();
   if (old_peer_) shared_.receivers.ports.CountOldPeers(-1);
   env().memory.budget().Refund(env().memory.link_account(), kHeapCost);
+  env().memory.budget().CountConnections(-1);
 }
 
 std::unique_ptr<Connection> Connection::Create(Shared& shared, neap_peer handle,
@@ -43,6 +44,7 @@ std::unique_ptr<Connection> Connection::Create(Shared& shared, neap_peer handle,
   auto connection = memory.New<Connection>(shared, handle, address);
   if (connection) {
     shared.env.stats.peers.Add();
+    memory.budget().CountConnections(1);
   } else {
     memory.budget().Refund(memory.link_account(), kHeapCost);
   }

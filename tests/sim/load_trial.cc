@@ -346,12 +346,9 @@ class LoadTrial {
     // message. There the path must only not collapse, once each has had its first try.
     if (hub_may_fill_)
       onset_ = std::max(onset_, 2 * kSecond * static_cast<int64_t>(crowd.peers.size()));
-    checks_.emplace_back([this, &crowd, rate] {
-      const uint64_t carried = rate * (run_ / kSecond);
-      if (!crowd.worker->old() && WeightOf(crowd) < carried * (hub_may_fill_ ? 2 : 3) / 4) {
-        result_.Violate(absl::StrFormat("a slow path carried %d KiB, and %d KiB were delivered",
-                                        carried / kKiB, WeightOf(crowd) / kKiB));
-      }
+    // This check may make the run longer, so it comes after the others.
+    late_beginnings_.emplace_back([this, &crowd, rate] {
+      checks_.emplace_back([this, &crowd, rate] { ExpectPathUsed(crowd, rate); });
     });
   }
 
@@ -413,6 +410,18 @@ class LoadTrial {
                                              what, stream->weight / kKiB, mean / kKiB));
     }
     if (mean > 4 * core::kMinTurn) ++result_.reached["shares judged over many turns"];
+  }
+
+  void ExpectPathUsed(const Crowd& crowd, size_t rate) {
+    uint64_t carried = rate * (run_ / kSecond);
+    const auto used = [&] { return WeightOf(crowd) >= carried * (hub_may_fill_ ? 2 : 3) / 4; };
+    if (crowd.worker->old() || used()) return;
+    // A third of a short run can be in messages that are nearly whole when it ends.
+    Pass(2 * run_);
+    carried *= 3;
+    if (used()) return;
+    result_.Violate(absl::StrFormat("a slow path carried %d KiB, and %d KiB were delivered",
+                                    carried / kKiB, WeightOf(crowd) / kKiB));
   }
 
   void ExpectLittleSentTwice(const Crowd& crowd) {

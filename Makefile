@@ -9,7 +9,7 @@ SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
 .PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
-.PHONY: compile-commands test-released
+.PHONY: compile-commands test-released test-heap-verbs
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -38,6 +38,12 @@ test: ## Run every test, those for RDMA in the guest
 test-released: ## Run the released commands against today's, each way; CASE chooses cases
 	@$(SETUP) build released
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tests/compatibility/released "$(CASE)"
+
+test-heap-verbs: ## Fail each allocation in turn on verbs, in the guest; CASE is a test filter
+	@$(SETUP) build guest
+	$(BAZEL) build $(BAZEL_FLAGS) //tests/heap:api_test
+	NEAP_GUEST_SECONDS=5400 transports/verbs/guest_test.sh \
+	  "$$(realpath bazel-bin)/tests/heap/api_test" '--gtest_filter=*verbs_$(CASE)*'
 
 fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz

@@ -22,6 +22,17 @@ class ReloadTest : public EngineTest {
   }
 };
 
+TEST(LowerBudget, HoldsHoweverManyConnectionsThereAre) {
+  Stats stats;
+  Budget budget(stats);
+  budget.SetLimit(64 * kMiB, 2 * kMiB, 2 * kMiB);
+  Account links{.essential = true};
+  ASSERT_TRUE(budget.TryCharge(links, 6 * kMiB));
+  budget.CountConnections(3000);
+  budget.SetLimit(8 * kMiB, 256 * kKiB, 256 * kKiB);
+  EXPECT_FALSE(budget.TryMap(8 * kMiB));
+}
+
 TEST_F(ReloadTest, ALowerBudgetIsReachedByBackpressureAndLosesNothing) {
   const Config large{.budget = 64 * kMiB, .max_message_size = kMiB};
   const Config small{.budget = 8 * kMiB, .max_message_size = kMiB};

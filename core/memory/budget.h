@@ -60,7 +60,8 @@ class Budget {
   }
   // Moves the ceiling on mappings as far towards the limit as the claims allow.
   void Descend() {
-    ceiling_ = std::max(mappable_, std::min(ceiling_, claimed_ + waste_ + slack_ + headroom_));
+    ceiling_ =
+        std::max(mappable_, std::min(ceiling_, claimed_ + waste_ + slack_ + least_headroom_));
   }
   bool over_limit() const { return mapped_ > mappable_; }
 
@@ -74,7 +75,7 @@ class Budget {
     return std::min(own + shared, account.limit - std::min(account.limit, account.used));
   }
 
-  // The most that it could be charged, were every account empty.
+  // The most that it could be charged, were every account empty and every connection gone.
   size_t Most(const Account& account) const {
     const size_t whole = mappable_ - least_headroom_;
     return account.reserve + whole - std::min(whole, reserved_ + slack_);

@@ -186,6 +186,7 @@ bool Duplex::Attach(Lease& lease, const RingEnd& ring) {
     Detach(lease, ring);
     return false;
   }
+  pool_.OnAttached(ring.capacity());
   lease.start = ring.position();
   Watch(lease);
   pool_.stats().slow_attaches.Add();

@@ -12,8 +12,8 @@ namespace neap::transports::shm {
 
 class DuplexRig {
  public:
-  DuplexRig()
-      : memory_(core::Memory::Create({.budget = 8 * core::kMiB, .max_message_size = core::kKiB},
+  explicit DuplexRig(size_t budget = 8 * core::kMiB)
+      : memory_(core::Memory::Create({.budget = budget, .max_message_size = core::kKiB},
                                      {.factory = Pools(), .clock = clock_})
                     .value()),
         pool_(core::LinkMemory(*memory_)) {}

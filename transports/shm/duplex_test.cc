@@ -197,6 +197,14 @@ TEST_F(Crowd, RoomGoesToTheLinkThatAskedFirst) {
   EXPECT_TRUE(pool.Promise(others_[0], kRing));
 }
 
+TEST(RingPool, OneVeryLargeRingIsNoCrowd) {
+  constexpr size_t kLargest = 16 * core::kMiB;
+  DuplexRig rig(1024 * core::kMiB);
+  ASSERT_TRUE(rig.pool().ChargeElastic(kLargest));
+  EXPECT_TRUE(rig.pool().Affords(TierSize(kMedium, kLargest)));
+  rig.pool().RefundElastic(kLargest);
+}
+
 TEST(Duplex, TwoThreadsLoseNothingWhileBothTakeRingsAway) {
   constexpr size_t kCount = 1500;
   const auto nth = [](size_t n) { return Marked(std::to_string(n), 16 + n * 37 % 3000); };

@@ -54,7 +54,8 @@ void RingPool::RefundBase(size_t bytes) {
 }
 
 bool RingPool::Affords(size_t bytes) const {
-  const size_t cap = std::max(kMaxElastic, 3 * bytes);  // Even the largest fits, both ways.
+  // Even the largest fits both ways, with room to spare for medium ones.
+  const size_t cap = std::max({kMaxElastic, 3 * bytes, 3 * largest_});
   return elastic_ + promised_ + bytes <= std::min(memory_.limit() / kElasticDivisor, cap) &&
          memory_.CanSpare(bytes) && memory_.clock().Now() >= frugal_until_;
 }
@@ -84,7 +85,7 @@ bool RingPool::ChargeElastic(size_t bytes) {
     return false;
   }
   elastic_ += bytes;
-  attached_in_pass_ += bytes;
+  largest_ = std::max(largest_, bytes);
   if (memory_.clock().Now() - shrunk_at_ > kRegrowthWindow) recently_released_ = 0;
   const size_t regrown = std::min(bytes, recently_released_);
   stats_.regrown_bytes.Add(regrown);

@@ -54,6 +54,7 @@ class RingPool final : public core::Pool {
   bool crowded() const { return memory_.clock().Now() < crowded_until_; }
   // Rings are populated as they are attached, so a crowd gets them over several passes.
   bool may_attach() const { return attached_in_pass_ < kMostPerPass; }
+  void OnAttached(size_t bytes) { attached_in_pass_ += bytes; }
   void BeginPass() { attached_in_pass_ = 0; }
 
   // Calls the holder's Reclaim() from now on, until that has no more to do.
@@ -77,6 +78,7 @@ class RingPool final : public core::Pool {
   size_t base_ = 0;
   size_t elastic_ = 0;
   size_t promised_ = 0;
+  size_t largest_ = 0;
   size_t attached_in_pass_ = 0;
   core::Time frugal_until_{};  // After the budget was short.
   core::Time crowded_until_{};

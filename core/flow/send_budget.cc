@@ -45,6 +45,16 @@ void SendBudget::Forget(Waiter& waiter) {
   if (waiter.set_aside != 0) Draw(waiter, SIZE_MAX);
   blocked_.Remove(waiter.age_hook);
   waiter.woken = waiter.entitled = waiter.had_credit = false;
+  if (!has_waiters()) Reserve(0);
+}
+
+// Sets the reserve to one largest message beyond `stuck`, or as near to that as the budget allows.
+void SendBudget::Reserve(size_t stuck) {
+  Budget& budget = env_.memory.budget();
+  Account& account = env_.memory.send_account();
+  const size_t most = std::max(account.reserve, account.used) + budget.reservable();
+  const size_t reserve = std::min(Memory::ReserveFor(env_.config.max_message_size) + stuck, most);
+  if (reserve != account.reserve) budget.SetReserve(account, reserve);
 }
 
 bool SendBudget::has_work() const {
@@ -58,6 +68,8 @@ bool SendBudget::has_work() const {
 }
 
 void SendBudget::Report() {
+  // Otherwise stuck copies would use up the reserve, and the ports could take all the rest.
+  Reserve(uncredited());
   for (size_t looks = 0; looks < Batch::kCapacity && has_work() && !batch_.full(); ++looks) {
     if (OversizedOneFits()) {
       AwaitTurn(*oversized_.top());

@@ -98,6 +98,7 @@ class SendBudget {
     return !oversized_.empty() &&
            static_cast<size_t>(oversized_.top()->heap_key()) <= capacity() - uncredited();
   }
+  void Reserve(size_t stuck);
   void Wake(Waiter& waiter);
 
   Env& env_;

@@ -39,6 +39,20 @@ TEST_F(WaitersTest, CopiesWithoutCreditLeaveRoomForThoseWithIt) {
   EXPECT_TRUE(Await(server.messages, 2, 10 * kMillisecond));
 }
 
+TEST_F(WaitersTest, StuckCopiesDoNotUseUpTheReserveForSending) {
+  App& server = Add(kServer);
+  App& client = AddClient(kClient, small_);
+  FillWithStuckCopies(client);
+  void* buffer = nullptr;
+  while (client.engine.AllocateBuffer(64 * kKiB, buffer) == NEAP_OK) {
+  }
+
+  ASSERT_EQ(client.Send(large_), NEAP_BUDGET_FULL);
+  ASSERT_TRUE(Await(client.writables, 1, kMillisecond));
+  EXPECT_EQ(client.Send(large_), NEAP_OK);
+  EXPECT_TRUE(Await(server.messages, 1, 10 * kMillisecond));
+}
+
 TEST_F(WaitersTest, ASendWithoutCreditIsWokenWhenStuckCopiesGo) {
   Add(kServer);
   App& client = AddClient(kClient, small_);

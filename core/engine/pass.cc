@@ -73,8 +73,9 @@ void Pass::AllowFor(Duration gap) {
   // After an empty batch it has only been waiting for input.
   const Duration working = parts_.batch.empty() ? Duration() : gap;
   env.batch_time = std::min(working, kMaxBatchTime);
-  env.last_absence = working - env.batch_time;
-  env.absence += env.last_absence;
+  const Duration absence = working - env.batch_time;
+  env.usual_absence = std::min(absence, std::exchange(last_absence_, absence));
+  env.absence += absence;
 }
 
 void Pass::End(bool spinning) {

@@ -86,6 +86,7 @@ class Pass {
   Time maintain_time_ = kNever;
   Time upkeep_time_;  // As that, but it wakes nobody.
   Time timers_put_off_until_;
+  Duration last_absence_{};
   bool closed_ = false;
 };
 

@@ -36,10 +36,10 @@ struct Env {
   Time attentive() const { return now - absence; }
   size_t first_allowance() const { return FirstAllowance(config.budget, stats.peers.get()); }
 
-  Time now;                 // The clock is read once in a pass.
-  Duration absence{};       // What the attentive clock has left out.
-  Duration last_absence{};  // What the latest batch added to it.
-  Duration batch_time{};    // By how much it advances for a batch, if the application is slow.
+  Time now;                  // The clock is read once in a pass.
+  Duration absence{};        // What the attentive clock has left out.
+  Duration usual_absence{};  // The lesser of what the last two batches added to it.
+  Duration batch_time{};     // By how much it advances for a batch, if the application is slow.
   Memory& memory;
   Stats& stats;
   Logger& log;

@@ -182,7 +182,8 @@ class Grants final : public HeapNode, public AccountWatcher {
   std::array<size_t, 2> contenders_{};  // Those in line, or sending on a lease.
   size_t paced_contenders_ = 0;
   size_t in_line_ = 0;
-  size_t slow_ = 0;  // Flows that are known to be slow, and have memory for a large message.
+  size_t slow_ = 0;     // Flows that are known to be slow, and have memory for a large message.
+  size_t hurried_ = 0;  // Flows that are taken for quick, and wait in line for such memory.
 
   size_t parked_count_ = 0;
   size_t receiving_ = 0;   // The cost of claims and partial messages.

@@ -24,9 +24,9 @@ Patience::Progress ProgressOf(const ReceiveFlow& flow, const Env& env) {
   // brought next to nothing in them.
   const auto charged = [&env](Duration time, size_t brought) {
     constexpr int64_t kPasses = 16;
-    const int64_t passes = env.last_absence != Duration() ? time / env.batch_time : 0;
+    const int64_t passes = env.usual_absence != Duration() ? time / env.batch_time : 0;
     const bool excused = passes < kPasses || brought >= passes * kMinTurn;
-    return excused ? time : time + passes * env.last_absence;
+    return excused ? time : time + passes * env.usual_absence;
   };
   return {flow.partial->size(), flow.received, charged(env.attentive() - flow.since, flow.received),
           charged(env.attentive() - flow.heard, 0)};
@@ -55,6 +55,7 @@ void Grants::Recount(ReceiveFlow& flow) {
       .contends = contends,
       .paced = contends && flow.speed != Speed::kQuick,
       .slow = flow.speed == Speed::kSlow && (rest != 0 || (flow.claimed && flow.need > kLargeNeed)),
+      .hurried = flow.speed == Speed::kQuick && in_line && flow.stopped && flow.need > kLargeNeed,
       .active = active,
       .held = flow.stopped && !active};
   flow.counted = after;
@@ -69,6 +70,7 @@ void Grants::Recount(ReceiveFlow& flow) {
   in_line_ = in_line_ - before.in_line + after.in_line;
   short_of_room_ &= contended();
   slow_ = slow_ - before.slow + after.slow;
+  hurried_ = hurried_ - before.hurried + after.hurried;
   shared_.waiting_ = shared_.waiting_ - before.waits + after.waits;
   flow.grants = active || flow.wait != Wait::kNowhere ? this : nullptr;
 
@@ -192,7 +194,9 @@ void Grants::Review() {
           now - flow.since >= (flow.backlog == 0 ? patience.ForGrant() : patience.ForLease());
       if (!trickles && idle < (wanted ? patience.ForGrant() : patience.ForLease())) continue;
       // A sender that waits for its own budget shows nothing about its path.
-      if (flow.claimed && !flow.tentative) {
+      if (flow.claimed && flow.tentative) {
+        if (flow.on_trial && flow.speed == Speed::kQuick) flow.speed = Speed::kUnknown;
+      } else if (flow.claimed) {
         flow.speed = flow.lapses != 0 ? Speed::kSlow : Speed::kMiddling;
         if (flow.lapses < Patience::kMostLapses) ++flow.lapses;
       }
@@ -215,8 +219,8 @@ void Grants::Review() {
     if (!wanted) continue;
     // Credit for its next message will not be used soon.
     if (flow.leased && now - flow.since >= patience.ForGrant()) EndLease(flow);
-    const double lateness =
-        patience.Lateness(ProgressOf(flow, env()), first->speed == Speed::kQuick);
+    const bool for_quicker = first->speed == Speed::kQuick || hurried_ != 0;
+    const double lateness = patience.Lateness(ProgressOf(flow, env()), for_quicker);
     if (lateness > worst_lateness) std::tie(worst, worst_lateness) = std::pair(&flow, lateness);
   }
   if (worst != nullptr) Evict(*worst);

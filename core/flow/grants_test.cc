@@ -139,6 +139,24 @@ TEST_F(GrantsTest, ASenderThatWasOnceLateStillDisplacesSlowOnes) {
   EXPECT_EQ(server.messages[1].text[0], 'h');
 }
 
+TEST_F(GrantsTest, OneLongBatchDoesNotCostAMessageThatIsNearlyWhole) {
+  App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});
+  server.Bind(kPort + 1);
+  App& slow = AddClient();
+  App& quick = AddClient(kClient + 1);
+  world_.network.SetUplink(kClient, {.rate = 400 * kKiB});
+  slow.Send(std::string(kMiB, 's'));
+  world_.RunFor(1800 * kMillisecond);
+  quick.Send(std::string(kMiB, 'q'));
+  world_.RunFor(50 * kMillisecond);
+
+  quick.Send("takes long", {}, kPort + 1);
+  ASSERT_TRUE(Await(server.messages, 1));
+  server.node.frozen_until = now() + 200 * kMillisecond;
+  ASSERT_TRUE(Await(server.messages, 2));
+  EXPECT_EQ(server.messages[1].text[0], 's');
+}
+
 TEST_F(GrantsTest, ABlockedSendThatIsNotRepeatedDoesNotMarkItsSenderAsSlow) {
   constexpr uint16_t kPaused = kPort + 1;
   App& server = Add(kServer, {}, {.max_message_size = kMiB, .queue_limit_bytes = 1});

@@ -27,13 +27,14 @@ struct ReceiveFlow : SlabObject, Turn {
   // What its port's sums include of it.
   struct Counted {
     uint32_t promised = 0;
-    uint32_t under_way : 24 = 0;
+    uint32_t under_way : 23 = 0;
     uint32_t large : 1 = 0;  // It is counted, and waits, with the flows of large messages.
     uint32_t waits : 1 = 0;
     uint32_t in_line : 1 = 0;
     uint32_t contends : 1 = 0;
     uint32_t paced : 1 = 0;  // It contends, and its path has not proven quick.
     uint32_t slow : 1 = 0;
+    uint32_t hurried : 1 = 0;
     uint32_t active : 1 = 0;  // Its hook is in the port's list.
     uint32_t held : 1 = 0;    // Its hook is in the node's list of held flows.
   };

@@ -243,7 +243,7 @@ void Bursts(const std::string& transport, int peers, int messages, const std::st
   }
 }
 
-enum class Senders { kObey, kIgnorePause };
+enum class Senders { kObey, kIgnoreCredit };
 
 void Flood(const std::string& transport, int size, Senders senders, const std::string& row,
            Words& /*failures*/) {
@@ -253,8 +253,8 @@ void Flood(const std::string& transport, int size, Senders senders, const std::s
   const std::string& address = server.address();
   const auto port = static_cast<uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
   std::optional<Process> relay;
-  if (senders == Senders::kIgnorePause)
-    relay.emplace("the relay", [=] { RelayWithoutPauses(port); });
+  if (senders == Senders::kIgnoreCredit)
+    relay.emplace("the relay", [=] { RelayWithoutFlowControl(port); });
   Crowd crowd = server.Join(kSenders, NeapPeer(transport), relay ? relay->Read() : "");
   const double greetings = server.Number("received") - crowd.Ask("sent");
 
@@ -267,7 +267,9 @@ void Flood(const std::string& transport, int size, Senders senders, const std::s
     return sent == before && server.Metric("neap_flow_stops_total") >= kSenders;
   });
   const double blocked = server.Resident();
-  if (relay) relay->Read("hid a pause");
+  if (relay && server.Metric("neap_flow_stops_total{reason=\"memory\"") == 0) {
+    throw std::runtime_error("nothing was refused, so the senders have kept to their credit");
+  }
   crowd.Ask("stop");
   sent = crowd.Ask("sent");
   server.Ask("resume");
@@ -275,7 +277,7 @@ void Flood(const std::string& transport, int size, Senders senders, const std::s
 
   const double growth = std::max(blocked, server.Bytes("VmHWM")) - idle;
   Print(row, {StrFormat("Peak growth as 32 senders %sflood a paused port with %d B messages",
-                        relay ? "that ignore the pause " : "", size),
+                        relay ? "that ignore their credit " : "", size),
               StrFormat("%s; all %.0f delivered, %.1f%% sent twice", Size(growth), sent,
                         crowd.Ask("metric neap_messages_resent_total") / sent * 100),
               "at most the budget, 64 MiB", growth <= 64 * kMiB});
@@ -393,8 +395,8 @@ std::vector<Row> MemoryRows(const std::string& plot_path) {
       {"tcp-flood-4k", bind_front(Flood, "tcp", 4096, kObey)},
       {"tcp-flood-1", bind_front(Flood, "tcp", 1, kObey)},
       {"tcp-flood-0", bind_front(Flood, "tcp", 0, kObey)},
-      {"tcp-flood-deaf-4k", bind_front(Flood, "tcp", 4096, kIgnorePause)},
-      {"tcp-flood-deaf-0", bind_front(Flood, "tcp", 0, kIgnorePause)},
+      {"tcp-flood-deaf-4k", bind_front(Flood, "tcp", 4096, kIgnoreCredit)},
+      {"tcp-flood-deaf-0", bind_front(Flood, "tcp", 0, kIgnoreCredit)},
       {"tcp-smallest", SmallestBudget},
       {"tcp-swing", Swing},
       {"tcp-rings", bind_front(Rings, "tcp", 16'000)},

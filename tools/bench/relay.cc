@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <cstring>
 #include <thread>
-#include <utility>
 
 #include "tools/bench/harness.h"
 
@@ -18,10 +17,29 @@ namespace {
 constexpr size_t kTypeAt = 0;
 constexpr size_t kFlagsAt = 1;
 constexpr size_t kLengthAt = 4;
+constexpr size_t kCreditFlagsAt = 26;
+constexpr size_t kCreditAt = 28;
 constexpr size_t kCrcAt = 36;
 constexpr size_t kHeaderSize = 40;
 constexpr uint8_t kStatusType = 6;
 constexpr uint8_t kPausedFlag = 1;
+constexpr uint8_t kLeasedFlag = 1;
+
+// Far more than a flow's window, and far less than where the counts wrap.
+constexpr uint32_t kForgedCredit = 256 * kMiB;
+
+using Header = std::array<uint8_t, kHeaderSize>;
+
+void Forge(Header& status) {
+  status[kFlagsAt] &= ~kPausedFlag;
+  status[kCreditFlagsAt] |= kLeasedFlag;
+  uint32_t credit = 0;
+  std::memcpy(&credit, &status[kCreditAt], sizeof credit);
+  credit += kForgedCredit;
+  std::memcpy(&status[kCreditAt], &credit, sizeof credit);
+  const uint32_t crc = ~crc32_iscsi(status.data(), kCrcAt, UINT32_MAX);
+  std::memcpy(&status[kCrcAt], &crc, sizeof crc);
+}
 
 bool Copy(int from, int to, size_t size) {
   std::array<char, 64 * kKiB> buffer;
@@ -33,16 +51,10 @@ bool Copy(int from, int to, size_t size) {
   return true;
 }
 
-bool CopyFrame(int from, int to, bool& hid) {
-  std::array<uint8_t, kHeaderSize> header;
+bool CopyFrame(int from, int to) {
+  Header header;
   if (recv(from, header.data(), kHeaderSize, MSG_WAITALL) != kHeaderSize) return false;
-  if (header[kTypeAt] == kStatusType && (header[kFlagsAt] & kPausedFlag) != 0) {
-    if (!std::exchange(hid, true)) std::puts("hid a pause");
-    std::fflush(stdout);
-    header[kFlagsAt] &= ~kPausedFlag;
-    const uint32_t crc = ~crc32_iscsi(header.data(), kCrcAt, UINT32_MAX);
-    std::memcpy(&header[kCrcAt], &crc, sizeof crc);
-  }
+  if (header[kTypeAt] == kStatusType) Forge(header);
   uint32_t length = 0;
   std::memcpy(&length, &header[kLengthAt], sizeof length);
   return send(to, header.data(), kHeaderSize, MSG_NOSIGNAL) == kHeaderSize &&
@@ -51,7 +63,7 @@ bool CopyFrame(int from, int to, bool& hid) {
 
 }  // namespace
 
-void RelayWithoutPauses(uint16_t server_port) {
+void RelayWithoutFlowControl(uint16_t server_port) {
   uint16_t port = 0;
   const int listener = Listen(port);
   std::printf("127.0.0.1:%d\n", port);
@@ -64,7 +76,7 @@ void RelayWithoutPauses(uint16_t server_port) {
       shutdown(server, SHUT_RDWR);
     }).detach();
     std::thread([=] {
-      for (bool hid = false; CopyFrame(server, client, hid);) continue;
+      while (CopyFrame(server, client)) continue;
       shutdown(client, SHUT_RDWR);
     }).detach();
   }

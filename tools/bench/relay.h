@@ -5,10 +5,10 @@
 
 namespace neap::bench {
 
-// Makes Neap's senders ignore a pause, by hiding it from them. Listens on loopback, prints its
-// address, and for ever relays each client to that port on loopback. Prints "hid a pause" once for
-// each client whose pause it has hidden.
-[[noreturn]] void RelayWithoutPauses(uint16_t server_port);
+// Makes Neap's senders ignore flow control, by hiding pauses from them and raising their credit.
+// Listens on loopback, prints its address, and for ever relays each client to that port on
+// loopback.
+[[noreturn]] void RelayWithoutFlowControl(uint16_t server_port);
 
 }  // namespace neap::bench
 

@@ -1,7 +1,9 @@
 // A healthy pair's rate beside neighbours that are stuck, against that of a pair with none.
 #include <unistd.h>
 
+#include <algorithm>
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 
@@ -139,8 +141,12 @@ void Beside(Neighbour neighbour, const Trial& trial) {
     }
   }
   for (const size_t size : sizes) {
-    PrintFigure(trial, SizeText(size) + ", over the rate alone",
-                Median(beside[size]) / Median(alone[size]), {Target::kAtLeast, 0.8},
+    // Rates flip between two levels as the cores move about, and neighbouring runs mostly share
+    // one.
+    std::vector<double> ratios(trial.runs);
+    std::ranges::transform(beside[size], alone[size], ratios.begin(), std::divides());
+    PrintFigure(trial, SizeText(size) + ", over the rate alone", Median(ratios),
+                {Target::kAtLeast, 0.8},
                 absl::StrFormat("%s beside %s; %s alone", RateText(Median(beside[size])),
                                 Describe(neighbour, trial.peers), RateText(Median(alone[size]))));
   }

@@ -42,6 +42,8 @@ void SendBudget::Draw(Waiter& waiter, size_t cost) {
 }
 
 void SendBudget::Forget(Waiter& waiter) {
+  // Its credit may have covered only one message of its turn.
+  Turns<Waiter>::Refund(waiter, waiter.set_aside);
   if (waiter.set_aside != 0) Draw(waiter, SIZE_MAX);
   blocked_.Remove(waiter.age_hook);
   waiter.woken = waiter.entitled = waiter.had_credit = false;

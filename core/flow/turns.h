@@ -74,6 +74,11 @@ class Turns {
     turn.last_charge_ = static_cast<uint32_t>(bytes);
   }
 
+  // For the part of its last turn that it has not used, before it joins again.
+  static void Refund(T& element, size_t size) {
+    static_cast<Turn&>(element).start_ -= static_cast<int64_t>(size);
+  }
+
  private:
   static constexpr int64_t kMaxLead = 256 * kKiB;
 

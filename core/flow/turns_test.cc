@@ -35,6 +35,23 @@ TEST(Turns, SharesAreEqualWhateverTheSizes) {
   for (const Taker& taker : takers) EXPECT_NEAR(taker.got, 16 * kMiB, kMiB) << taker.size;
 }
 
+TEST(Turns, WhatIsNotUsedOfATurnIsNotCharged) {
+  constexpr size_t kTurn = 64 * kKiB;
+  std::array<Taker, 2> takers;
+  takers[0].size = kTurn / 4;
+  takers[1].size = kTurn;
+  Turns<Taker> turns;
+  for (Taker& taker : takers) turns.Join(taker);
+  while (takers[1].got < 16 * kMiB) {
+    Taker& taker = *turns.front();
+    turns.Charge(taker, kTurn);
+    taker.got += taker.size;
+    Turns<Taker>::Refund(taker, kTurn - taker.size);
+    turns.Join(taker);
+  }
+  EXPECT_NEAR(takers[0].got, takers[1].got, 2 * kTurn);
+}
+
 TEST(Turns, OneThatWasIdleGoesFirstButSavesNothingUp) {
   std::array<Taker, 100> heavy;
   Turns<Taker> turns;

@@ -46,7 +46,7 @@ class LoadTrial {
   TrialResult Run(std::optional<Trouble> only) {
     if (only) troubles_ = {*only};
     for (size_t count = only ? 0 : Pick({1, 1, 2, 3}); troubles_.size() < count;)
-      troubles_.insert(static_cast<Trouble>(dice().Below(kTroubleNames.size())));
+      troubles_.insert(static_cast<Trouble>(dice().Below(kPickedTroubles)));
     world_.network.conditions = {
         .delay = Pick<Duration>({kMillisecond / 50, kMillisecond / 2, 3 * kMillisecond}),
         .capacity = Pick({64 * kKiB, kMiB})};
@@ -190,7 +190,10 @@ class LoadTrial {
       case Trouble::kDeadPeers:
         return PrepareStuckPeers(trouble == Trouble::kDeadPeers);
       case Trouble::kHungryPeers:
-        return PrepareHungryPeers();
+      case Trouble::kUnevenPeers:
+        return PrepareHungryPeers(trouble == Trouble::kUnevenPeers);
+      case Trouble::kBroadcast:
+        return PrepareBroadcast();
       case Trouble::kFrozenSenders:
       case Trouble::kSlowSenders:
         return PrepareLaggards(trouble == Trouble::kFrozenSenders);
@@ -299,7 +302,7 @@ class LoadTrial {
     Flood(crowd, *hub_, kStalled, {Pick<size_t>({4 * kKiB, 60 * kKiB, kLargest, kLargest})});
   }
 
-  void PrepareHungryPeers() {
+  void PrepareHungryPeers(bool uneven) {
     if (!hub_->node().engine().IsBound(kFar)) hub_->Bind(kFar);
     Crowd& crowd = AddCrowd(Way::kFromHub, PickCount(40), kFar);
     const size_t rate = 12 * kMiB;
@@ -308,9 +311,29 @@ class LoadTrial {
     const size_t rest = hub_->node().memory().budget().reservable() - kMiB;
     if (troubles_.size() == 1) NEAP_ASSERT(hub_->node().engine().AllocateBuffer(rest, buffer) == 0);
     world_.network.SetUplink(hub_->host(), {.rate = rate, .to = crowd.worker->host()});
-    hub_round_ = kSecond * crowd.peers.size() * 80 * kKiB / rate;
-    Flood(crowd, *hub_, kFar, {Pick<size_t>({20 * kKiB, 70 * kKiB})});
+    hub_round_ = kSecond * crowd.peers.size() * (uneven ? kLargest : 80 * kKiB) / rate;
+    if (uneven) {
+      Flood(crowd, *hub_, kFar, {20 * kKiB, kLargest, kLargest, kLargest});
+      RunAtLeast(10 * kSecond);
+    } else {
+      Flood(crowd, *hub_, kFar, {Pick<size_t>({20 * kKiB, 70 * kKiB})});
+    }
     checks_.emplace_back([this, &crowd] { ExpectFairShares(crowd, "a sender's budget"); });
+  }
+
+  // The other crowds are too small for a pass to exceed its writes.
+  void PrepareBroadcast() {
+    Crowd& crowd = AddCrowd(Way::kToHub, kMostWrites + 400, kHealthy);
+    // Unlike the real ones, this transport delivers all their handshakes in one pass.
+    hub_->node().busiest = crowd.worker->node().busiest = {};
+    late_beginnings_.emplace_back([&crowd] {
+      const Stream lone{.port = kHealthy, .sizes = {64}, .think = 99 * kSecond};
+      for (const neap_peer peer : crowd.peers)
+        crowd.streams.push_back(&crowd.worker->Start(peer, lone));
+    });
+    checks_.emplace_back([this, &crowd] {
+      if (CountOf(crowd) != std::ssize(crowd.peers)) result_.Violate("a broadcast did not arrive");
+    });
   }
 
   void PrepareLaggards(bool frozen) {

@@ -24,10 +24,15 @@ enum class Trouble : uint8_t {
   kSlowPath,       // A crowd shares one slow path.
   kBlackHole,      // A path carries handshakes and probes, but no data.
   kForgottenLink,  // An idle link falls silent, and then the listener has something to send.
+  // These take long, so a seed never picks them.
+  kUnevenPeers,  // Hungry peers whose messages differ more than tenfold in size.
+  kBroadcast,    // Thousands of connections are given a message each at the same moment.
 };
+inline constexpr size_t kPickedTroubles = static_cast<size_t>(Trouble::kUnevenPeers);
 inline constexpr std::array kTroubleNames = {
-    "BusyServer",  "KeepingServer", "Backlog",     "StalledPort", "StalledPeers", "DeadPeers",
-    "HungryPeers", "FrozenSenders", "SlowSenders", "SlowPath",    "BlackHole",    "ForgottenLink"};
+    "BusyServer", "KeepingServer", "Backlog",       "StalledPort", "StalledPeers",
+    "DeadPeers",  "HungryPeers",   "FrozenSenders", "SlowSenders", "SlowPath",
+    "BlackHole",  "ForgottenLink", "UnevenPeers",   "Broadcast"};
 
 // The seed picks the crowds and their settings, and the troubles unless one is given.
 TrialResult RunLoadTrial(uint64_t seed, std::optional<Trouble> only = {});

@@ -17,7 +17,7 @@ TEST(Simulation, ThePromisesHoldUnderLoad) {
   const auto sums = RunSeeds(kMixedSeeds, [](uint64_t seed) { return RunLoadTrial(seed); });
   // The fixed seeds must reach what they are there to check.
   if (SeedsAreFixed() && kMixedSeeds >= 1000) {
-    EXPECT_EQ(sums.size(), kTroubleNames.size() + 3);
+    EXPECT_EQ(sums.size(), kPickedTroubles + 3);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <type_traits>
 
 #include "api/node.h"
 #include "neap.h"
@@ -52,9 +53,29 @@ neap_status Guard(char** why, Call&& call) noexcept {
   }
 }
 
+// Only the log is left to a call without a `why`. The caller is the node's owner.
+[[gnu::cold]] inline void Complain(const neap_node* node, const char* call, const char* mistake) {
+  if (Check(node) != NEAP_OK) return;
+  Guard(nullptr, [&] {
+    const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
+    Unwrap(node)->engine().Complain(call, mistake);
+    return NEAP_OK;
+  });
+}
+
+// `mistake` names the argument of `call` and the fix. `node` and `why` may each be null.
+[[gnu::cold]] inline neap_status Refuse(const neap_node* node, char** why, const char* call,
+                                        const char* mistake) {
+  if (why == nullptr) Complain(node, call, mistake);
+  return Explain(NEAP_INVALID_ARGUMENT, mistake, why);
+}
+
 // For calls that may leave work for the next poll.
 template <typename Call>
 neap_status Change(neap_node* handle, char** why, Call&& call) {
+  if (handle == nullptr) [[unlikely]]
+    return Explain(NEAP_INVALID_ARGUMENT, "`node` is NULL; check that neap_node_open() worked",
+                   why);
   if (const neap_status fault = Check(handle)) return Explain(fault, why);
   Node& node = *Unwrap(handle);
   return Guard(why, [&] {
@@ -62,6 +83,11 @@ neap_status Change(neap_node* handle, char** why, Call&& call) {
     try {
       auto result = call(node.engine());
       node.NoteChange();
+      if constexpr (std::is_same_v<decltype(result), absl::Status>) {
+        if (why == nullptr && core::CodeOf(result) == NEAP_INVALID_ARGUMENT) {
+          node.logger().Warn(std::string(result.message()));
+        }
+      }
       return result;
     } catch (const std::bad_alloc&) {
       node.NoteChange();  // What it has undone may have to be freed.
@@ -97,21 +123,37 @@ inline neap_status CheckPolled(const neap_node* node) {
   return Unwrap(node)->thread() == nullptr ? NEAP_OK : NEAP_WRONG_MODE;
 }
 
-// Reads options of any release. Fields that this one does not know must be zero.
+// Reads options of any release. Fields that this one does not know must be zero. Returns what is
+// wrong with them, or null.
 template <typename Options>
-bool ReadSized(const Options* given, Options& options) {
-  if (given == nullptr) return true;
-  if (given->size < sizeof given->size) return false;
+const char* ReadSized(const Options* given, Options& options) {
+  if (given == nullptr) return nullptr;
+  if (given->size < sizeof given->size)
+    return "`options->size` is not set; set it to the struct's sizeof";
   std::memcpy(&options, given, std::min<size_t>(given->size, sizeof options));
   const auto* bytes = reinterpret_cast<const char*>(given);
-  return given->size <= sizeof options ||
-         std::all_of(bytes + sizeof options, bytes + given->size, [](char c) { return c == 0; });
+  if (given->size <= sizeof options ||
+      std::all_of(bytes + sizeof options, bytes + given->size, [](char c) { return c == 0; })) {
+    return nullptr;
+  }
+  return "`options->size` takes in fields that this release does not know; zero the struct and set "
+         "it to its sizeof, or use a newer libneap";
 }
 
-// Writes as much of a result as the caller's release knows, and zeroes what only it knows.
+// No release had a struct as short as a pointer. The call goes on without the later fields.
+inline void CheckSizeOf(const neap_node* node, const char* call, uint32_t size) {
+  if (size != sizeof(void*)) return;
+  Complain(node, call,
+           "the struct's `size` is that of a pointer, so its fields are ignored; take sizeof the "
+           "struct itself");
+}
+
+inline bool HasSize(const auto* out) { return out != nullptr && out->size >= sizeof out->size; }
+
+// Writes as much of a result as the caller's release knows, and zeroes what only it knows. `out`
+// must have passed HasSize().
 template <typename Result, typename Fill>
 neap_status WriteSized(Result* out, Fill&& fill) {
-  if (out == nullptr || out->size < sizeof out->size) return NEAP_INVALID_ARGUMENT;
   return Guard(nullptr, [&] {
     Result result{.size = out->size};
     const neap_status status = fill(result);

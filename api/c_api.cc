@@ -35,10 +35,17 @@ using neap::core::TimeoutOf;
 neap_status Transfer(neap_node* node, uint16_t port, neap_peer peer, bool write,
                      const neap_cookie* cookie, uint64_t offset, const neap_segment* local,
                      size_t segment_count, const neap_transfer_options* options) {
-  neap_transfer_options known{};
-  if (cookie == nullptr || local == nullptr || !ReadSized(options, known)) {
-    return NEAP_INVALID_ARGUMENT;
+  const char* call = write ? "neap_write" : "neap_read";
+  if (cookie == nullptr)
+    return Refuse(node, nullptr, call, "`cookie` is NULL; pass the one that the peer sent");
+  if (local == nullptr) {
+    return Refuse(node, nullptr, call,
+                  write ? "`from` is NULL; pass the segments to write from"
+                        : "`into` is NULL; pass the segments to read into");
   }
+  neap_transfer_options known{};
+  if (const char* mistake = ReadSized(options, known)) return Refuse(node, nullptr, call, mistake);
+  CheckSizeOf(node, call, known.size);
   return Change(node, nullptr, [&](Engine& engine) {
     return engine.Transfer(port, peer, write, {*cookie, offset}, {local, segment_count}, known);
   });
@@ -50,9 +57,15 @@ void neap_string_free(char* text) { std::free(text); }
 
 neap_status neap_profile_load(const char* path, const char* const* settings, size_t setting_count,
                               neap_profile** profile, char** why) {
-  if (profile == nullptr || (settings == nullptr && setting_count != 0) ||
-      std::count(settings, settings + setting_count, nullptr) != 0) {
-    return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (profile == nullptr)
+    return Refuse(nullptr, why, __func__,
+                  "`profile` is NULL; pass the address of a variable for the result");
+  if (settings == nullptr && setting_count != 0)
+    return Refuse(nullptr, why, __func__,
+                  "`settings` is NULL; point it at the texts, or set `setting_count` to 0");
+  if (std::count(settings, settings + setting_count, nullptr) != 0) {
+    return Refuse(nullptr, why, __func__,
+                  "one of `settings` is NULL; leave the end of the list out of `setting_count`");
   }
   return Guard(why, [&] {
     auto loaded = neap::deploy::LoadProfile(
@@ -70,7 +83,11 @@ const char* neap_profile_yaml(const neap_profile* profile) {
 neap_status neap_profile_diagnose(const neap_profile* profile,
                                   void (*report)(void* context, int level, const char* line),
                                   void* context) {
-  if (profile == nullptr || report == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (report == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (profile == nullptr) {
+    report(context, NEAP_LOG_ERROR, "`profile` is NULL; check that neap_profile_load() worked");
+    return NEAP_INVALID_ARGUMENT;
+  }
   return Guard(nullptr, [&] {
     return neap::api::Diagnose(profile->settings,
                                [&](int level, const char* line) { report(context, level, line); });
@@ -81,10 +98,20 @@ void neap_profile_free(neap_profile* profile) { delete profile; }
 
 neap_status neap_node_open(const neap_profile* profile, const neap_node_options* options,
                            neap_node** node, char** why) {
+  if (profile == nullptr)
+    return Refuse(
+        nullptr, why, __func__,
+        "`profile` is NULL; for the default one, call neap_profile_load() without a path");
+  if (node == nullptr)
+    return Refuse(nullptr, why, __func__,
+                  "`node` is NULL; pass the address of a variable for the result");
   neap_node_options known{};
-  if (profile == nullptr || node == nullptr || !ReadSized(options, known) ||
-      (known.allocate_record == nullptr) != (known.free_record == nullptr)) {
-    return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (const char* mistake = ReadSized(options, known))
+    return Refuse(nullptr, why, __func__, mistake);
+  if ((known.allocate_record == nullptr) != (known.free_record == nullptr)) {
+    return Refuse(
+        nullptr, why, __func__,
+        "only one of `options->allocate_record` and `free_record` is set; set both or neither");
   }
   if (Check(known.metrics) == NEAP_FORKED) return Explain(NEAP_FORKED, why);
   return Guard(why, [&] {
@@ -112,7 +139,8 @@ const char* neap_node_metrics_address(const neap_node* node) {
 }
 
 neap_status neap_node_reload(neap_node* node, const neap_profile* profile, char** why) {
-  if (profile == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (profile == nullptr)
+    return Refuse(node, why, __func__, "`profile` is NULL; check that neap_profile_load() worked");
   return Change(node, why, [&](Engine&) { return Unwrap(node)->Reload(profile->settings); });
 }
 
@@ -136,6 +164,10 @@ void neap_node_destroy(neap_node* node) {
 
 neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
   if (const neap_status fault = Check(node)) return fault;
+  if (!HasSize(stats)) {
+    return Unwrap(node)->RefuseOnAnyThread(
+        "neap_node_get_stats: `stats` is NULL or has no `size`; set that to the struct's sizeof");
+  }
   const neap::core::Stats& from = Unwrap(node)->stats();
   return WriteSized(stats, [&](neap_node_stats& to) {
     to.memory_budget_bytes = from.budget_bytes.get();
@@ -155,7 +187,10 @@ neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
 
 neap_status neap_node_metrics_text(const neap_node* node, char** text) {
   if (const neap_status fault = Check(node)) return fault;
-  if (text == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (text == nullptr) {
+    return Unwrap(node)->RefuseOnAnyThread(
+        "neap_node_metrics_text: `text` is NULL; pass the address of a variable for the result");
+  }
   return Guard(nullptr, [&] {
     const neap::metrics::Source source = Unwrap(node)->metrics_source();
     return CopyOut(neap::metrics::Render(neap::metrics::Collect({&source, 1})), text);
@@ -163,7 +198,9 @@ neap_status neap_node_metrics_text(const neap_node* node, char** text) {
 }
 
 neap_status neap_metrics_open(const neap_profile* profile, neap_metrics** metrics, char** why) {
-  if (metrics == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (metrics == nullptr)
+    return Refuse(nullptr, why, __func__,
+                  "`metrics` is NULL; pass the address of a variable for the result");
   return Guard(why, [&] {
     auto opened =
         Metrics::Open(profile != nullptr ? profile->settings.metrics_listen : std::nullopt);
@@ -188,8 +225,12 @@ void neap_metrics_destroy(neap_metrics* metrics) {
 
 neap_status neap_port_bind(neap_node* node, uint16_t* port, const neap_port_options* options,
                            char** why) {
+  if (port == nullptr)
+    return Refuse(node, why, __func__,
+                  "`port` is NULL; pass the address of its number, or of a 0 for a free one");
   neap_port_options known{};
-  if (port == nullptr || !ReadSized(options, known)) return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (const char* mistake = ReadSized(options, known)) return Refuse(node, why, __func__, mistake);
+  CheckSizeOf(node, __func__, known.size);
   return Change(node, why, [&](Engine& engine) { return engine.Bind(*port, known); });
 }
 
@@ -215,6 +256,10 @@ neap_status neap_port_drain(neap_node* node, uint16_t port, int draining) {
 
 neap_status neap_port_get_stats(neap_node* node, uint16_t port, neap_port_stats* stats) {
   if (const neap_status fault = Check(node)) return fault;
+  if (!HasSize(stats)) {
+    return Refuse(node, nullptr, __func__,
+                  "`stats` is NULL or has no `size`; set that to the struct's sizeof");
+  }
   return WriteSized(stats, [&](neap_port_stats& to) {
     const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
     return Unwrap(node)->engine().GetPortStats(port, to);
@@ -222,7 +267,11 @@ neap_status neap_port_get_stats(neap_node* node, uint16_t port, neap_port_stats*
 }
 
 neap_status neap_resolve(const char* name, char** address, char** why) {
-  if (name == nullptr || address == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (name == nullptr)
+    return Refuse(nullptr, why, __func__, "`name` is NULL; pass a text such as localhost:18700");
+  if (address == nullptr)
+    return Refuse(nullptr, why, __func__,
+                  "`address` is NULL; pass the address of a variable for the result");
   return Guard(why, [&] {
     const auto resolved = neap::api::Resolve(name);
     return resolved.ok() ? CopyOut(resolved->ToString(), address) : resolved.status();
@@ -230,7 +279,11 @@ neap_status neap_resolve(const char* name, char** address, char** why) {
 }
 
 neap_status neap_connect(neap_node* node, const char* address, neap_peer* peer, char** why) {
-  if (address == nullptr || peer == nullptr) return Explain(NEAP_INVALID_ARGUMENT, why);
+  if (address == nullptr)
+    return Refuse(node, why, __func__, "`address` is NULL; pass a text such as 192.0.2.1:18700");
+  if (peer == nullptr)
+    return Refuse(node, why, __func__,
+                  "`peer` is NULL; pass the address of a variable for the result");
   return Change(node, why, [&](Engine& engine) {
     const auto parsed = neap::core::Address::Parse(address);
     if (!parsed.ok()) return parsed.status();
@@ -250,6 +303,10 @@ neap_status neap_peer_reset_link(neap_node* node, neap_peer peer) {
 
 neap_status neap_peer_get_info(const neap_node* node, neap_peer peer, neap_peer_info* info) {
   if (const neap_status fault = Check(node)) return fault;
+  if (!HasSize(info)) {
+    return Refuse(node, nullptr, __func__,
+                  "`info` is NULL or has no `size`; set that to the struct's sizeof");
+  }
   return WriteSized(info, [&](neap_peer_info& to) {
     const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
     return Unwrap(node)->engine().GetPeerInfo(peer, to);
@@ -259,11 +316,15 @@ neap_status neap_peer_get_info(const neap_node* node, neap_peer peer, neap_peer_
 neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, uint16_t remote_port,
                       const neap_segment* payload, size_t segment_count,
                       const neap_send_options* options) {
-  if (payload == nullptr && segment_count != 0) [[unlikely]]
-    return NEAP_INVALID_ARGUMENT;
+  if (payload == nullptr && segment_count != 0) [[unlikely]] {
+    return Refuse(node, nullptr, __func__,
+                  "`payload` is NULL; point it at the segments, or set `segment_count` to 0");
+  }
   if (options == nullptr || options->size != sizeof *options) [[unlikely]] {
     neap_send_options known{};
-    if (!ReadSized(options, known)) return NEAP_INVALID_ARGUMENT;
+    if (const char* mistake = ReadSized(options, known))
+      return Refuse(node, nullptr, __func__, mistake);
+    CheckSizeOf(node, __func__, known.size);
     known.size = sizeof known;
     return neap_send(node, port, peer, remote_port, payload, segment_count, &known);
   }
@@ -289,7 +350,9 @@ void neap_flush(neap_node* node) {
 }
 
 neap_status neap_buffer_allocate(neap_node* node, size_t size, void** data) {
-  if (data == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (data == nullptr)
+    return Refuse(node, nullptr, __func__,
+                  "`data` is NULL; pass the address of a variable for the result");
   return Change(node, nullptr, [&](Engine& engine) { return engine.AllocateBuffer(size, *data); });
 }
 
@@ -303,14 +366,17 @@ neap_status neap_buffer_release(neap_node* node, void* data) {
 
 neap_status neap_expose(neap_node* node, neap_peer peer, void* data, size_t size, uint32_t flags,
                         neap_cookie* cookie) {
-  if (cookie == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (cookie == nullptr)
+    return Refuse(node, nullptr, __func__,
+                  "`cookie` is NULL; pass the address of a variable for the result");
   return Change(node, nullptr, [&](Engine& engine) {
     return engine.Expose(peer, {data, size}, flags, *cookie);
   });
 }
 
 neap_status neap_revoke(neap_node* node, neap_peer peer, const neap_cookie* cookie) {
-  if (cookie == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (cookie == nullptr)
+    return Refuse(node, nullptr, __func__, "`cookie` is NULL; pass the one from neap_expose()");
   return Change(node, nullptr, [&](Engine& engine) { return engine.Revoke(peer, *cookie); });
 }
 
@@ -329,7 +395,9 @@ neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const nea
 }
 
 neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
-  if (batch == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (batch == nullptr)
+    return Refuse(node, nullptr, __func__,
+                  "`batch` is NULL; pass the address of a variable for the result");
   *batch = {.event_size = sizeof(neap_event)};
   if (const neap_status fault = CheckPolled(node)) return fault;
   if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
@@ -344,7 +412,10 @@ neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
 
 int neap_node_fd(neap_node* node) {
   int fd = -1;
-  if (CheckPolled(node) != NEAP_OK) return fd;
+  if (CheckPolled(node) != NEAP_OK) {
+    Complain(node, __func__, "the node has a progress thread; wait in neap_receive() instead");
+    return fd;
+  }
   Guard(nullptr, [&] {
     fd = Unwrap(node)->Fd();
     return NEAP_OK;
@@ -358,7 +429,9 @@ void neap_node_wake(neap_node* node) {
 
 neap_status neap_message_keep(neap_node* node, const neap_event* message, const neap_event** kept) {
   if (const neap_status fault = CheckPolled(node)) return fault;
-  if (kept == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (kept == nullptr)
+    return Refuse(node, nullptr, __func__,
+                  "`kept` is NULL; pass the address of a variable for the result");
   return Guard(nullptr, [&] { return Unwrap(node)->engine().Keep(message, *kept); });
 }
 
@@ -373,7 +446,9 @@ neap_status neap_node_start_thread(neap_node* node, uint16_t peer_port) {
 
 neap_status neap_receive(neap_node* node, uint16_t port, int64_t timeout_ns,
                          const neap_event** event) {
-  if (event == nullptr) return NEAP_INVALID_ARGUMENT;
+  if (event == nullptr)
+    return Refuse(node, nullptr, __func__,
+                  "`event` is NULL; pass the address of a variable for the result");
   return Sleep(node, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
     return thread.Receive(lock, port, TimeoutOf(timeout_ns), *event);
   });

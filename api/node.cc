@@ -1,10 +1,13 @@
 #include "api/node.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <random>
+#include <cerrno>
+#include <system_error>
 
+#include "core/base/try_heap.h"
 #include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
 #include "transports/tcp/tcp_transport.h"
@@ -35,10 +38,11 @@ absl::StatusOr<std::unique_ptr<core::Transport>> NewTransport(TransportKind kind
                                         " transport; add another to `transports`");
 }
 
-core::Random SystemRandom() {
-  return [device = std::make_shared<std::random_device>("getentropy")] {
-    return std::uniform_int_distribution<uint64_t>()(*device);
-  };
+// What std::random_device draws on depends on whose libstdc++ the process has loaded.
+uint64_t SystemRandom() {
+  uint64_t number = 0;
+  if (getentropy(&number, sizeof number) == 0) return number;
+  throw std::system_error(errno, std::generic_category(), "a sandbox must allow getrandom()");
 }
 
 core::Logger::Sink SinkOf(const neap_node_options& options) {
@@ -77,7 +81,7 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   transports.reserve(node->transports_.size());
   for (const auto& transport : node->transports_) transports.push_back(transport.get());
   auto engine = core::Engine::Create(FitToProcess(settings.core),
-                                     {*node->memory_, *node->logger_, SystemRandom(),
+                                     {*node->memory_, *node->logger_, SystemRandom,
                                       std::move(transports), transports::kPoolNames});
   if (!engine.ok()) return engine.status();
   node->engine_ = *std::move(engine);
@@ -89,6 +93,7 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
 
 Node::~Node() {
   thread_.reset();
+  LogMistake();
   if (memory_) memory_->set_waker(nullptr);  // Kept messages may outlive the loop.
 }
 
@@ -103,7 +108,7 @@ void Node::Destroy(Node* node) {
   if (node->metrics_) Metrics::Destroy(node->metrics_.get());
 }
 
-// One that the machine lacks is passed over, as long as the profile lists another.
+// One that the machine lacks or forbids is passed over, as long as the profile lists another.
 absl::Status Node::AddTransports() {
   absl::Status missing;
   for (const TransportKind kind : settings_.transports) {
@@ -112,6 +117,7 @@ absl::Status Node::AddTransports() {
       transports_.push_back(*std::move(transport));
     } else if (core::CodeOf(transport.status()) == NEAP_NO_DEVICE) {
       missing = transport.status();
+      core::LogPassedOver(*logger_, transports::NameOf(kind), missing);
     } else {
       return transport.status();
     }
@@ -141,7 +147,9 @@ absl::Status Node::Reload(const deploy::Settings& settings) {
 }
 
 absl::Status Node::Listen() {
-  if (!addresses_.empty()) return core::Fail(NEAP_INVALID_ARGUMENT, "the node listens already");
+  if (!addresses_.empty())
+    return core::Fail(NEAP_INVALID_ARGUMENT,
+                      "the node listens already; call neap_node_listen() once");
   const auto stop = [](core::Engine* engine) { engine->StopListening(); };
   std::unique_ptr<core::Engine, decltype(stop)> undo(engine_.get());
   const absl::StatusOr<std::vector<core::Address>> bound = engine_->Listen(settings_.listen);
@@ -152,6 +160,15 @@ absl::Status Node::Listen() {
   addresses_ = std::move(addresses);
   static_cast<void>(undo.release());
   return absl::OkStatus();
+}
+
+neap_status Node::RefuseOnAnyThread(const char* line) const {
+  mistake_.store(line, std::memory_order_relaxed);
+  return NEAP_INVALID_ARGUMENT;
+}
+
+void Node::LogMistake() {
+  if (const char* line = mistake_.exchange(nullptr)) core::TryHeap([&] { logger_->Warn(line); });
 }
 
 neap_status Node::StartThread(uint16_t peer_port) {
@@ -165,6 +182,8 @@ neap_status Node::StartThread(uint16_t peer_port) {
 }
 
 std::span<const neap_event> Node::Poll(Duration timeout) {
+  if (mistake_.load(std::memory_order_relaxed) != nullptr) [[unlikely]]
+    LogMistake();
   core::Pass& pass = engine_->pass();
   loop_->StartPass(/*spinning=*/timeout == Duration::zero() && fd_state_ == FdState::kUnused);
   pass.Begin();

@@ -35,6 +35,10 @@ class Node {
   core::Memory& memory() { return *memory_; }
   core::Logger& logger() { return *logger_; }
 
+  // For a call that may come from a thread which must not log. The next poll logs the static
+  // `line`.
+  neap_status RefuseOnAnyThread(const char* line) const;
+
   neap_status StartThread(uint16_t peer_port);
   ProgressThread* thread() const { return thread_.get(); }
   // Holds nothing unless there is a progress thread.
@@ -74,6 +78,7 @@ class Node {
   absl::Status Join(Metrics& metrics);
   absl::Status ServeMetrics();
   void UpdateFd();
+  void LogMistake();
 
   const deploy::Settings settings_;  // As opened. The engine has those that a reload changes.
   core::Memory::Owner memory_;
@@ -86,6 +91,7 @@ class Node {
 
   FdState fd_state_ = FdState::kUnused;
   std::atomic<bool> woken_ = false;
+  mutable std::atomic<const char*> mistake_ = nullptr;
   std::vector<std::string> addresses_;
   std::unique_ptr<ProgressThread> thread_;
 };

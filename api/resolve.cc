@@ -15,7 +15,8 @@ absl::StatusOr<core::Address> Resolve(const std::string& text) {
   const absl::StatusOr<core::Address> port = core::Address::Parse("0.0.0.0" + text.substr(colon));
   if (!port.ok()) return numeric;
 
-  const std::string host = text.substr(0, colon);
+  std::string host = text.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &first)) {

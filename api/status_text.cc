@@ -46,8 +46,8 @@ const char* neap_status_text(neap_status status) {
     case NEAP_NO_SUCH_PEER:
       return "that connection has ended, or belongs to another node; connect again";
     case NEAP_INVALID_ARGUMENT:
-      return "an argument is null or out of range, or a struct's `size` is not its sizeof; see the "
-             "call in neap.h";
+      return "an argument is null or out of range, or a struct's `size` is not its sizeof; the "
+             "node's log says which";
     case NEAP_TOO_LARGE:
       return "too large for this node or the peer's port; send fewer bytes or segments at a time, "
              "or "

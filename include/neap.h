@@ -7,7 +7,8 @@
  * Growth: a struct that starts with `size` may gain fields at its end. Zero it, and set `size` to
  *   its sizeof; a zero field means the default.
  * Errors: a function with a `why` parameter stores there, unless that is NULL, a text with the
- * cause and the fix, or NULL on success. Free it with neap_string_free(). */
+ *   cause and the fix, or NULL on success. Free it with neap_string_free(). Without a `why`, the
+ *   text for a wrong argument goes to the node's log. */
 #ifndef NEAP_H_
 #define NEAP_H_
 
@@ -290,7 +291,7 @@ typedef uint64_t neap_peer;
 /* Turns "name:port" into a numeric address; free it with neap_string_free(). Blocks. Any thread. */
 NEAP_API neap_status neap_resolve(const char* name, char** address, char** why);
 
-/* Starts a new connection to "192.0.2.1:18700" or "[2001:db8::1]:18700", without blocking. Sends
+/* Starts a new connection to "192.0.2.1:18700" or "[fe80::1%eth0]:18700", without blocking. Sends
  * may be queued at once. PEER_UP follows, or PEER_DOWN if the peer stays absent. Owner. */
 NEAP_API neap_status neap_connect(neap_node* node, const char* address, neap_peer* peer,
                                   char** why);
@@ -343,7 +344,7 @@ typedef struct neap_send_options {
   uint32_t size;
   uint32_t flags;
   uint64_t tag;        /* comes back in the outcome */
-  int64_t deadline_ns; /* on CLOCK_MONOTONIC; give up then */
+  int64_t deadline_ns; /* a moment on CLOCK_MONOTONIC, not a duration; give up then */
   const void* header;  /* arrives contiguous, apart from the payload */
   size_t header_size;
 } neap_send_options;

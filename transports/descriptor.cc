@@ -49,6 +49,20 @@ absl::Status SystemError(const std::string& what, int error) {
   return status;
 }
 
+absl::Status SandboxError(const std::string& what, int error, const char* needed) {
+  if (error != EPERM && error != EACCES && error != ENOSYS && error != EAFNOSUPPORT &&
+      error != EPROTONOSUPPORT) {
+    return SystemError(what, error);
+  }
+  return core::Forbidden("cannot " + what + ": " + core::ErrnoText(error) +
+                         "; the kernel, and any sandbox around this process, must allow " + needed);
+}
+
+absl::Status IpSocketError(bool v6, int error) {
+  return v6 ? SandboxError("create an IPv6 socket", error, "AF_INET6")
+            : SandboxError("create an IPv4 socket", error, "AF_INET");
+}
+
 absl::Status UnlessShortage(absl::Status absent) {
   std::array<Descriptor, 4> probes;
   for (Descriptor& probe : probes) {

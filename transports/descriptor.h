@@ -55,6 +55,11 @@ class InheritedFd {
 bool IsDescriptorShortage(int error);
 // "cannot `what`", with the cause, and for a shortage the fix.
 absl::Status SystemError(const std::string& what, int error);
+// The same for a call that a transport cannot do without, such as making its kind of socket. If the
+// host refuses such calls altogether, the result is core::Forbidden(), and asks for `needed`.
+absl::Status SandboxError(const std::string& what, int error, const char* needed);
+// For a failure to make an IP socket of this family.
+absl::Status IpSocketError(bool v6, int error);
 
 // For libraries that take a shortage for the absence of a device: `absent`, unless so few
 // descriptors are left that it cannot be believed.

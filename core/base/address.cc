@@ -1,6 +1,7 @@
 #include "core/base/address.h"
 
 #include <arpa/inet.h>
+#include <net/if.h>
 
 #include <array>
 #include <charconv>
@@ -33,13 +34,21 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   std::string_view host = text.substr(0, colon);
   if (host.find('\0') != std::string_view::npos) return bad("it holds a NUL");
   Address address;
-  if (host.starts_with('[') && host.ends_with(']')) {
-    host = host.substr(1, host.size() - 2);
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  if (bracketed) host = host.substr(1, host.size() - 2);
+  if (host.find(':') != std::string_view::npos) {
+    if (!bracketed) return bad("an IPv6 address needs brackets");
     sockaddr_in6& v6 = address.storage_.v6;
     v6.sin6_family = AF_INET6;
     if (const size_t percent = host.find('%'); percent != std::string_view::npos) {
-      if (!ParseWhole(host.substr(percent + 1), v6.sin6_scope_id)) {
-        return bad("its scope is not an interface number");
+      const std::string scope(host.substr(percent + 1));
+      if (!ParseWhole(scope, v6.sin6_scope_id)) {
+        v6.sin6_scope_id = if_nametoindex(scope.c_str());
+        if (v6.sin6_scope_id == 0) {
+          return Fail(NEAP_INVALID_ARGUMENT,
+                      absl::StrCat("\"", Printable(text, 80), "\" names no interface of this ",
+                                   "machine; after the %, write one that `ip link` lists"));
+        }
       }
       host = host.substr(0, percent);
     }
@@ -72,6 +81,10 @@ bool Address::is_loopback() const {
 bool Address::is_wildcard() const {
   if (is_v6()) return IN6_IS_ADDR_UNSPECIFIED(&storage_.v6.sin6_addr);
   return storage_.v4.sin_addr.s_addr == INADDR_ANY;
+}
+
+bool Address::lacks_scope() const {
+  return is_v6() && IN6_IS_ADDR_LINKLOCAL(&storage_.v6.sin6_addr) && storage_.v6.sin6_scope_id == 0;
 }
 
 // The port lies at the same offset in both families.

@@ -16,7 +16,8 @@ class Address {
  public:
   Address() = default;
 
-  // "192.0.2.1:18700", "[2001:db8::1]:18700" or "[fe80::1%2]:18700". Never resolves a name.
+  // "192.0.2.1:18700", "[2001:db8::1]:18700" or "[fe80::1%eth0]:18700", where the scope may also
+  // be the interface's number. It never resolves a host's name.
   static absl::StatusOr<Address> Parse(std::string_view text);
   // `address` is a sockaddr_in or a sockaddr_in6; anything else gives the empty address.
   static Address From(const sockaddr* address);
@@ -26,6 +27,8 @@ class Address {
   bool is_v6() const { return storage_.v6.sin6_family == AF_INET6; }
   bool is_loopback() const;
   bool is_wildcard() const;
+  // It is link-local, and does not say on which interface.
+  bool lacks_scope() const;
 
   uint16_t port() const;
   Address WithPort(uint16_t port) const;

@@ -2,6 +2,8 @@
 #ifndef NEAP_CORE_BASE_BASE_H_
 #define NEAP_CORE_BASE_BASE_H_
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -30,7 +32,11 @@ namespace neap::core {
 
 inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
+// The unit of the pools, the plugin ABI and the wire. It is the same on every machine.
 inline constexpr size_t kPageSize = 4 * kKiB;
+
+// The unit in which the kernel maps, frees and pins memory: kPageSize or a multiple of it.
+inline size_t SystemPageSize() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 constexpr size_t RoundUp(size_t value, size_t step) { return (value + step - 1) / step * step; }
 

@@ -9,6 +9,7 @@ namespace {
 
 // Abseil has fewer codes than the API, so the API's number goes along in a payload of one byte.
 constexpr absl::string_view kCodeKey = "neap.status";
+constexpr absl::string_view kForbiddenKey = "neap.forbidden";
 
 absl::StatusCode CanonicalCode(neap_status code) {
   switch (code) {
@@ -59,6 +60,16 @@ absl::Status Fail(neap_status code, const std::string& text) {
   absl::Status status(CanonicalCode(code), text);
   status.SetPayload(kCodeKey, absl::Cord(std::string(1, static_cast<char>(code))));
   return status;
+}
+
+absl::Status Forbidden(const std::string& text) {
+  absl::Status status = Fail(NEAP_NO_DEVICE, text);
+  status.SetPayload(kForbiddenKey, absl::Cord());
+  return status;
+}
+
+bool IsForbidden(const absl::Status& status) {
+  return status.GetPayload(kForbiddenKey).has_value();
 }
 
 neap_status CodeOf(const absl::Status& status) {

@@ -14,6 +14,11 @@ namespace neap::core {
 // `text` names the cause and the fix. The result has the nearest of Abseil's codes.
 absl::Status Fail(neap_status code, const std::string& text);
 
+// A NEAP_NO_DEVICE for what is there, but is kept from this process: by a sandbox, for example.
+// That deserves a warning, whereas a machine that simply lacks something is normal.
+absl::Status Forbidden(const std::string& text);
+bool IsForbidden(const absl::Status& status);
+
 // NEAP_INTERNAL for an error that did not come from Fail().
 neap_status CodeOf(const absl::Status& status);
 

@@ -2,23 +2,14 @@
 
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "core/base/try_heap.h"
+#include "core/engine/arguments.h"
+
 namespace neap::core {
 namespace {
 
 absl::Status Closing() { return Fail(NEAP_CLOSED, "the node is closing; open a new one"); }
-
-const void* EndOf(Segment bytes) { return static_cast<const std::byte*>(bytes.data) + bytes.size; }
-
-// Adds their sizes to `size`.
-neap_status CheckSegments(Segments segments, size_t limit, size_t& size) {
-  if (segments.size() > NEAP_MAX_SEND_SEGMENTS) return NEAP_INVALID_ARGUMENT;
-  for (const Segment& segment : segments) {
-    if (segment.size > limit - size) return NEAP_TOO_LARGE;
-    if (segment.data == nullptr && segment.size != 0) return NEAP_INVALID_ARGUMENT;
-    size += segment.size;
-  }
-  return NEAP_OK;
-}
 
 // Whether a send may take the fast path: it is valid, has no flags and no deadline, and its payload
 // is one segment that fits a queue entry.
@@ -36,7 +27,7 @@ Engine::Engine(const Config& config, Wiring wiring)
     : env_(config, wiring.memory, wiring.logger),
       random_(std::move(wiring.random)),
       keys_(config.keys),
-      transports_(std::move(wiring.transports)),
+      transports_(std::move(wiring.transports), wiring.logger),
       ping_service_({env_, ports_, peers_, wiring.pool_names}) {
   senders_.Configure(config);
 }
@@ -192,6 +183,34 @@ neap_status Engine::GetPeerInfo(neap_peer peer, neap_peer_info& info) const {
   return NEAP_OK;
 }
 
+void Engine::Complain(const char* call, const char* mistake) const {
+  TryHeap([&] { env_.log.Warn(absl::StrCat(call, ": ", mistake)); });
+}
+
+neap_status Engine::Refuse(const char* call, const char* mistake) const {
+  Complain(call, mistake);
+  return NEAP_INVALID_ARGUMENT;
+}
+
+// Adds their sizes to `size`.
+neap_status Engine::CheckSegments(const char* call, Segments segments, size_t limit,
+                                  size_t& size) const {
+  if (segments.size() > NEAP_MAX_SEND_SEGMENTS) {
+    return Refuse(call,
+                  "`segment_count` is above NEAP_MAX_SEND_SEGMENTS (65536); pass the number of "
+                  "segments, and not of bytes");
+  }
+  for (const Segment& segment : segments) {
+    if (segment.size > limit - size) return NEAP_TOO_LARGE;
+    if (segment.data == nullptr && segment.size != 0) {
+      return Refuse(call,
+                    "a segment's `data` is NULL; point it at the bytes, or set its `size` to 0");
+    }
+    size += segment.size;
+  }
+  return NEAP_OK;
+}
+
 neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
                          const Segments& payload, const neap_send_options& options) {
   const Port* from = ports_.FindLatest(port);
@@ -207,8 +226,9 @@ neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
   return CheckAndSend(port, peer, remote_port, payload, options);
 }
 
-neap_status Engine::CheckSend(uint16_t port, neap_peer peer, uint16_t remote_port, Segments payload,
-                              const neap_send_options& options, SendRequest& request) {
+neap_status Engine::CheckSend(const char* call, uint16_t port, neap_peer peer, uint16_t remote_port,
+                              Segments payload, const neap_send_options& options,
+                              SendRequest& request) {
   const Port* from = FindBound(port);
   if (from == nullptr) [[unlikely]] {
     return NEAP_NOT_BOUND;
@@ -217,10 +237,12 @@ neap_status Engine::CheckSend(uint16_t port, neap_peer peer, uint16_t remote_por
   if (connection == nullptr || connection->closing()) [[unlikely]] {
     return connection == nullptr || connection->ended() ? NEAP_NO_SUCH_PEER : NEAP_CLOSED;
   }
-  if ((options.flags & ~(NEAP_SEND_REPORT | NEAP_SEND_BORROW)) != 0 || options.deadline_ns < 0 ||
-      options.header_size > NEAP_MAX_HEADER ||
-      (options.header == nullptr && options.header_size != 0)) [[unlikely]] {
-    return NEAP_INVALID_ARGUMENT;
+  if (const char* mistake = MistakeIn(options)) [[unlikely]] {
+    return Refuse(call, mistake);
+  }
+  if (options.deadline_ns != 0) {
+    const char* oddity = OddityOfDeadline(TimeAt(options.deadline_ns), opened_, env_.now);
+    if (oddity != nullptr) Complain(call, oddity);
   }
   const int flags = (options.flags != 0 ? Entry::kReport | Entry::kAckAwaited : 0) |
                     (options.deadline_ns != 0 ? Entry::kAckAwaited : 0);
@@ -232,14 +254,14 @@ neap_status Engine::CheckSend(uint16_t port, neap_peer peer, uint16_t remote_por
              .deadline = DeadlineOf(options.deadline_ns),
              .header = {options.header, options.header_size},
              .payload = payload};
-  return CheckSegments(payload, env_.config.max_message_size, request.payload_size);
+  return CheckSegments(call, payload, env_.config.max_message_size, request.payload_size);
 }
 
 [[gnu::noinline]] neap_status Engine::CheckAndSend(uint16_t port, neap_peer peer,
                                                    uint16_t remote_port, const Segments& payload,
                                                    const neap_send_options& options) {
   SendRequest request;
-  neap_status status = CheckSend(port, peer, remote_port, payload, options, request);
+  neap_status status = CheckSend("neap_send", port, peer, remote_port, payload, options, request);
   if (status == NEAP_OK) status = peers_.Find(peer)->traffic().sender().Send(request);
   if (status == NEAP_OK) env_.stats.messages_sent.Add();
   return status;
@@ -256,23 +278,42 @@ neap_status Engine::Keep(const neap_event* message, const neap_event*& kept) {
   const std::span<neap_event> events = batch_.events();
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(message) - reinterpret_cast<uintptr_t>(events.data());
+  const auto refuse = [&](const char* mistake) { return Refuse("neap_message_keep", mistake); };
   if (offset >= events.size_bytes() || offset % sizeof(neap_event) != 0) {
-    return NEAP_INVALID_ARGUMENT;
+    return refuse(
+        "`message` is not in the current batch; pass the pointer from neap_batch_event(), and not "
+        "a copy, before the next poll");
   }
-  return ports_.Keep(events[offset / sizeof(neap_event)], kept);
+  neap_event& event = events[offset / sizeof(neap_event)];
+  if (event.type != NEAP_EVENT_MESSAGE) {
+    return refuse("`message` is another type of event; copy what you need of it");
+  }
+  if (event.internal == nullptr) return refuse("`message` is kept already; use the first `*kept`");
+  return ports_.Keep(event, kept);
 }
 
 neap_status Engine::AllocateBuffer(size_t size, void*& data) {
+  if (size == 0) return Refuse("neap_buffer_allocate", "`size` is 0; ask for at least one byte");
   return env_.memory.buffers().Allocate(size, data);
 }
 
 neap_status Engine::RegisterBuffer(Segment buffer) {
-  return env_.memory.buffers().Register(buffer);
+  const char* call = "neap_buffer_register";
+  if (const char* mistake = MistakeInRange(buffer)) return Refuse(call, mistake);
+  const neap_status status = env_.memory.buffers().Register(buffer);
+  if (status != NEAP_INVALID_ARGUMENT) return status;
+  return Refuse(call,
+                "`data` and `size` overlap a buffer or Neap's own memory; release that buffer "
+                "first, or use it as it is");
 }
 
 neap_status Engine::ReleaseBuffer(const void* data) {
   const Segment buffer = env_.memory.buffers().Find(data);
-  if (buffer.size == 0 || buffer.data != data) return NEAP_NOT_FOUND;
+  if (buffer.size == 0 || buffer.data != data) {
+    Complain("neap_buffer_release",
+             "no buffer starts at `data`; pass the address that was allocated or registered, once");
+    return NEAP_NOT_FOUND;
+  }
   // Ranges in it are revoked, or their cookies would open whatever lies there next.
   for (const Exposure& exposure : one_sided_.index.FindOverlapping(buffer)) {
     Revoke(exposure.peer, exposure.cookie);
@@ -282,14 +323,10 @@ neap_status Engine::ReleaseBuffer(const void* data) {
 }
 
 neap_status Engine::Expose(neap_peer peer, Segment range, uint32_t flags, neap_cookie& cookie) {
-  constexpr uint32_t kRights = NEAP_EXPOSE_READ | NEAP_EXPOSE_WRITE;
-  if (!IsRange(range) || (flags & kRights) == 0 || (flags & ~(kRights | NEAP_EXPOSE_ONCE)) != 0) {
-    return NEAP_INVALID_ARGUMENT;
-  }
-  // A range must not run past the end of a buffer, where other buffers and messages lie.
   const Segment buffer = env_.memory.buffers().Find(range.data);
-  if (buffer.size != 0 && EndOf(range) > EndOf(buffer)) return NEAP_INVALID_ARGUMENT;
-
+  if (const char* mistake = MistakeInExposure(range, flags, buffer)) {
+    return Refuse("neap_expose", mistake);
+  }
   Connection* connection = peers_.FindLive(peer);
   if (connection == nullptr) return NEAP_NO_SUCH_PEER;
   if (connection->closing()) return NEAP_CLOSED;
@@ -314,13 +351,11 @@ neap_status Engine::Transfer(uint16_t port, neap_peer peer, bool write, const As
       request.attach ? given
                      : neap_transfer_options{.tag = given.tag, .deadline_ns = given.deadline_ns};
   size_t size = 0;
-  if (const neap_status status = CheckSegments(local, NEAP_MAX_TRANSFER, size)) return status;
-  if (size == 0 || (given.flags & ~NEAP_TRANSFER_ATTACH) != 0 ||
-      (options.payload == nullptr && options.segment_count != 0)) {
-    return NEAP_INVALID_ARGUMENT;
-  }
+  const char* call = write ? "neap_write" : "neap_read";
+  if (const neap_status status = CheckSegments(call, local, NEAP_MAX_TRANSFER, size)) return status;
+  if (const char* mistake = MistakeIn(given, size)) return Refuse(call, mistake);
   if (const neap_status status =
-          CheckSend(port, peer, options.remote_port, {options.payload, options.segment_count},
+          CheckSend(call, port, peer, options.remote_port, {options.payload, options.segment_count},
                     {.flags = NEAP_SEND_REPORT,
                      .tag = options.tag,
                      .deadline_ns = options.deadline_ns,

@@ -45,6 +45,8 @@ class Engine {
   // `config` may differ from the last one only in the keys that a profile can reload.
   absl::Status Reload(const Config& config, std::shared_ptr<const PoolFactory> factory);
   void Trim();
+  // Logs a mistake in a call of neap.h that has no other way to explain it.
+  [[gnu::cold]] void Complain(const char* call, const char* mistake) const;
 
   absl::Status Bind(uint16_t& port, const neap_port_options& options);
   bool IsBound(uint16_t port) { return FindBound(port) != nullptr; }
@@ -82,12 +84,15 @@ class Engine {
 
   neap_status CheckAndSend(uint16_t port, neap_peer peer, uint16_t remote_port,
                            const Segments& payload, const neap_send_options& options);
-  neap_status CheckSend(uint16_t port, neap_peer peer, uint16_t remote_port, Segments payload,
-                        const neap_send_options& options, SendRequest& request);
+  neap_status CheckSend(const char* call, uint16_t port, neap_peer peer, uint16_t remote_port,
+                        Segments payload, const neap_send_options& options, SendRequest& request);
+  neap_status CheckSegments(const char* call, Segments segments, size_t limit, size_t& size) const;
+  [[gnu::cold]] neap_status Refuse(const char* call, const char* mistake) const;
   Port* FindBound(uint16_t port);
 
   // From the lowest layer up. Each part is given only what it needs.
   Env env_;
+  const Time opened_ = env_.now;
   const Random random_;
   Keyring keys_;
   Scheduler scheduler_{env_};

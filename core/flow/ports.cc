@@ -45,8 +45,12 @@ absl::Status CheckSize(const neap_port_options& requested, const Config& config)
 // A name that the profile lacks is an error, so that a port is never more open than was meant.
 absl::Status FindKeys(const Keyring& keyring, const neap_port_options& options,
                       std::span<const Key*> keys) {
-  if (options.key_count > keys.size() || (options.keys == nullptr && options.key_count != 0)) {
-    return Fail(NEAP_INVALID_ARGUMENT, "a port's list of keys is null, or longer than 8");
+  if (options.key_count > keys.size()) {
+    return Fail(NEAP_INVALID_ARGUMENT, "`options->key_count` is above 8; name fewer keys");
+  }
+  if (options.keys == nullptr && options.key_count != 0) {
+    return Fail(NEAP_INVALID_ARGUMENT,
+                "`options->keys` is NULL; point it at the names, or set `key_count` to 0");
   }
   for (size_t index = 0; index < options.key_count; ++index) {
     const std::string name = options.keys[index] != nullptr ? options.keys[index] : "";
@@ -71,7 +75,9 @@ absl::Status Ports::BindPing() {
 absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   if (absl::Status status = CheckSize(options, env_.config); !status.ok()) return status;
   if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED)) != 0) {
-    return Fail(NEAP_INVALID_ARGUMENT, "a port's flags hold one that this release does not know");
+    return Fail(NEAP_INVALID_ARGUMENT,
+                "`options->flags` has a bit that this release does not know; zero the struct, and "
+                "use only the NEAP_PORT_ flags");
   }
   std::array<const Key*, kMaxKeys> keys{};
   if (absl::Status status = FindKeys(keys_, options, keys); !status.ok()) return status;
@@ -213,7 +219,7 @@ void Ports::CopyEveryMessage() {
 }
 
 neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
-  if (event.type != NEAP_EVENT_MESSAGE || event.internal == nullptr) return NEAP_INVALID_ARGUMENT;
+  NEAP_ASSERT(event.type == NEAP_EVENT_MESSAGE && event.internal != nullptr);
   Memory& memory = env_.memory;
   Body* body = nullptr;
   if (reinterpret_cast<uintptr_t>(event.internal) % 2 == 0) {

@@ -13,7 +13,7 @@ constexpr size_t kBufferCost = 256;
 }  // namespace
 
 neap_status Buffers::Allocate(size_t size, void*& data) {
-  if (size == 0) return NEAP_INVALID_ARGUMENT;
+  NEAP_ASSERT(size != 0);
   if (size > budget_.limit()) return NEAP_TOO_LARGE;
   Record record{.size = size, .held = std::bit_ceil(std::max(size, kPageSize))};
   record.source = record.held <= pools_.chunks().max_size() ? Source::kChunk : Source::kRegion;

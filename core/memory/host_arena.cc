@@ -10,10 +10,17 @@
 #include "core/base/try_heap.h"
 
 namespace neap::core {
+namespace {
+
+// What a region really takes, and so is charged. It is more only where pages are large.
+size_t Occupied(size_t size) { return RoundUp(size, SystemPageSize()); }
+
+}  // namespace
 
 std::byte* Mapper::Map(size_t size, size_t alignment) {
+  size = Occupied(size);
   // Address space is free: take enough to cut an aligned part from, and touch only that part.
-  const size_t spare = alignment > kPageSize ? alignment - kPageSize : 0;
+  const size_t spare = Occupied(Less(alignment, kPageSize));
   void* mapping =
       mmap(nullptr, size + spare, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;  // NOLINT(performance-no-int-to-ptr)
@@ -35,16 +42,17 @@ std::byte* Mapper::Map(size_t size, size_t alignment) {
 
 void Mapper::Unmap(std::byte* data, size_t size) {
   ASAN_UNPOISON_MEMORY_REGION(data, size);
-  munmap(data, size);
+  munmap(data, Occupied(size));
 }
 
 neap_status HostArena::Map(size_t size, size_t alignment, Region& region) {
   if (size == 0 || size > budget_.limit()) return NEAP_BUDGET_FULL;
   size = RoundUp(size, kPageSize);
   if (!std::has_single_bit(alignment) || alignment > budget_.limit()) alignment = kPageSize;
-  if (account_ != nullptr && size > budget_.Room(*account_)) return NEAP_BUDGET_FULL;
-  if (!budget_.TryMap(size)) return NEAP_BUDGET_FULL;
-  if (account_ != nullptr) budget_.Charge(*account_, size);
+  const size_t charge = Occupied(size);
+  if (account_ != nullptr && charge > budget_.Room(*account_)) return NEAP_BUDGET_FULL;
+  if (!budget_.TryMap(charge)) return NEAP_BUDGET_FULL;
+  if (account_ != nullptr) budget_.Charge(*account_, charge);
 
   std::byte* data = mapper_.Map(size, alignment);
   Region mapped{.data = data, .address = reinterpret_cast<uintptr_t>(data), .size = size};
@@ -80,8 +88,8 @@ neap_status HostArena::Unmap(const Region& region) {
 }
 
 void HostArena::Forget(size_t size) {
-  budget_.Unmap(size);
-  if (account_ != nullptr) budget_.Refund(*account_, size);
+  budget_.Unmap(Occupied(size));
+  if (account_ != nullptr) budget_.Refund(*account_, Occupied(size));
 }
 
 bool HostArena::FencePassed(uint64_t fence) {

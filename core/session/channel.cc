@@ -43,7 +43,8 @@ ChannelPtr Channel::Create(Shared& shared, std::unique_ptr<Link> link, const Add
 }
 
 absl::StatusOr<ChannelPtr> Channel::Dial(Shared& shared, const Route& route, ChannelOwner& owner) {
-  absl::StatusOr<std::unique_ptr<Link>> link = route.transport->Dial(route.address);
+  absl::StatusOr<std::unique_ptr<Link>> link =
+      shared.transports.Dial(*route.transport, route.address);
   if (!link.ok()) return link.status();
   ChannelPtr channel =
       Create(shared, *std::move(link), route.address, Handshake::Role::kDialler, owner);

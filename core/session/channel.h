@@ -66,7 +66,7 @@ class Channel final : public SlabObject, private LinkHandler {
     Intake& intake;
     FrameBuilder& builder;
     OneSided::Shared& one_sided;
-    const TransportSet& transports;
+    TransportSet& transports;
     const Keyring& keys;
     const Random& random;
     const uint64_t incarnation;

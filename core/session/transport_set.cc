@@ -4,6 +4,8 @@
 #include <optional>
 #include <ranges>
 
+#include "absl/strings/str_cat.h"
+#include "core/base/try_heap.h"
 #include "core/wire/hello.h"
 
 namespace neap::core {
@@ -14,9 +16,30 @@ constexpr int kListenTries = 16;
 
 }  // namespace
 
+void LogPassedOver(Logger& logger, const char* transport, const absl::Status& cause) {
+  TryHeap([&] {
+    const std::string line = absl::StrCat(transport, " is passed over: ", cause.message());
+    IsForbidden(cause) ? logger.Warn(line) : logger.Info(line);
+  });
+}
+
 const char* TransportSet::NameOf(TransportKind kind) const {
   const auto found = std::ranges::find(all_, kind, &Transport::kind);
   return found != all_.end() ? (*found)->name() : "";
+}
+
+void TransportSet::PassOver(const Transport& transport, const absl::Status& cause) {
+  const uint32_t bit = BitOf(transport.kind());
+  const bool forbidden = IsForbidden(cause);
+  if (forbidden && (std::exchange(forbidden_, forbidden_ | bit) & bit) != 0) return;
+  LogPassedOver(logger_, transport.name(), cause);
+}
+
+absl::StatusOr<std::unique_ptr<Link>> TransportSet::Dial(Transport& transport,
+                                                         const Address& address) {
+  absl::StatusOr<std::unique_ptr<Link>> link = transport.Dial(address);
+  if (IsForbidden(link.status())) PassOver(transport, link.status());
+  return link;
 }
 
 absl::StatusOr<Address> TransportSet::ListenOn(const Address& address, Acceptor& acceptor) {
@@ -29,7 +52,8 @@ absl::StatusOr<Address> TransportSet::ListenOn(const Address& address, Acceptor&
       bound = *result;
       listening_ |= BitOf(transport->kind());
     } else if (CodeOf(result.status()) == NEAP_NO_DEVICE) {
-      passed_over = result.status();
+      PassOver(*transport, result.status());
+      if (!IsForbidden(passed_over)) passed_over = result.status();
     } else {
       return result.status();
     }

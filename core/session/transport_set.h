@@ -1,21 +1,27 @@
 // A node's transports, and where they listen.
 //
-// Ownership: the transports must outlive it. Threading: owner thread only.
+// Ownership: the transports and the logger must outlive it. Threading: owner thread only.
 #ifndef NEAP_CORE_SESSION_TRANSPORT_SET_H_
 #define NEAP_CORE_SESSION_TRANSPORT_SET_H_
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "core/base/logger.h"
 #include "core/link/link.h"
 
 namespace neap::core {
 
+// `cause` is a NEAP_NO_DEVICE. It makes a warning only if the host forbids the transport.
+void LogPassedOver(Logger& logger, const char* transport, const absl::Status& cause);
+
 class TransportSet {
  public:
-  explicit TransportSet(std::vector<Transport*> transports) : all_(std::move(transports)) {}
+  TransportSet(std::vector<Transport*> transports, Logger& logger)
+      : all_(std::move(transports)), logger_(logger) {}
 
   const std::vector<Transport*>& all() const { return all_; }  // Best first.
   const char* NameOf(TransportKind kind) const;  // Empty if the node has no such transport.
@@ -27,14 +33,21 @@ class TransportSet {
                                               Acceptor& acceptor);
   void StopListening();
 
+  // As Transport::Dial(). The first time that the host forbids it, this logs why, since another
+  // transport may take over and nobody would learn of it.
+  absl::StatusOr<std::unique_ptr<Link>> Dial(Transport& transport, const Address& address);
+
   uint32_t listening() const { return listening_; }  // The BitOf() each transport that listens.
   const std::vector<Address>& advertised() const { return advertised_; }
 
  private:
   absl::StatusOr<Address> ListenOn(const Address& address, Acceptor& acceptor);
+  void PassOver(const Transport& transport, const absl::Status& cause);
 
   const std::vector<Transport*> all_;
+  Logger& logger_;
   uint32_t listening_ = 0;
+  uint32_t forbidden_ = 0;  // The BitOf() each transport of which the log has said so.
   std::vector<Address> advertised_;
 };
 

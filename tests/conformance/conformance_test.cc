@@ -250,6 +250,26 @@ TEST_F(Conformance, KeptMessagesOutliveTheirNodeAndThread) {
   }).join();
 }
 
+// The sender meanwhile takes its memory back, some of which the two may share.
+TEST_F(Conformance, AMessageKeepsItsBytesWhileTheApplicationTakesItsTime) {
+  Start();
+  const std::string text = Pattern(8000, 1);
+  for (size_t count = 1; count < 12; ++count) {
+    Send(text);
+    ASSERT_TRUE(Await(server_->messages, count));
+  }
+  Send(text);
+  while (true) {
+    client_->Poll();
+    for (const Event& event : server_->node.Poll(std::chrono::milliseconds(1))) {
+      if (event.type() != EventType::kMessage) continue;
+      for (int polls = 0; polls < 30; ++polls) client_->Poll(std::chrono::milliseconds(50));
+      EXPECT_TRUE(event.ToString() == text);
+      return;
+    }
+  }
+}
+
 TEST_F(Conformance, MemoryGoesBackAfterABurst) {
   Start();
   Send("warm");

@@ -118,6 +118,7 @@ class Cluster {
                                          "security.allow_anyone=true",
                                          "timeouts.peer=120s",
                                          "verbs.ack_timeout=2s"};
+    if (const char* setting = std::getenv("NEAP_TEST_SETTING")) settings.emplace_back(setting);
     settings.insert(settings.end(), extra.begin(), extra.end());
     return Profile::Load({}, settings).value();
   }

@@ -14,7 +14,6 @@ namespace neap::transports::shm {
 namespace {
 
 using core::Duration;
-using core::kPageSize;
 using core::Time;
 
 // Five periods of a load that swings every 100 ms.
@@ -30,25 +29,32 @@ bool LooksAttached(const uint64_t* status) {
   return (__atomic_load_n(status, __ATOMIC_RELAXED) & NEAP_ATTACH_ATTACHED) != 0;
 }
 
-// Frees the whole pages that hold nothing unreleased.
+// The kernel would round a hole up, into records that the application is reading.
+void PunchWithin(std::span<std::byte> bytes) {
+  const auto start = reinterpret_cast<uintptr_t>(bytes.data());
+  const size_t page = core::SystemPageSize();
+  const size_t head = core::RoundUp(start, page) - start;
+  const size_t size = core::Less(bytes.size(), head) / page * page;
+  if (size != 0) Punch(bytes.subspan(head, size));
+}
+
+// Frees the pages that hold nothing unreleased.
 void PunchFreePart(const RingWriter& ring) {
-  const size_t capacity = ring.capacity();
-  const uint64_t end = (ring.position() - ring.held() + capacity) / kPageSize * kPageSize;
-  for (uint64_t at = core::RoundUp(ring.position(), kPageSize); at < end;) {
-    const size_t size = std::min(end - at, capacity - at % capacity);
-    Punch(ring.bytes().subspan(at % capacity, size));
-    at += size;
-  }
+  const size_t start = ring.position() % ring.capacity();
+  const size_t size = core::Less(ring.capacity(), ring.held());
+  const size_t until_wrap = std::min(size, ring.capacity() - start);
+  PunchWithin(ring.bytes().subspan(start, until_wrap));
+  PunchWithin(ring.bytes().first(size - until_wrap));
 }
 
 }  // namespace
 
 std::unique_ptr<Duplex> Duplex::Create(core::LinkMemory memory, RingPool& pool, SharedFile file,
                                        Side side) {
-  const size_t size = file.record_pages().size() + file.small_rings().size();
+  const size_t size = file.base_size();
   if (!pool.ChargeBase(size)) return nullptr;
   std::unique_ptr<Duplex> duplex;
-  if (Populate(file.record_pages()) && Populate(file.small_rings())) {
+  if (Populate(file.record_pages()) && Populate(file.small_ring_pages())) {
     duplex = memory.New<Duplex>(pool, std::move(file), side);
   }
   if (!duplex) pool.RefundBase(size);
@@ -71,7 +77,7 @@ Duplex::~Duplex() {
     EndPromise(write_leases_[tier], writers_[tier]);
     if (write_leases_[tier].charged) pool_.RefundElastic(writers_[tier].capacity());
   }
-  pool_.RefundBase(base_size());
+  pool_.RefundBase(file_.base_size());
 }
 
 void Duplex::Start(size_t ring_size) {

@@ -85,7 +85,6 @@ class Duplex final : public core::SlabObject, private RingHolder {
   };
 
   bool readable(Tier tier) const { return tier == kSmall || read_leases_[tier].charged; }
-  size_t base_size() const { return file_.record_pages().size() + file_.small_rings().size(); }
   uint64_t* write_status(Tier tier) const { return &write_status_.status[tier]; }
   uint64_t* read_status(Tier tier) const;
 

@@ -58,6 +58,12 @@ inline constexpr size_t kRingSizeStep = 4 * core::kPageSize;
 inline constexpr size_t kMinRingSize = 128 * core::kKiB;
 inline constexpr size_t kMaxRingSize = 16 * core::kMiB;
 
+// The rings that come and go start at a multiple of this, so no larger page can free them.
+inline constexpr size_t kMaxPageSize = kElasticStart;
+
+// A ring size of which this is a divisor gives each medium and large ring whole pages of its own.
+inline size_t RingSizeStepHere() { return 4 * core::SystemPageSize(); }
+
 constexpr bool IsRingSize(size_t size) {
   return size >= kMinRingSize && size <= kMaxRingSize && size % kRingSizeStep == 0;
 }

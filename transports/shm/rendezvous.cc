@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "transports/users.h"
 
 namespace neap::transports::shm {
 namespace {
@@ -21,6 +22,10 @@ Address Wildcard(const Address& like) {
 
 Descriptor OpenSocket() {
   return Descriptor(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+absl::Status SocketError(int error) {
+  return SandboxError("use a Unix socket", error, "AF_UNIX, with abstract names");
 }
 
 // `call` is bind() or connect().
@@ -37,8 +42,10 @@ absl::StatusOr<bool> IsLocal(const Address& address) {
   if (address.is_loopback()) return true;
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) {
-    if (!IsDescriptorShortage(errno)) return false;
-    return SystemError("list this machine's addresses", errno);
+    const int error = errno;
+    absl::Status status = SandboxError("list this machine's addresses", error, "AF_NETLINK");
+    if (core::IsForbidden(status) || IsDescriptorShortage(error)) return status;
+    return false;
   }
   const std::string wanted = address.WithPort(0).ToString();
   bool found = false;
@@ -64,20 +71,21 @@ absl::Status ListenError(const Address& address, int error) {
 }
 
 // The socket never listens, so this node's own TCP transport can still have the port.
-bool ClaimPort(Binding& binding) {
+absl::Status ClaimPort(Binding& binding) {
   const Address& address = binding.address;
   binding.port_claim = Descriptor(socket(address.raw()->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int fd = binding.port_claim.get();
+  if (fd < 0) return IpSocketError(address.is_v6(), errno);
   const int on = 1;
   sockaddr_in6 storage{};
   auto* bound = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
-  if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+  if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
       bind(fd, address.raw(), address.raw_size()) != 0 || getsockname(fd, bound, &size) != 0) {
-    return false;
+    return ListenError(address, errno);
   }
   binding.address = Address::From(bound);
-  return true;
+  return absl::OkStatus();
 }
 
 struct Packet {
@@ -104,14 +112,17 @@ absl::StatusOr<Binding> Bind(const Address& address) {
   if (!local.ok()) return local.status();
   if (!*local) return ListenError(address, EADDRNOTAVAIL);
   Binding binding{.socket = OpenSocket(), .port_claim = Descriptor(), .address = address};
-  if (address.port() == 0 && !ClaimPort(binding)) return ListenError(address, errno);
+  if (!binding.socket.valid()) return SocketError(errno);
+  if (address.port() == 0) {
+    if (absl::Status status = ClaimPort(binding); !status.ok()) return status;
+  }
   // As with TCP, a wildcard and an address of its family exclude each other. Names cannot be
   // listed, so a new wildcard looks only for loopback.
   const Address rival =
       address.is_wildcard() ? Concrete(binding.address) : Wildcard(binding.address);
   const Descriptor probe = OpenSocket();
   if (!AtName(bind, probe, rival) || !AtName(bind, binding.socket, binding.address)) {
-    return ListenError(address, errno);
+    return errno == EADDRINUSE ? ListenError(address, errno) : SocketError(errno);
   }
   return binding;
 }
@@ -122,7 +133,7 @@ absl::StatusOr<Descriptor> Connect(const Address& address) {
   if (!local.ok()) return local.status();
   if (!*local) return core::Fail(NEAP_NO_DEVICE, "the address is not of this machine");
   Descriptor socket = OpenSocket();
-  if (!socket.valid()) return SystemError("create a socket", errno);
+  if (!socket.valid()) return SocketError(errno);
   if (AtName(connect, socket, target) ||
       (errno == ECONNREFUSED && AtName(connect, socket, Wildcard(target)))) {
     return socket;
@@ -135,6 +146,12 @@ absl::Status CheckUser(const Descriptor& socket, std::span<const uid_t> allowed)
   socklen_t size = sizeof peer;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
     return core::Fail(NEAP_SYSTEM_ERROR, "cannot tell its user: " + core::ErrnoText(errno));
+  }
+  if (!NamesOneUser(peer.uid)) {
+    return core::Fail(NEAP_INCOMPATIBLE,
+                      absl::StrCat("it shows as user ", peer.uid, ", as does everyone whom this ",
+                                   "user namespace does not map; to share memory with it, map it ",
+                                   "to another id"));
   }
   if (peer.uid == geteuid() || peer.uid == 0 || std::ranges::count(allowed, peer.uid) != 0) {
     return absl::OkStatus();

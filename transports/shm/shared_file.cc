@@ -115,8 +115,10 @@ absl::StatusOr<SharedFile> SharedFile::Map(const Descriptor& memfd, const Setup&
 
 absl::StatusOr<SharedFile> SharedFile::Create(size_t ring_size, const core::PoolFactory& factory,
                                               const core::Clock& clock, Descriptor& memfd) {
-  memfd = Descriptor(memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!memfd.valid() || ftruncate(memfd.get(), static_cast<off_t>(FileSize(ring_size))) != 0 ||
+  absl::StatusOr<Descriptor> created = NewMemfd();
+  if (!created.ok()) return created.status();
+  memfd = *std::move(created);
+  if (ftruncate(memfd.get(), static_cast<off_t>(FileSize(ring_size))) != 0 ||
       fcntl(memfd.get(), F_ADD_SEALS, kSeals) != 0) {
     return SystemError("create a memfd", errno);
   }
@@ -139,7 +141,19 @@ absl::StatusOr<SharedFile> SharedFile::Open(const Descriptor& memfd, const Setup
 std::span<std::byte> SharedFile::record_pages() const {
   const size_t last = std::max(std::ranges::max(setup_.records[kDialler]),
                                std::ranges::max(setup_.records[kAcceptor]));
-  return {data_, core::RoundUp(last + kLine, core::kPageSize)};
+  return {data_, core::RoundUp(last + kLine, core::SystemPageSize())};
+}
+
+std::span<std::byte> SharedFile::small_ring_pages() const {
+  const size_t page = core::SystemPageSize();
+  return {data_ + std::max(kRecordAreaSize / page * page, record_pages().size()),
+          data_ + core::RoundUp(kRecordAreaSize + 2 * kSmallRingSize, page)};
+}
+
+absl::StatusOr<Descriptor> NewMemfd() {
+  Descriptor memfd(memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!memfd.valid()) return SandboxError("create a memfd", errno, "memfd_create()");
+  return memfd;
 }
 
 bool Populate(std::span<std::byte> pages) {

@@ -33,9 +33,11 @@ class SharedFile {
     return {data_ + TierOffset(writer, tier, setup_.ring_size), TierSize(tier, ring_size)};
   }
 
-  // The pages that stay for as long as the link does.
+  // The pages that stay for as long as the link does. If pages are large, those of the records may
+  // hold the small rings too, and then the second is empty.
   std::span<std::byte> record_pages() const;
-  std::span<std::byte> small_rings() const { return {data_ + kRecordAreaSize, 2 * kSmallRingSize}; }
+  std::span<std::byte> small_ring_pages() const;
+  size_t base_size() const { return record_pages().size() + small_ring_pages().size(); }
 
  private:
   class Records;
@@ -48,6 +50,11 @@ class SharedFile {
   std::unique_ptr<Records> records_;  // The dialler's only.
 };
 
+// An empty file of the kind that a dialler needs. A sandbox may forbid that.
+absl::StatusOr<Descriptor> NewMemfd();
+
+// These two take pages of the system's size. The kernel would round a part of one up.
+//
 // Makes whole pages resident in one call. False if the system has no memory for them.
 [[nodiscard]] bool Populate(std::span<std::byte> pages);
 // Frees whole pages, in both processes. They read as zeroes afterwards, which fills them again.

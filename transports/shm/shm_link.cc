@@ -37,6 +37,9 @@ constexpr size_t kLateQuota = 128;
 size_t ShareOf(const RingEnd& ring) { return std::max(ring.capacity() / 4, kSmallRingSize); }
 
 constexpr const char* kNoMemory = "no memory for a link's rings; raise memory.budget";
+// Only the first release does this, and only where pages are large.
+constexpr const char* kPartPages =
+    "its rings are not whole pages of this machine; make its shm.ring_size a multiple of 256KiB";
 constexpr const char* kNoDescriptors = "out of file descriptors; raise the limit (ulimit -n)";
 
 }  // namespace
@@ -97,6 +100,7 @@ void ShmLink::OnOffer(const Setup& offer, const Descriptor& memfd) {
   if (core::CodeOf(file.status()) == NEAP_INVALID_ARGUMENT) {
     return handler()->OnViolation(std::string(file.status().message()));
   }
+  if (offer.ring_size % RingSizeStepHere() != 0) return handler()->OnClosed(kPartPages);
   if (file.ok()) duplex_ = Duplex::Create(context_.memory, context_.pool, *std::move(file), side_);
   if (!duplex_) {
     context_.memory.stats().links_dropped_for_memory.Add();
@@ -115,6 +119,7 @@ void ShmLink::OnAnswer(const Setup& answer) {
   if (!IsRingSize(answer.ring_size) || answer.ring_size > context_.ring_size) {
     return handler()->OnViolation("it answers with a ring size that was not offered");
   }
+  if (answer.ring_size % RingSizeStepHere() != 0) return handler()->OnClosed(kPartPages);
   duplex_->Start(answer.ring_size);
   open_ = true;
   Unpark();

@@ -23,7 +23,7 @@ class ShmTransport final : public core::Transport {
  public:
   ShmTransport(ShmOptions options, core::LinkMemory memory, EventLoop& loop, core::Logger& logger)
       : context_{memory, loop, logger, memory.stats().transports[kind()],
-                 options.ring_size / kRingSizeStep * kRingSizeStep},
+                 std::max<size_t>(options.ring_size / RingSizeStepHere(), 1) * RingSizeStepHere()},
         allowed_users_(std::move(options.allowed_users)) {
     NEAP_ASSERT(IsRingSize(context_.ring_size));
   }
@@ -150,8 +150,15 @@ class ShmTransport final : public core::Transport {
 }  // namespace
 }  // namespace shm
 
-std::unique_ptr<core::Transport> NewShmTransport(ShmOptions options, core::LinkMemory memory,
-                                                 EventLoop& loop, core::Logger& logger) {
+absl::Status CheckShmDial() { return shm::NewMemfd().status(); }
+
+absl::StatusOr<std::unique_ptr<core::Transport>> NewShmTransport(ShmOptions options,
+                                                                 core::LinkMemory memory,
+                                                                 EventLoop& loop,
+                                                                 core::Logger& logger) {
+  if (core::SystemPageSize() > shm::kMaxPageSize) {
+    return core::Fail(NEAP_NO_DEVICE, "this machine's pages are larger than 64 KiB; use tcp");
+  }
   return std::make_unique<shm::ShmTransport>(std::move(options), memory, loop, logger);
 }
 

@@ -11,10 +11,15 @@
 
 namespace neap::transports {
 
-// Links through shared memory, to nodes on this host. `memory`, `loop` and `logger` must outlive
-// it. Owner thread only.
-std::unique_ptr<core::Transport> NewShmTransport(ShmOptions options, core::LinkMemory memory,
-                                                 EventLoop& loop, core::Logger& logger);
+// Links through shared memory, to nodes on this host. It fails with NEAP_NO_DEVICE if the machine's
+// pages are too large. `memory`, `loop` and `logger` must outlive it. Owner thread only.
+absl::StatusOr<std::unique_ptr<core::Transport>> NewShmTransport(ShmOptions options,
+                                                                 core::LinkMemory memory,
+                                                                 EventLoop& loop,
+                                                                 core::Logger& logger);
+
+// Whether the host allows what a dial needs beyond what listening does. Any thread.
+absl::Status CheckShmDial();
 
 }  // namespace neap::transports
 

@@ -10,10 +10,12 @@
 #include <cerrno>
 #include <chrono>
 #include <climits>
+#include <cstring>
 
 #include "core/base/try_heap.h"
 #include "transports/tcp/local_user.h"
 #include "transports/tcp/round_trip.h"
+#include "transports/users.h"
 
 namespace neap::transports {
 namespace {
@@ -54,6 +56,17 @@ msghdr MessageOf(std::span<Segment> segments) {
 }
 
 bool WouldBlock(int error) { return error == EAGAIN || error == EINTR; }
+
+// If nothing listens on a port of this machine, the kernel may pick that very port for a dial. TCP
+// then takes the socket's own SYN for a simultaneous open.
+bool IsConnectedToItself(int socket) {
+  sockaddr_in6 near{};
+  sockaddr_in6 far{};
+  socklen_t size = sizeof near;
+  return getsockname(socket, reinterpret_cast<sockaddr*>(&near), &size) == 0 &&
+         getpeername(socket, reinterpret_cast<sockaddr*>(&far), &size) == 0 &&
+         near.sin6_port == far.sin6_port && std::memcmp(&near, &far, size) == 0;
+}
 
 }  // namespace
 
@@ -122,7 +135,7 @@ void TcpLink::SetOption(int level, int option, int value) {
 
 bool TcpLink::IsSameUser() const {
   const std::optional<uid_t> user = LocalUserAt(socket_.get());
-  return user == geteuid() || user == 0U;
+  return user && IsOwnUserOrRoot(*user);
 }
 
 void TcpLink::Close() {
@@ -170,6 +183,12 @@ void TcpLink::OnConnected() {
   int error = 0;
   socklen_t size = sizeof error;
   if (getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size) != 0) error = errno;
+  if (error == 0 && IsConnectedToItself(socket_.get())) {
+    // Unlike closing, this leaves nothing in TIME_WAIT on the server's port.
+    const sockaddr nowhere{.sa_family = AF_UNSPEC};
+    static_cast<void>(connect(socket_.get(), &nowhere, sizeof nowhere));
+    error = ECONNREFUSED;
+  }
   if (error != 0) {
     Fail(error);
     return;

@@ -23,13 +23,22 @@ void Enable(const Descriptor& socket, int level, int option) {
   setsockopt(socket.get(), level, option, &on, sizeof on);
 }
 
-Descriptor OpenSocket(const Address& address) {
-  return Descriptor(
+absl::StatusOr<Descriptor> OpenSocket(const Address& address) {
+  if (address.lacks_scope()) {
+    return core::Fail(NEAP_SYSTEM_ERROR, address.ToString() +
+                                             " is link-local; name its interface, as in "
+                                             "[fe80::1%eth0]:18700");
+  }
+  Descriptor opened(
       socket(address.raw()->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!opened.valid()) return IpSocketError(address.is_v6(), errno);
+  // A server can take a port from sockets that do not listen only if all have this: its own old
+  // links, and any dial to which the kernel has given that port while the server was away.
+  Enable(opened, SOL_SOCKET, SO_REUSEADDR);
+  return opened;
 }
 
 absl::Status ListenError(const Address& address, int error) {
-  if (IsDescriptorShortage(error)) return SystemError("listen on " + address.ToString(), error);
   const std::string what = "cannot listen on " + address.ToString() + ": " + core::ErrnoText(error);
   if (error == EADDRINUSE) {
     return core::Fail(NEAP_ADDRESS_IN_USE,
@@ -51,9 +60,9 @@ class TcpTransport final : public core::Transport {
   const char* name() const override { return NameOf(kind()); }
 
   absl::StatusOr<Address> Listen(const Address& address, core::Acceptor& acceptor) override {
-    Descriptor socket = OpenSocket(address);
-    if (!socket.valid()) return ListenError(address, errno);
-    Enable(socket, SOL_SOCKET, SO_REUSEADDR);  // A restarted server need not wait for old links.
+    absl::StatusOr<Descriptor> opened = OpenSocket(address);
+    if (!opened.ok()) return opened.status();
+    Descriptor socket = *std::move(opened);
     if (address.is_v6()) Enable(socket, IPPROTO_IPV6, IPV6_V6ONLY);
     sockaddr_in6 storage{};
     auto* bound = reinterpret_cast<sockaddr*>(&storage);
@@ -76,16 +85,13 @@ class TcpTransport final : public core::Transport {
   void StopListening() override { listeners_.clear(); }
 
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address) override {
-    Descriptor socket = OpenSocket(address);
-    if (!socket.valid()) {
-      const absl::Status status = SystemError("create a socket", errno);
-      CountShortage(status, context_.memory.stats());
-      return status;
-    }
-    if (connect(socket.get(), address.raw(), address.raw_size()) != 0 && errno != EINPROGRESS) {
+    absl::StatusOr<Descriptor> socket = OpenSocket(address);
+    CountShortage(socket.status(), context_.memory.stats());
+    if (!socket.ok()) return socket.status();
+    if (connect(socket->get(), address.raw(), address.raw_size()) != 0 && errno != EINPROGRESS) {
       return core::Fail(NEAP_SYSTEM_ERROR, core::ErrnoText(errno));
     }
-    return NewLink(std::move(socket), /*connecting=*/true);
+    return NewLink(*std::move(socket), /*connecting=*/true);
   }
 
   void Recycle() override {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <sstream>
@@ -30,6 +31,11 @@ using Shape = Value::Shape;
 constexpr size_t kMaxFileSize = core::kMiB;
 constexpr size_t kMaxExpandedSize = 2 * core::kMiB;
 constexpr size_t kMaxDepth = 32;
+constexpr const char* kTooLarge =
+    "with its aliases expanded, this is too large to be a profile; keep to 5,000 values and 1MiB";
+
+// A tag, because text such as ${NAME} has always stood for itself.
+constexpr const char* kEnvironmentTag = "!env";
 
 // Stops the parser, which offers no other way.
 struct Refusal {
@@ -43,7 +49,11 @@ class TreeBuilder final : public YAML::EventHandler {
   TreeBuilder(Place source, Problems& problems)
       : file_(std::move(source.file)), setting_(std::move(source.setting)), problems_(problems) {}
 
-  Value TakeRoot() { return std::move(root_); }
+  // Nothing if a value is missing, since what is left of it would be blamed too.
+  std::optional<Value> TakeRoot() {
+    if (incomplete_) return std::nullopt;
+    return std::move(root_);
+  }
   Place PlaceOf(const YAML::Mark& mark) const { return {mark.line + 1, setting_, file_}; }
 
   // The dotted key at which the parser stands.
@@ -68,8 +78,12 @@ class TreeBuilder final : public YAML::EventHandler {
   }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& text) override {
-    CheckTag(mark, tag);
-    Add(mark, anchor, {.shape = Shape::kScalar, .place = PlaceOf(mark), .text = text});
+    const bool expands = tag == kEnvironmentTag;
+    if (!expands) CheckTag(mark, tag);
+    Add(mark, anchor,
+        {.shape = Shape::kScalar,
+         .place = PlaceOf(mark),
+         .text = expands ? Expand(mark, text) : text});
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const auto found = anchors_.find(anchor);
@@ -105,15 +119,42 @@ class TreeBuilder final : public YAML::EventHandler {
   void CheckTag(const YAML::Mark& mark, const std::string& tag) {
     if (tag.size() <= 1 || absl::StartsWith(tag, "tag:yaml.org,")) return;
     problems_.Add(PlaceOf(mark), CurrentKey(),
-                  "the tag " + Quote(tag) + " means nothing here; write the value itself");
+                  tag == kEnvironmentTag
+                      ? "!env works on one value; put it before each that needs it"
+                      : "the tag " + Quote(tag) + " means nothing here; write the value itself");
+  }
+
+  // Replaces each ${NAME}. What a variable holds is taken as it is, and never as YAML.
+  std::string Expand(const YAML::Mark& mark, const std::string& text) {
+    std::string result;
+    size_t done = 0;
+    for (size_t start = text.find("${"); start != std::string::npos || done == 0;
+         start = text.find("${", done)) {
+      const size_t end = text.find('}', start);
+      if (end == std::string::npos) {
+        throw Refusal{mark, R"(!env needs a ${NAME}, as in !env "[${POD_IP}]:18700")"};
+      }
+      const std::string name = text.substr(start + 2, end - start - 2);
+      const char* value = secure_getenv(name.c_str());
+      if (value == nullptr) {
+        incomplete_ = true;
+        problems_.Add(PlaceOf(mark), CurrentKey(),
+                      "the environment variable " + Quote(name) +
+                          " is not set; set it, or write the value itself");
+      }
+      absl::StrAppend(&result, text.substr(done, start - done), value != nullptr ? value : "");
+      if (result.size() > kMaxExpandedSize) throw Refusal{mark, kTooLarge};
+      done = end + 1;
+    }
+    return result + text.substr(done);
   }
 
   void Charge(const YAML::Mark& mark, const Value& value, size_t depth) {
-    if (depth > kMaxDepth) throw Refusal{mark, "this is nested too deeply to be a profile"};
-    size_ += sizeof value + value.key.size() + value.text.size() + setting_.size() + file_.size();
-    if (size_ > kMaxExpandedSize) {
-      throw Refusal{mark, "with its aliases expanded, this is too large to be a profile"};
+    if (depth > kMaxDepth) {
+      throw Refusal{mark, "this is nested too deeply to be a profile; use at most 32 levels"};
     }
+    size_ += sizeof value + value.key.size() + value.text.size() + setting_.size() + file_.size();
+    if (size_ > kMaxExpandedSize) throw Refusal{mark, kTooLarge};
   }
 
   void ChargeTree(const YAML::Mark& mark, const Value& value, size_t depth) {
@@ -188,6 +229,7 @@ class TreeBuilder final : public YAML::EventHandler {
   std::map<YAML::anchor_t, Value> anchors_;
   size_t size_ = 0;
   int document_start_ = -1;
+  bool incomplete_ = false;
 };
 
 std::string SyntaxAdvice(const std::string& text, const YAML::Exception& error) {
@@ -303,6 +345,10 @@ void ApplySetting(const std::string& setting, Value& root, Problems& problems) {
   if (equals == std::string::npos || names.size() > kMaxDepth ||
       std::count(names.begin(), names.end(), "") > 0) {
     return problems.Add(place, "", "write KEY=VALUE, as in memory.budget=64MiB");
+  }
+
+  if (setting.size() > kMaxFileSize) {
+    return problems.Add(place, "", "over 1MiB is too large for a setting; shorten it");
   }
 
   // YAML would take a bare IPv6 address for a list, and a shell has removed its quotes.

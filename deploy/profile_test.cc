@@ -364,7 +364,7 @@ TEST(Profile, RefusesBrokenYaml) {
   ExpectRefused("name: a\ncluster: \"b\nchecksums: off\n", {"p.yaml:...close the quote..."});
   ExpectRefused("name: a\nlisten: [::1]:5\n", {"p.yaml:2: ...quote..."});
   ExpectRefused("name: *nowhere", {"p.yaml:1: name: not valid YAML...anchor..."});
-  ExpectRefused("name: !env HOST", {"p.yaml:1: name: the tag \"!env\" means nothing here..."});
+  ExpectRefused("name: !ref HOST", {"p.yaml:1: name: the tag \"!ref\" means nothing here..."});
   ExpectRefused("name: a\n---\nname: b", {"p.yaml:3: a second YAML document..."});
   ExpectRefused("name: a\nmemory: &m\n  <<: *m", {"p.yaml:3: memory.<<: ...cycle..."});
   ExpectRefused("memory: {<<: 5}", {"p.yaml:1: memory.<<: only maps can be merged..."});
@@ -554,6 +554,44 @@ TEST(Profile, TheManualListsExactlyTheSchemasKeys) {
     if (line.starts_with("| `")) listed += line + "\n";
   }
   EXPECT_TRUE(listed == table) << "The table in docs/profiles.md should be:\n" << table;
+}
+
+TEST(Environment, FillsInOnlyWhatIsTagged) {
+  setenv("NEAP_POD", "web-0", 1);
+  setenv("NEAP_POD_IP", "::1", 1);
+  setenv("NEAP_YAML", "[a, ${NEAP_POD}]: #", 1);
+  const Settings settings = Accept(
+      "name: !env ${NEAP_POD}.${NEAP_POD}\n"
+      "cluster: ${NEAP_POD}\n"
+      "listen: [!env '[${NEAP_POD_IP}]:7']\n");
+  EXPECT_EQ(settings.core.name, "web-0.web-0");
+  EXPECT_EQ(settings.core.cluster, "${NEAP_POD}");
+  EXPECT_EQ(settings.listen, std::vector{core::Address::Parse("[::1]:7").value()});
+  EXPECT_EQ(Accept("version: 1", {"name=!env ${NEAP_YAML}"}).core.name, "[a, ${NEAP_POD}]: #");
+}
+
+TEST(Environment, MistakesAreRefusedWithTheirFix) {
+  ExpectRefused("name: !env ${NEAP_UNSET}\nlisten: !env ${NEAP_UNSET_TOO}:7",
+                {"p.yaml:1: name: the environment variable \"NEAP_UNSET\" is not set...",
+                 "p.yaml:2: listen: the environment variable \"NEAP_UNSET_TOO\" is not set..."});
+  ExpectRefused("name: !env HOST", {"p.yaml:1: name: !env needs a ${NAME}..."});
+  ExpectRefused("name: !env ${HOST", {"p.yaml:1: name: !env needs a ${NAME}..."});
+  ExpectRefused("transports: !env [tcp]", {"p.yaml:1: transports: !env works on one value..."});
+  ExpectRefused("listen: ${POD_IP}:7", {"p.yaml:1: listen: ...write !env before the value"});
+}
+
+TEST(Limits, OfSizeAndNestingAreThoseOfTheManual) {
+  const auto nested = [](size_t depth) {
+    return "x-deep: " + std::string(depth - 1, '[') + "1" + std::string(depth - 1, ']');
+  };
+  Accept(nested(32));
+  ExpectRefused(nested(33), {"p.yaml:...use at most 32 levels"});
+  std::string values = "x-many: [1";
+  for (int count = 1; count < 5000; ++count) values += ",1";
+  Accept(values + "]");
+  ExpectRefused("name: " + std::string(kMiB, 'a'), {"p.yaml: over 1MiB is too large..."});
+  ExpectRefused("version: 1", {"--set name: over 1MiB is too large..."},
+                {"name=" + std::string(kMiB, 'a')});
 }
 
 }  // namespace

@@ -219,6 +219,9 @@ class Reader {
     const std::string word(absl::StripAsciiWhitespace(value.text));
     if (key.type() == Key::ADDRESS) {
       const absl::StatusOr<core::Address> address = core::Address::Parse(word);
+      if (!address.ok() && absl::StrContains(word, "${")) {
+        return refuse(" is not an address; to fill in the variable, write !env before the value");
+      }
       if (!address.ok()) return address.status();
       if (key.dialled() && address->is_wildcard()) {
         return refuse(" is a wildcard, which peers cannot dial; name an interface's address");

@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "api/node.h"
 #include "transports/kinds.h"
+#include "transports/shm/shm_transport.h"
 #include "transports/verbs/survey.h"
 #include "transports/verbs/verbs_transport.h"
 
@@ -27,7 +28,11 @@ class Doctor {
     CheckLimits();
     CheckKeys();
     if (std::ranges::count(settings_.transports, transports::kVerbs) != 0) {
-      transports::SurveyRdma(settings_.listen, settings_.core.budget, say_);
+      transports::SurveyRdma(settings_.listen, settings_.core.budget, settings_.verbs, say_);
+    }
+    if (std::ranges::count(settings_.transports, transports::kShm) != 0) {
+      const absl::Status status = transports::CheckShmDial();
+      if (!status.ok()) Say(NEAP_LOG_WARNING, "shm for dialling: passed over: ", status.message());
     }
     for (const core::Address& address : settings_.listen) CheckAddress(address);
     if (settings_.metrics_listen) {
@@ -105,7 +110,8 @@ class Doctor {
           absl::StrCat(transports::NameOf(kind), " on ", address.ToString());
       const absl::Status status = TryToListen(kind, address);
       if (core::CodeOf(status) == NEAP_NO_DEVICE) {
-        Say(NEAP_LOG_WARNING, subject, ": passed over: ",
+        Say(core::IsForbidden(status) ? NEAP_LOG_WARNING : NEAP_LOG_INFO, subject,
+            ": passed over: ",
             absl::StripSuffix(status.message(), has_tcp ? transports::kOrAddTcp : ""));
       } else {
         served = true;

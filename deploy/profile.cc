@@ -17,6 +17,8 @@ namespace {
 static_assert(schema::SHM == static_cast<int>(transports::kShm) &&
               schema::VERBS == static_cast<int>(transports::kVerbs) &&
               schema::TCP == static_cast<int>(transports::kTcp));
+static_assert(schema::Verbs::SHARED == static_cast<int>(transports::ReceiveMode::kShared) &&
+              schema::Verbs::PER_LINK == static_cast<int>(transports::ReceiveMode::kPerLink));
 static_assert(schema::Key::PAGES == static_cast<int>(plugins::Role::kPages) &&
               schema::Key::RECORDS == static_cast<int>(plugins::Role::kRecords) &&
               schema::Key::CHUNKS == static_cast<int>(plugins::Role::kChunks) &&
@@ -76,6 +78,8 @@ transports::VerbsOptions OptionsOf(const schema::Verbs& verbs) {
       .sends_in_flight = static_cast<uint32_t>(verbs.sends_in_flight()),
       .ack_timeout = core::Duration(verbs.ack_timeout()),
       .traffic_class = static_cast<uint32_t>(verbs.traffic_class()),
+      .receive_mode = static_cast<transports::ReceiveMode>(verbs.receive_queue()),
+      .min_loan = verbs.register_from(),
   };
 }
 

@@ -11,7 +11,7 @@ test_doctor_explains_each_finding() {
     expect 0 doctor --set listen=127.0.0.1:0 --set "security.key_file=$scratch/cluster.key"
   )
   has "$out" '^ok +plugin .*hns-dca.so, version [0-9.]+, .*ABI 1' '^ok +tcp on 127.0.0.1:0: can listen' \
-    '^warning +verbs on 127.0.0.1:0: passed over: .*RDMA' '^warning +descriptors: .* 512.*ulimit -n' \
+    '^ok +verbs on 127.0.0.1:0: passed over: .*RDMA' '^warning +descriptors: .* 512.*ulimit -n' \
     '^warning +key .*chmod'
   if grep 'add tcp' "$out"; then fail "tcp is listed already"; fi
 

@@ -2,22 +2,30 @@
 
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <memory>
 #include <set>
 #include <span>
+#include <thread>
 #include <utility>
+
+#include "transports/verbs/common.h"
 
 // With --wrap=f, calls of f go to __wrap_f, and __real_f is the library's.
 #define NEAP_WRAP(name)                    \
   extern "C" decltype(name) __real_##name; \
   extern "C" decltype(name) __wrap_##name
+NEAP_WRAP(epoll_ctl);
 NEAP_WRAP(ibv_get_device_list);
 NEAP_WRAP(ibv_open_device);
 NEAP_WRAP(ibv_dealloc_pd);
@@ -28,7 +36,15 @@ NEAP_WRAP(ibv_destroy_qp);
 NEAP_WRAP(ibv_create_srq);
 NEAP_WRAP(ibv_destroy_srq);
 NEAP_WRAP(ibv_destroy_cq);
+NEAP_WRAP(ibv_ack_async_event);
+NEAP_WRAP(ibv_close_device);
+NEAP_WRAP(ibv_get_async_event);
+NEAP_WRAP(ibv_is_fork_initialized);
+NEAP_WRAP(ibv_modify_qp);
+NEAP_WRAP(ibv_query_ece);
+NEAP_WRAP(ibv_set_ece);
 NEAP_WRAP(rdma_connect);
+NEAP_WRAP(rdma_destroy_id);
 NEAP_WRAP(rdma_get_cm_event);
 
 namespace neap::transports::verbs {
@@ -51,14 +67,33 @@ struct DeviceRegion {
   ibv_mr* mr = nullptr;
 };
 
+struct Events {
+  int bell = -1;  // A semaphore that counts them. Whoever watches the async_fd watches this too.
+  std::deque<ibv_async_event> raised;
+};
+
+struct QueuePair {
+  ibv_qp* qp = nullptr;
+  uint32_t entries = 0;
+  bool loopback = false;
+  bool failed = false;
+};
+
 struct State {
-  Adapter adapter;
+  AdapterDouble adapter;
   verbs_context driver{};  // Soft-RoCE's own operations.
   std::map<const ibv_pd*, std::unique_ptr<ParentDomain>> parents;
   std::map<const void*, Doorbell> doorbells;  // By queue.
   std::map<const ibv_srq*, std::pair<int, size_t>> geometries;
   std::map<const ibv_dm*, std::unique_ptr<DeviceRegion>> regions;
   std::set<std::pair<uint32_t, uint64_t>> pieces;  // In flight, by queue pair and id.
+  std::map<const ibv_context*, Events> events;
+  bool event_is_ours = false;                 // The one that is to be acknowledged next.
+  std::map<uint32_t, QueuePair> queue_pairs;  // By number.
+  ibv_qp* newest = nullptr;
+  std::map<const ibv_srq*, size_t> posted;
+  std::multimap<const ibv_cq*, ibv_wc> late;  // For the next poll.
+  const rdma_cm_id* deaf_listener = nullptr;
 };
 
 State& TheState() {
@@ -73,6 +108,31 @@ void Require(bool condition, const char* rule) {
 std::nullptr_t Refuse(int error) {
   errno = error;
   return nullptr;
+}
+
+void AwaitFirmware() { std::this_thread::sleep_for(TheAdapter().command_time); }
+
+// ---- Asynchronous events ----
+
+void Raise(ibv_qp* qp, ibv_event_type type) {
+  Events& events = TheState().events.at(qp->context);
+  events.raised.push_back({.element = {.qp = qp}, .event_type = type});
+  eventfd_write(events.bell, 1);
+}
+
+// The kernel takes back those that have not been read.
+void DropEvents(const ibv_qp* qp) {
+  Events& events = TheState().events.at(qp->context);
+  std::erase_if(events.raised, [&](const ibv_async_event& event) {
+    eventfd_t one = 0;
+    return event.element.qp == qp && eventfd_read(events.bell, &one) == 0;
+  });
+}
+
+void OnFailed(QueuePair& pair) {
+  if (std::exchange(pair.failed, true) || pair.qp->srq == nullptr) return;
+  Require(!TheAdapter().crashes_with_shared_queue, "the provider follows a null pointer");
+  if (TheAdapter().raises_last_receive) Raise(pair.qp, IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
 // ---- Parent domains, as mlx5 has them ----
@@ -104,7 +164,7 @@ auto CreateQueue(ibv_pd* pd, Create&& create) -> decltype(create(pd)) {
   Require(calls.alloc(pd, calls.pd_context, 8192, 4096, kRingResource) == IBV_ALLOCATOR_USE_DEFAULT,
           "a ring does not fit a record");
   void* record = calls.alloc(pd, calls.pd_context, 8, 8, kDoorbellResource);
-  if (record == nullptr) return Refuse(ENOMEM);
+  if (record == nullptr) return Refuse(EBADF);  // mlx5 leaves errno as it was.
   Require(*static_cast<uint64_t*>(record) == 0, "a record must be zeroed");
   Require(reinterpret_cast<uintptr_t>(record) % 64 == 0, "a record needs its own cache line");
   for (const auto& [queue, other] : state.doorbells) {
@@ -134,6 +194,7 @@ void FreeDoorbell(const void* queue) {
 
 ibv_cq_ex* CreateExtendedCq(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
   Require((attributes->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) != 0, "the domain is not announced");
+  Require((attributes->wc_flags & IBV_WC_EX_WITH_IMM) != 0, "immediate data must be asked for");
   return reinterpret_cast<ibv_cq_ex*>(CreateQueue(attributes->parent_domain, [&](ibv_pd*) {
     return ibv_create_cq(context, static_cast<int>(attributes->cqe), attributes->cq_context,
                          attributes->channel, 0);
@@ -153,7 +214,7 @@ int CopyToDevice(ibv_dm* dm, uint64_t offset, const void* bytes, size_t size) {
 }
 
 ibv_dm* AllocateDeviceMemory(ibv_context* context, ibv_alloc_dm_attr* attributes) {
-  Adapter& adapter = TheAdapter();
+  AdapterDouble& adapter = TheAdapter();
   if (attributes->length > adapter.device_memory || attributes->log_align_req > 12) {
     return Refuse(EINVAL);
   }
@@ -194,14 +255,24 @@ int QueryDevice(ibv_context* context, const ibv_query_device_ex_input* input,
   attributes->orig_attr.max_sge_rd = TheAdapter().max_read_sge;
   attributes->orig_attr.max_qp_rd_atom = TheAdapter().max_reads;
   attributes->orig_attr.max_qp_init_rd_atom = TheAdapter().max_reads;
+  if (TheAdapter().vendor != 0) attributes->orig_attr.vendor_id = TheAdapter().vendor;
   if (const int limit = TheAdapter().max_sge) {
     attributes->orig_attr.max_sge = attributes->orig_attr.max_srq_sge = limit;
+  }
+  if (!TheAdapter().shared_queues) {
+    attributes->orig_attr.max_srq = attributes->orig_attr.max_srq_wr = 0;
+    attributes->orig_attr.max_srq_sge = 0;
   }
   return error;
 }
 
+int QueryPort(ibv_context* context, uint8_t port, ibv_port_attr* attributes, size_t size) {
+  ++TheAdapter().port_queries;
+  return TheState().driver.query_port(context, port, attributes, size);
+}
+
 int PostReceives(ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
-  Adapter& adapter = TheAdapter();
+  AdapterDouble& adapter = TheAdapter();
   for (size_t count = 0; chain != nullptr; chain = chain->next, ++count) {
     ibv_recv_wr one = *chain;
     one.next = nullptr;
@@ -216,17 +287,35 @@ int PostReceives(ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
       *refused = chain;
       return ENOMEM;
     }
+    ++TheState().posted[srq];
+    ++adapter.posted_receives;
   }
   return 0;
 }
 
 int PostSends(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
-  Adapter& adapter = TheAdapter();
+  AdapterDouble& adapter = TheAdapter();
   if (adapter.hide_send_failure) {
     *refused = chain;
     return 0;
   }
   ++adapter.send_chains;
+  for (ibv_send_wr *send = chain, *previous = nullptr; adapter.inline_by_entries && send != nullptr;
+       previous = std::exchange(send, send->next)) {
+    if ((send->send_flags & IBV_SEND_INLINE) == 0 ||
+        send->sg_list->length <= 16 * TheState().queue_pairs.at(qp->qp_num).entries) {
+      continue;
+    }
+    // What comes before it is posted.
+    if (previous != nullptr) {
+      previous->next = nullptr;
+      Require(PostSends(qp, chain, refused) == 0, "soft-RoCE takes the start of the chain");
+      previous->next = send;
+    }
+    ++adapter.refused_inline_sends;
+    *refused = send;
+    return EINVAL;
+  }
   for (ibv_send_wr* send = chain; send != nullptr; send = send->next) {
     send->imm_data |= htobe32(adapter.immediate_bits);
     adapter.inline_sends += (send->send_flags & IBV_SEND_INLINE) != 0 ? 1 : 0;
@@ -245,11 +334,53 @@ int PostSends(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
   return TheState().driver.context.ops.post_send(qp, chain, refused);
 }
 
+// False if the transport is not to see it now.
+bool Pass(const ibv_cq* cq, ibv_wc& completion) {
+  State& state = TheState();
+  AdapterDouble& adapter = state.adapter;
+  state.pieces.erase({completion.qp_num, completion.wr_id});
+  const auto found = state.queue_pairs.find(completion.qp_num);
+  if (found == state.queue_pairs.end()) return !adapter.erases_completions;
+  QueuePair& pair = found->second;
+  if (WorkOf(completion.wr_id) != Work::kReceive) return true;
+
+  ibv_srq* srq = pair.qp->srq;
+  if (srq != nullptr) {
+    --state.posted[srq];
+    --adapter.posted_receives;
+  }
+  if (pair.loopback && adapter.erases_completions) {
+    state.late.emplace(cq, completion);
+    return false;
+  }
+  if (std::exchange(adapter.cut_next_frame, false)) {
+    ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
+    __real_ibv_modify_qp(pair.qp, &attributes, IBV_QP_STATE);
+    Raise(pair.qp, IBV_EVENT_QP_FATAL);
+    OnFailed(pair);
+    completion.status = IBV_WC_WR_FLUSH_ERR;
+  }
+  return completion.status != IBV_WC_WR_FLUSH_ERR || srq == nullptr ||
+         !adapter.drops_flushed_receives;
+}
+
 int Poll(ibv_cq* cq, int limit, ibv_wc* completions) {
   State& state = TheState();
-  const int count = state.driver.context.ops.poll_cq(cq, limit, completions);
-  for (const ibv_wc& one : std::span(completions, std::max(count, 0))) {
-    state.pieces.erase({one.qp_num, one.wr_id});
+  int count = 0;
+  for (auto late = state.late.lower_bound(cq);
+       count < limit && late != state.late.end() && late->first == cq;
+       late = state.late.erase(late)) {
+    completions[count++] = late->second;
+  }
+  // A short answer must mean that the queue is empty.
+  while (count < limit) {
+    const int wanted = limit - count;
+    const int more = state.driver.context.ops.poll_cq(cq, wanted, completions + count);
+    if (more < 0) return more;
+    for (ibv_wc& one : std::span(completions + count, more)) {
+      if (Pass(cq, one)) completions[count++] = one;
+    }
+    if (more < wanted) break;
   }
   state.adapter.pieces_in_flight = state.pieces.size();
   return count;
@@ -257,7 +388,42 @@ int Poll(ibv_cq* cq, int limit, ibv_wc* completions) {
 
 }  // namespace
 
-Adapter& TheAdapter() { return TheState().adapter; }
+AdapterDouble& TheAdapter() { return TheState().adapter; }
+
+AdapterDouble AdapterDouble::Mlx5() {
+  return {.parent_domains = true,
+          .device_memory = 128 * core::kKiB,
+          .vendor = 0x2c9,
+          .options = 0x20000001,
+          .raises_last_receive = true,
+          .erases_completions = true};
+}
+
+AdapterDouble AdapterDouble::Hns() {
+  return {.vendor = 0x19e5,
+          .inline_by_entries = true,
+          .raises_last_receive = true,
+          .erases_completions = true};
+}
+
+AdapterDouble AdapterDouble::BnxtRe() {
+  return {.max_sge = 6,
+          .max_inline = 96,
+          .vendor = 0x14e4,
+          .crashes_with_shared_queue = true,
+          .drops_flushed_receives = true,
+          .ignores_access_flags = true};
+}
+
+AdapterDouble AdapterDouble::Irdma() {
+  return {.max_sge = 13,
+          .max_inline = 101,
+          .vendor = 0x8086,
+          .shared_queues = false,
+          .ignores_access_flags = true};
+}
+
+void RaiseEvent(ibv_event_type type) { Raise(TheState().newest, type); }
 
 extern "C" {
 
@@ -273,9 +439,12 @@ ibv_device** __wrap_ibv_get_device_list(int* count) {
 ibv_context* __wrap_ibv_open_device(ibv_device* device) {
   ibv_context* context = __real_ibv_open_device(device);
   if (context == nullptr) return nullptr;
+  ++TheAdapter().opens;
+  TheState().events[context] = {eventfd(0, EFD_SEMAPHORE | EFD_NONBLOCK | EFD_CLOEXEC)};
   verbs_context& operations = *verbs_get_ctx(context);
   TheState().driver = operations;
   operations.query_device_ex = QueryDevice;
+  operations.query_port = QueryPort;
   context->ops.post_srq_recv = PostReceives;
   context->ops.post_send = PostSends;
   context->ops.poll_cq = Poll;
@@ -289,6 +458,49 @@ ibv_context* __wrap_ibv_open_device(ibv_device* device) {
     operations.free_dm = FreeDeviceMemory;
   }
   return context;
+}
+
+int __wrap_ibv_close_device(ibv_context* context) {
+  close(TheState().events.extract(context).mapped().bell);
+  return __real_ibv_close_device(context);
+}
+
+int __wrap_epoll_ctl(int set, int operation, int fd, epoll_event* event) noexcept {
+  for (const auto& [context, events] : TheState().events) {
+    if (context->async_fd == fd) __real_epoll_ctl(set, operation, events.bell, event);
+  }
+  return __real_epoll_ctl(set, operation, fd, event);
+}
+
+int __wrap_ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  Events& events = TheState().events.at(context);
+  eventfd_t one = 0;
+  TheState().event_is_ours = eventfd_read(events.bell, &one) == 0;
+  if (!TheState().event_is_ours) return __real_ibv_get_async_event(context, event);
+  *event = events.raised.front();
+  events.raised.pop_front();
+  return 0;
+}
+
+void __wrap_ibv_ack_async_event(ibv_async_event* event) {
+  if (!TheState().event_is_ours) __real_ibv_ack_async_event(event);
+}
+
+ibv_fork_status __wrap_ibv_is_fork_initialized() {
+  return TheAdapter().fork_is_unsafe ? IBV_FORK_DISABLED : __real_ibv_is_fork_initialized();
+}
+
+int __wrap_ibv_query_ece(ibv_qp* /*qp*/, ibv_ece* options) {
+  if (TheAdapter().options == 0) return EOPNOTSUPP;
+  *options = {.vendor_id = TheAdapter().vendor, .options = TheAdapter().options};
+  return 0;
+}
+
+int __wrap_ibv_set_ece(ibv_qp* qp, ibv_ece* options) {
+  if (TheAdapter().options == 0) return EOPNOTSUPP;
+  Require(qp->state == IBV_QPS_RESET, "options are set before the queue pair is connected");
+  TheAdapter().agreed_options.push_back(options->options &= TheAdapter().options);
+  return 0;
 }
 
 int __wrap_ibv_dealloc_pd(ibv_pd* pd) {
@@ -308,10 +520,16 @@ int __wrap_ibv_dealloc_pd(ibv_pd* pd) {
 ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* pd, void* data, size_t size, uint64_t address,
                                 unsigned access) {
   ++TheAdapter().registrations;
-  const bool remote = (access & ~unsigned{IBV_ACCESS_LOCAL_WRITE}) != 0;
+  AwaitFirmware();
+  const bool remote = (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0;
+  TheAdapter().strictly_ordered += (access & IBV_ACCESS_RELAXED_ORDERING) == 0 ? 1 : 0;
   Require(!remote || address != reinterpret_cast<uintptr_t>(data),
           "no peer may reach the pools, or learn an address");
   if (TheAdapter().fail_registration) return Refuse(ENOMEM);
+  if (reinterpret_cast<uintptr_t>(TheAdapter().unpinnable) - reinterpret_cast<uintptr_t>(data) <
+      size) {
+    return Refuse(EFAULT);
+  }
   return __real_ibv_reg_mr_iova2(pd, data, size, address, access);
 }
 
@@ -324,30 +542,70 @@ int __wrap_ibv_dereg_mr(ibv_mr* mr) {
 }
 
 ibv_qp* __wrap_ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
-  const Adapter& adapter = TheAdapter();
-  if (attributes->cap.max_inline_data > adapter.max_inline ||
-      (adapter.max_sge != 0 && std::cmp_greater(attributes->cap.max_send_sge, adapter.max_sge))) {
+  AdapterDouble& adapter = TheAdapter();
+  AwaitFirmware();
+  const ibv_qp_cap asked = attributes->cap;
+  if (asked.max_inline_data > adapter.max_inline ||
+      (adapter.max_sge != 0 &&
+       std::cmp_greater(std::max(asked.max_send_sge, asked.max_recv_sge), adapter.max_sge))) {
+    ++adapter.refused_queue_pairs;
     return Refuse(EINVAL);
   }
+  if (adapter.inline_by_entries) attributes->cap.max_inline_data = 256;
   ibv_qp* qp =
       CreateQueue(pd, [&](ibv_pd* real) { return __real_ibv_create_qp(real, attributes); });
+  if (qp == nullptr) return nullptr;
   attributes->cap.max_inline_data = std::min(attributes->cap.max_inline_data, adapter.max_inline);
-  return qp;
+  TheState().queue_pairs[qp->qp_num] = {qp, asked.max_send_sge};
+  ++adapter.queue_pairs;
+  return TheState().newest = qp;
+}
+
+int __wrap_ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int fields) {
+  QueuePair& pair = TheState().queue_pairs.at(qp->qp_num);
+  ibv_qp_attr changed = *attributes;
+  if (TheAdapter().ignores_access_flags) {
+    changed.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+  }
+  if ((fields & IBV_QP_DEST_QPN) != 0) pair.loopback = changed.dest_qp_num == qp->qp_num;
+  if ((fields & IBV_QP_STATE) != 0 && changed.qp_state == IBV_QPS_ERR) {
+    Require(qp->state != IBV_QPS_RESET, "no step leads from the reset state to the error state");
+    OnFailed(pair);
+  }
+  return __real_ibv_modify_qp(qp, &changed, fields);
 }
 
 int __wrap_ibv_destroy_qp(ibv_qp* qp) {
-  FreeDoorbell(qp);
-  return __real_ibv_destroy_qp(qp);
+  State& state = TheState();
+  AwaitFirmware();
+  DropEvents(qp);
+  std::erase_if(state.late, [&](const auto& late) { return late.second.qp_num == qp->qp_num; });
+  state.queue_pairs.erase(qp->qp_num);
+  --state.adapter.queue_pairs;
+  if (!state.adapter.removed) {
+    FreeDoorbell(qp);
+    return __real_ibv_destroy_qp(qp);
+  }
+  state.adapter.doorbells -= state.doorbells.erase(qp);
+  __real_ibv_destroy_qp(qp);
+  return EIO;
 }
 
 ibv_srq* __wrap_ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* attributes) {
+  if (!TheAdapter().shared_queues) return Refuse(EOPNOTSUPP);
   TheAdapter().srq_entries = static_cast<int>(attributes->attr.max_sge);
-  return CreateQueue(pd, [&](ibv_pd* real) { return __real_ibv_create_srq(real, attributes); });
+  ibv_srq* srq =
+      CreateQueue(pd, [&](ibv_pd* real) { return __real_ibv_create_srq(real, attributes); });
+  TheAdapter().shared_queue_count += srq != nullptr ? 1 : 0;
+  return srq;
 }
 
 int __wrap_ibv_destroy_srq(ibv_srq* srq) {
   FreeDoorbell(srq);
   TheState().geometries.erase(srq);
+  TheAdapter().posted_receives -= TheState().posted[srq];
+  TheState().posted.erase(srq);
+  --TheAdapter().shared_queue_count;
   const int error = __real_ibv_destroy_srq(srq);
   Require(error == 0, "a shared receive queue must outlive its queue pairs");
   return error;
@@ -365,6 +623,7 @@ int __wrap_rdma_connect(rdma_cm_id* id, rdma_conn_param* parameters) {
   Require(parameters->private_data_len <= sizeof words, "a request carries at most 56 bytes");
   std::memcpy(words.data(), parameters->private_data, parameters->private_data_len);
   if (TheAdapter().corrupt_greeting) words[1] = 99;
+  if (TheAdapter().first_release) words[2] = 0;
   rdma_conn_param changed = *parameters;
   changed.private_data = words.data();
   return __real_rdma_connect(id, &changed);
@@ -382,7 +641,23 @@ int __wrap_rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event)
     rdma_destroy_id(std::exchange((*event)->id, (*event)->listen_id));
     (*event)->event = RDMA_CM_EVENT_DEVICE_REMOVAL;
   }
+  if (result != 0 || (*event)->event != RDMA_CM_EVENT_CONNECT_REQUEST) return result;
+  if (std::exchange(TheAdapter().fail_over_bond, false)) {
+    TheState().deaf_listener = (*event)->listen_id;
+    rdma_destroy_id(std::exchange((*event)->id, (*event)->listen_id));
+    (*event)->event = RDMA_CM_EVENT_ADDR_CHANGE;
+  } else if ((*event)->listen_id == TheState().deaf_listener) {
+    rdma_cm_id* id = (*event)->id;
+    rdma_ack_cm_event(*event);
+    rdma_destroy_id(id);
+    return __wrap_rdma_get_cm_event(channel, event);
+  }
   return result;
+}
+
+int __wrap_rdma_destroy_id(rdma_cm_id* id) {
+  if (id == TheState().deaf_listener) TheState().deaf_listener = nullptr;
+  return __real_rdma_destroy_id(id);
 }
 
 }  // extern "C"

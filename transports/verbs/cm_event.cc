@@ -24,9 +24,14 @@ std::string RejectionText(const CmEvent& event) {
   return absl::StrFormat("the peer refused the RDMA connection (reason %d)", event.status);
 }
 
-std::string GreetingFault(const CmEvent& event) {
+Greeting CmEvent::greeting() const {
   Greeting theirs{};
-  std::memcpy(&theirs, event.data.data(), sizeof theirs);
+  std::memcpy(&theirs, data.data(), sizeof theirs);
+  return theirs;
+}
+
+std::string GreetingFault(const CmEvent& event) {
+  const Greeting theirs = event.greeting();
   if (theirs.magic != kGreeting.magic) return "only one of the two ends is a Neap node";
   if (theirs.version == kGreeting.version) return {};
   return absl::StrFormat("one end has version %d of the verbs transport, the other %d",

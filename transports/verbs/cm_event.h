@@ -15,8 +15,12 @@ namespace neap::transports::verbs {
 struct Greeting {
   uint32_t magic;
   uint32_t version;
+  uint32_t features;  // The first release sends none, and the padding reads as 0.
 };
-inline constexpr Greeting kGreeting{.magic = 0x5641454e /* "NEAV" */, .version = 1};
+// It sends the empty SENDs that a window update asks for.
+inline constexpr uint32_t kReturnsReceives = 1;
+inline constexpr Greeting kGreeting{
+    .magic = 0x5641454e /* "NEAV" */, .version = 1, .features = kReturnsReceives};
 
 // How many RDMA READs may be under way at once, as this end sees them.
 struct ReadDepths {
@@ -29,6 +33,8 @@ struct ReadDepths {
 
 // An event of rdma_cm, copied so that it can be acknowledged before its id is destroyed.
 struct CmEvent {
+  Greeting greeting() const;
+
   rdma_cm_event_type type{};
   int status = 0;
   rdma_cm_id* id = nullptr;

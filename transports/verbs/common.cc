@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "absl/strings/str_format.h"
+#include "transports/users.h"
 
 namespace neap::transports::verbs {
 namespace {
@@ -26,7 +27,8 @@ size_t ResourceLimit() {
 size_t LockedMemoryLimit() {
   __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
   __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {};
-  const bool exempt = syscall(SYS_capget, &header, sets) == 0 &&
+  // In a rootless container the process may have the capability, but the kernel does not count it.
+  const bool exempt = InFirstUserNamespace() && syscall(SYS_capget, &header, sets) == 0 &&
                       (sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK)) != 0;
   return exempt ? kUnlimited : ResourceLimit();
 }
@@ -37,11 +39,18 @@ absl::Status Failure(const std::string& what, int error) {
     case ENOENT:
     case EACCES:
     case EPERM:
-      return core::Fail(NEAP_NO_DEVICE, text + "; this user needs access to /dev/infiniband, and " +
-                                            "the modules ib_uverbs and rdma_ucm must be loaded");
+      return core::Forbidden(text + "; this user needs access to /dev/infiniband, and " +
+                             "the modules ib_uverbs and rdma_ucm must be loaded");
     default:
       return SystemError(what, error);
   }
+}
+
+absl::Status OpenFailure(const std::string& what, int error) {
+  absl::Status status = Failure(what, error);
+  if (core::IsForbidden(status) || IsDescriptorShortage(error) || error == ENOMEM) return status;
+  return core::Forbidden(std::string(status.message()) +
+                         "; see the kernel's log, and check that no sandbox forbids it");
 }
 
 absl::Status PinFailure(const std::string& what, int error) {
@@ -56,6 +65,10 @@ absl::Status PinFailure(const std::string& what, int error) {
 }
 
 ibv_mr* Pin(ibv_pd* pd, const core::Region& region, unsigned access, core::LinkMemory memory) {
+  // Local buffers are read only after their completion, so the order of the writes does not matter.
+  if ((access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) == 0) {
+    access |= IBV_ACCESS_RELAXED_ORDERING;
+  }
   ibv_mr* mr = ibv_reg_mr_iova2(pd, region.data, region.size, region.address, access);
   if (mr != nullptr) memory.OnPinned(region.size);
   return mr;

@@ -27,6 +27,10 @@ using core::Time;
 
 // A larger frame would only hold up other links' frames, and pin more for each receive.
 inline constexpr size_t kMaxFramePages = 16;
+// More would widen every entry of every link's send queue.
+inline constexpr uint32_t kMaxInline = 220;
+// How many work requests all of a device's links may have in flight.
+inline constexpr uint32_t kSendSlots = 1024;
 // How long something must go unused before it is given back.
 inline constexpr Duration kIdleTime = 500 * core::kMillisecond;
 // How long memory is not asked for again after a refusal.
@@ -93,6 +97,9 @@ size_t LockedMemoryLimit();
 
 // "cannot `what`", with the cause and the fix. `error` is an errno.
 absl::Status Failure(const std::string& what, int error);
+// The same, for a call that opens a device. Whatever stops that leaves the other transports to
+// work.
+absl::Status OpenFailure(const std::string& what, int error);
 // The same, for a call that pins memory, where ENOMEM means the limit on locked memory.
 absl::Status PinFailure(const std::string& what, int error);
 

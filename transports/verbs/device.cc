@@ -18,31 +18,29 @@ namespace {
 // to give back a receive, on devices that do not say when it has.
 constexpr Duration kGrace = 250 * core::kMillisecond;
 
-absl::Status Unusable(const std::string& name, const std::string& problem) {
-  return core::Fail(NEAP_NO_DEVICE, "the RDMA device " + name + " " + problem +
-                                        "; use an InfiniBand or RoCE device, or allow tcp");
-}
+// Long enough to serve a burst of hang-ups. A port's event cuts it short.
+constexpr Duration kPortUpTime = 20 * core::kMillisecond;
+
+// Everything may complete at once, and a completion queue that overflows is dead.
+constexpr uint32_t kSendEntries = kSendSlots + Recaller::kBatchSize;
+// With queues of their own, links' reserves may take this part of the budget, as on shared memory.
+constexpr size_t kReservesDivisor = 3;
+// Their completions take up to 4 MiB.
+constexpr size_t kMaxLinksWithQueues = 16384;
 
 }  // namespace
 
-absl::Status Device::CheckType(ibv_device* device) {
-  if (device->transport_type == IBV_TRANSPORT_IB) return absl::OkStatus();
-  // On iWARP, a SEND that finds no receive ends the connection instead of waiting.
-  return Unusable(ibv_get_device_name(device), device->transport_type == IBV_TRANSPORT_IWARP
-                                                   ? "is iWARP, which Neap does not support"
-                                                   : "has no reliable connections");
-}
-
-Device::Device(const Environment& environment)
+Device::Device(const Environment& environment, Adapter adapter)
     : environment_(environment),
-      domain_(environment.memory.records()),
+      domain_(environment.memory.records(), std::move(adapter)),
       pinned_(environment, domain_) {}
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const Environment& environment,
                                                      ibv_device* device) {
-  if (absl::Status status = CheckType(device); !status.ok()) return status;
-  std::unique_ptr<Device> opened(new Device(environment));
-  absl::Status status = opened->domain_.Open(device);
+  absl::StatusOr<Adapter> adapter = OpenAdapter(device, environment.options.receive_mode);
+  if (!adapter.ok()) return adapter.status();
+  std::unique_ptr<Device> opened(new Device(environment, *std::move(adapter)));
+  absl::Status status = opened->domain_.Open();
   if (status.ok()) status = opened->pinned_.Open();
   if (status.ok()) status = opened->OpenQueues();
   if (!status.ok()) return status;
@@ -50,34 +48,56 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const Environment& environm
   return opened;
 }
 
-absl::Status Device::OpenQueues() {
-  const ibv_device_attr& limits = domain_.limits();
-  // Everything may complete at once, and a completion queue that overflows is dead.
-  constexpr int kSendEntries = SendPool::kSlots + Recaller::kBatchSize;
-  const int max_depth = std::min({static_cast<int>(environment_.options.max_receives),
-                                  limits.max_srq_wr, limits.max_cqe - kSendEntries});
-  if (limits.max_srq == 0 || max_depth < 4) {
-    return Unusable(domain_.name(), "has no shared receive queues");
-  }
-  if (std::min(limits.max_sge, limits.max_srq_sge) < 2) {
-    return Unusable(domain_.name(), "cannot keep a header apart from its payload");
-  }
-
+absl::Status Device::OpenCompletionQueue(uint32_t receives) {
   channel_.reset(ibv_create_comp_channel(domain_.context()));
   if (!channel_) return Failure("create a completion channel on " + domain_.name(), errno);
-  cq_.reset(domain_.NewCompletionQueue(kSendEntries + max_depth, channel_.get()));
-  if (!cq_) return PinFailure("create a completion queue on " + domain_.name(), errno);
+  cq_.reset(domain_.NewCompletionQueue(kSendEntries + receives, channel_.get()));
+  if (!cq_) return domain_.QueueFailure("a completion queue", errno);
+  arrivals_.reserve(receives);  // A completion must need no memory.
+  return absl::OkStatus();
+}
 
-  receives_.emplace(environment_, domain_, pinned_);
-  if (absl::Status status = receives_->Open(cq(), max_depth); !status.ok()) return status;
+absl::Status Device::OpenSharedQueue() {
+  const ibv_device_attr& limits = domain_.limits();
+  const auto depth =
+      std::min<uint32_t>({environment_.options.max_receives,
+                          static_cast<uint32_t>(limits.max_srq_wr), limits.max_cqe - kSendEntries});
+  const uint32_t reserve = std::min(environment_.options.min_receives, depth);
+  absl::Status status = receives_.Open(limits.max_srq_sge, depth - reserve);
+  if (status.ok()) status = OpenCompletionQueue(depth);
+  return status.ok() ? shared_queue_.emplace(receives_, domain_).Open(cq(), reserve) : status;
+}
+
+absl::Status Device::OpenLinkQueues() {
+  const ibv_device_attr& limits = domain_.limits();
+  const uint32_t entries = limits.max_cqe - kSendEntries;
+  const uint32_t extras = std::min(environment_.options.max_receives, entries / 2);
+  if (absl::Status status = receives_.Open(limits.max_sge, extras); !status.ok()) return status;
+
+  // Not every driver can resize a completion queue, so it is made for all the links that can be.
+  const size_t memory =
+      std::min(environment_.memory.limit() / kReservesDivisor, LockedMemoryLimit());
+  const size_t receives = std::min<size_t>(memory / receives_.receive_size(), entries - extras);
+  const size_t links = std::clamp<size_t>(receives / LinkQueues::kReserve, 1, kMaxLinksWithQueues);
+  // A sender uses a window of up to twice its queue.
+  link_queues_.emplace(
+      receives_, links,
+      std::min<uint32_t>(2 * environment_.options.sends_in_flight, limits.max_qp_wr));
+  return OpenCompletionQueue(extras + links * LinkQueues::kReserve);
+}
+
+absl::Status Device::OpenQueues() {
+  const bool per_link = domain_.adapter().per_link_because != nullptr;
+  if (absl::Status status = per_link ? OpenLinkQueues() : OpenSharedQueue(); !status.ok()) {
+    return status;
+  }
   const auto pages =
-      std::min<uint32_t>({static_cast<uint32_t>(limits.max_sge - 1), kMaxFramePages,
-                          static_cast<uint32_t>(receives_->fragment_size() / kPageSize)});
+      std::min<uint32_t>({static_cast<uint32_t>(domain_.limits().max_sge - 1), kMaxFramePages,
+                          static_cast<uint32_t>(receives_.fragment_size() / kPageSize)});
   frame_size_ = pages * kPageSize;
   sends_.emplace(environment_, domain_, pinned_, pages + 1);
   if (absl::Status status = sends_->Open(); !status.ok()) return status;
   pinned_.EndReserve();
-  arrivals_.reserve(max_depth);
 
   SetNonBlocking(channel_->fd);
   SetNonBlocking(domain_.context()->async_fd);
@@ -161,15 +181,12 @@ void Device::DropArrivals(const Endpoint& endpoint) {
 bool Device::IsDown(uint8_t port) {
   if (failed_) return false;
   const Time now = environment_.Now();
-  if (port == down_port_ && now < down_until_) return true;
+  if (port == port_.number && now < port_.until) return port_.down;
   ibv_port_attr attributes{};
-  if (ibv_query_port(domain_.context(), port, &attributes) != 0 ||
-      attributes.state == IBV_PORT_ACTIVE) {
-    return false;
-  }
-  down_port_ = port;
-  down_until_ = now + kGrace;
-  return true;
+  const bool down = ibv_query_port(domain_.context(), port, &attributes) == 0 &&
+                    attributes.state != IBV_PORT_ACTIVE;
+  port_ = {port, down, environment_.Now() + (down ? kGrace : kPortUpTime)};
+  return down;
 }
 
 void Device::Destroy(Endpoint& endpoint) {
@@ -180,6 +197,7 @@ void Device::Destroy(Endpoint& endpoint) {
   endpoint.qp_.reset();
   Reap();
   endpoints_.erase(number);
+  link_ended_ = true;
   WakeStarved();
 }
 
@@ -213,22 +231,25 @@ void Device::OnCompletion(const ibv_wc& completion, Time now) {
   Endpoint* endpoint = found == endpoints_.end() ? nullptr : found->second.get();
   const uint32_t slot = SlotOf(completion.wr_id);
   switch (WorkOf(completion.wr_id)) {
-    case Work::kReceive:
+    case Work::kReceive: {
+      ReceiveSlot& receive = receives_.at(slot);
+      if (endpoint == nullptr && shared_queue_) shared_queue_->OnRecall(completion);
       if (endpoint == nullptr || !endpoint->OnReceived(completion.status)) {
-        return receives_->Discard(slot);
+        return receive.queue->Discard(receive);
       }
-      return OnArrival(*endpoint, completion, now);
+      return OnArrival(*endpoint, receive, completion, now);
+    }
     case Work::kSend:
       if (endpoint != nullptr) endpoint->OnSent(sends_->at(slot), completion.status);
       return WakeStarved();
     case Work::kRecall:
-      return receives_->OnRecall(completion);
+      return shared_queue()->OnRecall(completion);
   }
 }
 
-void Device::OnArrival(Endpoint& endpoint, const ibv_wc& completion, Time now) {
-  Arrival arrival{&endpoint, SlotOf(completion.wr_id), completion.byte_len};
-  receives_->Complete(arrival.slot, arrival.size);
+void Device::OnArrival(Endpoint& endpoint, ReceiveSlot& slot, const ibv_wc& completion, Time now) {
+  Arrival arrival{&endpoint, &slot, completion.byte_len};
+  slot.queue->Complete(slot, arrival.size);
   if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
     const WindowUpdate update = WindowUpdate::Decode(completion.imm_data);
     endpoint.OnUpdate(update, now);
@@ -236,21 +257,28 @@ void Device::OnArrival(Endpoint& endpoint, const ibv_wc& completion, Time now) {
   }
   if (arrival.asks) {
     shares_.Count(endpoint.mark_);
-    // Senders that keep to their windows make no burst that would deepen the queue.
     const uint32_t busy = shares_.busy();
-    if (busy > 1) receives_->Expect(busy * environment_.options.sends_in_flight * 4 / 3);
+    if (!shared_queue_) {
+      endpoint.receives_->OnAsked(busy);
+    } else if (busy > 1) {
+      // Senders that keep to their windows make no burst that would deepen the queue.
+      shared_queue_->Expect(busy * environment_.options.sends_in_flight * 4 / 3);
+    }
   }
   arrivals_.push_back(arrival);
 }
 
 void Device::Refill() {
-  if (!failed_ && !receives_->Refill()) Fail("takes no more receives");
+  if (failed_) return;
+  if (link_queues_) link_queues_->Refill();
+  if (shared_queue_ && !shared_queue_->Refill()) Fail("takes no more receives");
 }
 
 void Device::Recycle() {
   if (delivered_ == 0) return Answer();
   for (const Arrival& arrival : std::span(arrivals_).first(delivered_)) {
-    receives_->Release(arrival.slot);
+    ReceiveSlot& slot = *arrival.slot;
+    slot.queue != nullptr ? slot.queue->Release(slot) : receives_.Free(slot);
   }
   arrivals_.erase(arrivals_.begin(), arrivals_.begin() + static_cast<ptrdiff_t>(delivered_));
   delivered_ = 0;
@@ -260,7 +288,10 @@ void Device::Recycle() {
 
 void Device::Progress() {
   if (Reap()) Refill();
-  while (delivered_ < arrivals_.size() && !resting_) {
+  // A frame may ask for a range to be registered, or end its use.
+  const Duration enough = environment_.registry.time_spent() + environment_.options.command_time;
+  while (delivered_ < arrivals_.size() && !resting_ &&
+         environment_.registry.time_spent() < enough) {
     const Arrival arrival = arrivals_[delivered_];
     if (arrival.endpoint != nullptr && !arrival.endpoint->CanReceive()) {
       overflowed_ = true;
@@ -268,7 +299,7 @@ void Device::Progress() {
     }
     ++delivered_;
     if (arrival.endpoint != nullptr) {
-      arrival.endpoint->Deliver(receives_->segments(arrival.slot), arrival.size, arrival.asks);
+      arrival.endpoint->Deliver(arrival.slot->segments(), arrival.size, arrival.asks);
     }
   }
   while (Endpoint* endpoint = ready_.PopFront()) endpoint->Notify();
@@ -286,7 +317,10 @@ bool Device::Arm() {
   if (delivered_ == 0) Answer();
   // With its receives or its updates held by the current batch, the queue might never complete
   // anything again.
-  const bool holding = delivered_ != 0 && (receives_->low() || !owing_.empty());
+  const auto starves = [&](const Arrival& arrival) {
+    return !owing_.empty() || (arrival.slot->queue != nullptr && arrival.slot->queue->low());
+  };
+  const bool holding = std::ranges::any_of(std::span(arrivals_).first(delivered_), starves);
   if (failed_ || has_work() || holding) return false;
   if (armed_) return true;
   if (ibv_req_notify_cq(cq(), 0) != 0) Fail("has a broken completion queue");
@@ -322,8 +356,12 @@ void Device::OnAsyncEvent(const ibv_async_event& event) {
   const char* what = ibv_event_type_str(event.event_type);
   switch (event.event_type) {
     case IBV_EVENT_SRQ_LIMIT_REACHED:
-      receives_->OnLimit();
+      shared_queue()->OnLimit();
       return Refill();
+    case IBV_EVENT_PORT_ERR:
+    case IBV_EVENT_PORT_ACTIVE:
+      port_ = {};
+      return;
     case IBV_EVENT_QP_LAST_WQE_REACHED:
       if (endpoint() == nullptr) return;
       Reap();  // An error among the completions names the cause better.
@@ -346,8 +384,9 @@ void Device::OnAsyncEvent(const ibv_async_event& event) {
   }
 }
 
-Time Device::Maintain(Time now) {
-  if (failed_) return kNever;
+void Device::EndLinks(Time now) {
+  if (ending_.empty()) return;
+  const Time enough = environment_.Now() + environment_.options.command_time;
   while (!ending_.empty() && ending_.front()->deadline_ <= now) {
     Endpoint& endpoint = *ending_.front();
     if (endpoint.state_ == Endpoint::State::kLingering) {
@@ -357,11 +396,33 @@ Time Device::Maintain(Time now) {
     } else {
       Destroy(endpoint);
     }
+    if (environment_.Now() >= enough) return;
   }
+}
+
+Time Device::MaintainSharedQueue(Time now) {
+  SharedQueue& queue = *shared_queue();
+  if (queue.recall_over()) {
+    Reap();
+    queue.EndRecall();
+  }
+  if (link_ended_ && endpoints_.empty() && !queue.recaller().running()) {
+    link_ended_ = false;
+    Reap();
+    queue.Rebuild();
+  }
+  Refill();
+  return queue.Maintain(now);
+}
+
+Time Device::Maintain(Time now) {
+  if (failed_) return kNever;
+  EndLinks(now);
   if (now >= retry_at_) WakeStarved();
   Refill();
 
-  Time next = std::min(receives_->Maintain(now), sends_->device_memory().Maintain(now));
+  Time next = link_queues_ ? link_queues_->Maintain(now) : MaintainSharedQueue(now);
+  next = std::min(next, sends_->device_memory().Maintain(now, has_endpoints()));
   if (!ending_.empty()) next = std::min(next, ending_.front()->deadline_);
   if (!starved_.empty()) next = std::min(next, retry_at_);
   return next;

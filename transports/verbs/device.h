@@ -14,21 +14,21 @@
 #include "transports/verbs/common.h"
 #include "transports/verbs/domain.h"
 #include "transports/verbs/endpoint.h"
+#include "transports/verbs/link_queue.h"
 #include "transports/verbs/pinned_memory.h"
-#include "transports/verbs/receive_queue.h"
+#include "transports/verbs/receive_pool.h"
 #include "transports/verbs/send_pool.h"
+#include "transports/verbs/shared_queue.h"
 #include "transports/verbs/window.h"
 
 namespace neap::transports::verbs {
 
-// A node's share of one RDMA device: one completion queue, one receive queue, and the endpoints
+// A node's share of one RDMA device: one completion queue, the receives, and the endpoints
 // on them. Recycle(), Progress(), Arm() and Maintain() are those of core::Transport.
 //
 // Ownership: it may go once it has no links, and no batch of events points into its receives.
 class Device {
  public:
-  // Why Neap cannot use a device of this type, or OK.
-  static absl::Status CheckType(ibv_device* device);
   static absl::StatusOr<std::unique_ptr<Device>> Open(const Environment& environment,
                                                       ibv_device* device);
   Device(const Device&) = delete;
@@ -56,7 +56,11 @@ class Device {
   const Environment& environment() const { return environment_; }
   const Domain& domain() const { return domain_; }
   ibv_cq* cq() const { return cq_.get(); }
-  ReceiveQueue& receives() { return *receives_; }
+  size_t posted_bytes() const { return receives_.posted_bytes(); }
+  // One of these two is null.
+  SharedQueue* shared_queue() { return shared_queue_ ? &*shared_queue_ : nullptr; }
+  LinkQueues* link_queues() { return link_queues_ ? &*link_queues_ : nullptr; }
+  uint32_t receive_entries() const { return receives_.entries(); }
   SendPool& sends() { return *sends_; }
   const Shares& shares() const { return shares_; }
   // The largest payload that it can both send and receive.
@@ -76,24 +80,29 @@ class Device {
  private:
   struct Arrival {
     Endpoint* endpoint = nullptr;  // Null if its link has been closed since.
-    uint32_t slot = 0;
+    ReceiveSlot* slot = nullptr;
     uint32_t size = 0;
     bool asks = false;  // For an update.
   };
 
-  explicit Device(const Environment& environment);
+  Device(const Environment& environment, Adapter adapter);
   absl::Status OpenQueues();
+  absl::Status OpenSharedQueue();
+  absl::Status OpenLinkQueues();
+  absl::Status OpenCompletionQueue(uint32_t receives);
 
   void OnCompletionEvent();
   void OnAsyncEvents();
   void OnAsyncEvent(const ibv_async_event& event);
   bool Reap();
   void OnCompletion(const ibv_wc& completion, Time now);
-  void OnArrival(Endpoint& endpoint, const ibv_wc& completion, Time now);
+  void OnArrival(Endpoint& endpoint, ReceiveSlot& slot, const ibv_wc& completion, Time now);
   void Answer();
   void Refill();
   void WakeStarved();
   void Destroy(Endpoint& endpoint);
+  void EndLinks(Time now);
+  Time MaintainSharedQueue(Time now);
   bool has_work() const { return delivered_ < arrivals_.size() || !ready_.empty(); }
 
   // Members go in reverse, which is the order that verbs require.
@@ -102,7 +111,9 @@ class Device {
   PinnedMemory pinned_;
   Handle<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
   Handle<ibv_cq, ibv_destroy_cq> cq_;
-  std::optional<ReceiveQueue> receives_;
+  ReceivePool receives_{environment_, pinned_};
+  std::optional<SharedQueue> shared_queue_;
+  std::optional<LinkQueues> link_queues_;
   std::optional<SendPool> sends_;
   Shares shares_;
   core::List<Endpoint> owing_;
@@ -118,9 +129,14 @@ class Device {
   Alarm<&Device::OnCompletionEvent> completion_alarm_{*this};
   Alarm<&Device::OnAsyncEvents> async_alarm_{*this};
   uint32_t frame_size_ = 0;
-  Time retry_at_{};        // For the starved.
-  uint8_t down_port_ = 0;  // Taken to be down until then, since asking is slow.
-  Time down_until_{};
+  Time retry_at_{};  // For the starved.
+  // The last answer about a port, which stands for a while because asking is slow.
+  struct {
+    uint8_t number = 0;
+    bool down = false;
+    Time until{};
+  } port_;
+  bool link_ended_ = false;  // Since the shared queue was built.
   bool armed_ = false;
   bool failed_ = false;
   bool overflowed_ = false;

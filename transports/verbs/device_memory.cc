@@ -17,7 +17,7 @@ DeviceMemory::DeviceMemory(const Environment& environment, const Domain& domain)
 }
 
 DeviceMemory::Block DeviceMemory::Stage(const core::OutFrame& frame, ibv_sge& entry) {
-  if (!pool_ || frame.size > kMaxBlockSize) return {};
+  if (mr_ == nullptr || frame.size > kMaxBlockSize) return {};
   const size_t size = std::max(std::bit_ceil(frame.size), pool_->min_size());
   core::Chunk chunk;
   if (!pool_->Allocate(size, chunk)) return {};
@@ -37,8 +37,18 @@ DeviceMemory::Block DeviceMemory::Stage(const core::OutFrame& frame, ibv_sge& en
   return block;
 }
 
+Time DeviceMemory::Maintain(Time now, bool wanted) {
+  if (!pool_) return kNever;
+  if (!wanted) return pool_->Shrink(now, core::Urgency::kRoutine);
+  if (core::Chunk chunk;
+      mr_ == nullptr && now >= paused_until_ && pool_->Allocate(pool_->min_size(), chunk)) {
+    pool_->Free(chunk.address, pool_->min_size(), core::kNoFence);
+  }
+  return kNever;
+}
+
 neap_status DeviceMemory::Map(size_t size, size_t /*alignment*/, core::Region& region) {
-  if (mr_ != nullptr || environment_.Now() < paused_until_) return NEAP_NO_MEMORY;
+  if (mr_ != nullptr) return NEAP_NO_MEMORY;
   ibv_alloc_dm_attr attributes{.length = size, .log_align_req = std::countr_zero(size_t{64})};
   memory_ = ibv_alloc_dm(domain_.context(), &attributes);
   if (memory_ != nullptr) {

@@ -32,7 +32,9 @@ class DeviceMemory final : private core::Arena {
   Block Stage(const core::OutFrame& frame, ibv_sge& entry);
   // Once its SEND has completed.
   void Free(Block block) { pool_->Free(block.address, block.size, core::kNoFence); }
-  Time Maintain(Time now) { return pool_ ? pool_->Shrink(now, core::Urgency::kRoutine) : kNever; }
+  // Getting the memory takes several firmware commands, which no message should wait for. So it is
+  // got here, and kept for as long as it is `wanted`. Returns when to call again.
+  Time Maintain(Time now, bool wanted);
 
  private:
   // An adapter has 128 or 256 KiB for all the processes on its machine.

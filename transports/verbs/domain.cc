@@ -2,25 +2,21 @@
 
 #include <cerrno>
 
+#include "core/base/try_heap.h"
+
 namespace neap::transports::verbs {
 
 Domain::~Domain() {
   parent_.reset();
   pd_.reset();
-  context_.reset();
+  adapter_.context.reset();
   // Once a device has been removed, destroying a queue fails and its record is not freed.
   for (const auto& [record, resource] : lent_) records_.Free(record, resource);
 }
 
-absl::Status Domain::Open(ibv_device* device) {
-  name_ = ibv_get_device_name(device);
-  context_.reset(ibv_open_device(device));
-  if (!context_) return Failure("open the RDMA device " + name_, errno);
-  if (const int error = ibv_query_device_ex(context(), nullptr, &attributes_)) {
-    return Failure("query the RDMA device " + name_, error);
-  }
+absl::Status Domain::Open() {
   pd_.reset(ibv_alloc_pd(context()));
-  if (!pd_) return Failure("create a protection domain on " + name_, errno);
+  if (!pd_) return Failure("create a protection domain on " + name(), errno);
 
   // Under ibv_fork_init(), on kernels before 5.12, records must be kept from children. The pool's
   // pages are not, so the provider is left to use its own.
@@ -38,15 +34,25 @@ absl::Status Domain::Open(ibv_device* device) {
 ibv_cq* Domain::NewCompletionQueue(uint32_t entries, ibv_comp_channel* channel) const {
   if (parent_) {
     // Only the extended call takes a domain.
-    ibv_cq_init_attr_ex attributes{.cqe = entries,
-                                   .channel = channel,
-                                   .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_QP_NUM,
-                                   .comp_mask = IBV_CQ_INIT_ATTR_MASK_PD,
-                                   .parent_domain = parent_.get()};
+    ibv_cq_init_attr_ex attributes{
+        .cqe = entries,
+        .channel = channel,
+        .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM,
+        .comp_mask = IBV_CQ_INIT_ATTR_MASK_PD,
+        .parent_domain = parent_.get()};
     if (ibv_cq_ex* queue = ibv_create_cq_ex(context(), &attributes)) return ibv_cq_ex_to_cq(queue);
-    if (errno != EOPNOTSUPP && errno != EINVAL) return nullptr;
+    if (refused_record_ || (errno != EOPNOTSUPP && errno != EINVAL)) return nullptr;
   }
   return ibv_create_cq(context(), static_cast<int>(entries), nullptr, channel, 0);
+}
+
+absl::Status Domain::QueueFailure(const char* queue, int error) const {
+  const bool refused = std::exchange(refused_record_, false);
+  const std::string what = std::string("create ") + queue + " on " + name();
+  if (!refused) return PinFailure(what, error);
+  return core::Fail(NEAP_NO_MEMORY, "cannot " + what +
+                                        ": there is no doorbell record for it; raise "
+                                        "memory.budget, or have allocate_record give one");
 }
 
 void* Domain::Allocate(ibv_pd* /*pd*/, void* self, size_t size, size_t alignment,
@@ -57,7 +63,10 @@ void* Domain::Allocate(ibv_pd* /*pd*/, void* self, size_t size, size_t alignment
   }
   auto& domain = *static_cast<Domain*>(self);
   void* record = domain.records_.Allocate(resource);
-  if (record != nullptr) domain.lent_[record] = resource;
+  if (record != nullptr && !core::TryHeap([&] { domain.lent_[record] = resource; })) {
+    domain.records_.Free(std::exchange(record, nullptr), resource);
+  }
+  domain.refused_record_ = record == nullptr;
   return record;
 }
 

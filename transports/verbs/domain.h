@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "core/memory/pools.h"
+#include "transports/verbs/adapter.h"
 #include "transports/verbs/common.h"
 
 namespace neap::transports::verbs {
@@ -20,23 +22,28 @@ namespace neap::transports::verbs {
 //   receive queue frees its record through the parent domain without holding a reference.
 class Domain {
  public:
-  explicit Domain(core::RecordPool& records) : records_(records) {}
+  Domain(core::RecordPool& records, Adapter adapter)
+      : records_(records), adapter_(std::move(adapter)) {}
   Domain(const Domain&) = delete;
   Domain& operator=(const Domain&) = delete;
   ~Domain();
 
-  absl::Status Open(ibv_device* device);
+  absl::Status Open();
 
-  const std::string& name() const { return name_; }
-  ibv_context* context() const { return context_.get(); }
-  const ibv_device_attr& limits() const { return attributes_.orig_attr; }
-  size_t device_memory_size() const { return attributes_.max_dm_size; }
+  const Adapter& adapter() const { return adapter_; }
+  const std::string& name() const { return adapter_.name; }
+  ibv_context* context() const { return adapter_.context.get(); }
+  const ibv_device_attr& limits() const { return adapter_.limits(); }
+  size_t device_memory_size() const { return adapter_.attributes.max_dm_size; }
   bool is_soft_roce() const { return limits().vendor_id == 0xffffff; }
 
   ibv_pd* for_memory() const { return pd_.get(); }
   ibv_pd* for_queues() const { return parent_ ? parent_.get() : pd_.get(); }
   // Null, with errno set, on failure.
   ibv_cq* NewCompletionQueue(uint32_t entries, ibv_comp_channel* channel) const;
+  // Why `queue`, such as "a queue pair", could not be made just now. `error` is the errno.
+  absl::Status QueueFailure(const char* queue, int error) const;
+  bool refused_record() const { return refused_record_; }
 
  private:
   static void* Allocate(ibv_pd* pd, void* self, size_t size, size_t alignment, uint64_t resource);
@@ -44,9 +51,9 @@ class Domain {
 
   core::RecordPool& records_;
   std::map<void*, uint64_t> lent_;  // Records that the provider has, with their resource types.
-  std::string name_;
-  ibv_device_attr_ex attributes_{};
-  Handle<ibv_context, ibv_close_device> context_;
+  // Since the last QueueFailure(). The provider then sets any errno, or none.
+  mutable bool refused_record_ = false;
+  Adapter adapter_;
   Handle<ibv_pd, ibv_dealloc_pd> pd_;
   Handle<ibv_pd, ibv_dealloc_pd> parent_;
 };

@@ -37,9 +37,18 @@ absl::StatusOr<std::unique_ptr<Endpoint::Link>> Endpoint::Create(Device& device,
   const core::LinkMemory memory = device.environment().memory;
   std::unique_ptr<Link> link = memory.New<Link>();
   std::unique_ptr<Endpoint> endpoint = memory.New<Endpoint>(device);
-  if (!link || !endpoint) {
+  LinkQueues* queues = device.link_queues();
+  if (endpoint && queues != nullptr)
+    endpoint->receives_ = memory.New<LinkQueue>(*queues, *endpoint);
+  if (!link || !endpoint || (queues != nullptr && !endpoint->receives_)) {
     memory.stats().links_dropped_for_memory.Add();
     return core::Fail(NEAP_NO_MEMORY, "there is no room for another link; raise memory.budget");
+  }
+  if (endpoint->receives_) {
+    if (absl::Status status = endpoint->receives_->Open(); !status.ok()) {
+      memory.stats().links_dropped_for_memory.Add();
+      return status;
+    }
   }
   if (absl::Status status = endpoint->CreateQueuePair(); !status.ok()) return status;
   Endpoint& adopted = device.Adopt(std::move(endpoint));  // First, since it needs the heap.
@@ -55,34 +64,40 @@ absl::StatusOr<std::unique_ptr<Endpoint::Link>> Endpoint::Create(Device& device,
 absl::Status Endpoint::CreateQueuePair() {
   const Environment& environment = device_.environment();
   const Domain& domain = device_.domain();
-  uint32_t inline_size = SendPool::kMaxInline;
+  uint32_t inline_size = device_.sends().max_inline();
   bool relieved = false;
   while (true) {
     ibv_qp_init_attr attributes{
         .qp_context = this,
         .send_cq = device_.cq(),
         .recv_cq = device_.cq(),
-        .srq = device_.receives().srq(),
         .cap = {.max_send_wr = std::min<uint32_t>(environment.options.sends_in_flight,
                                                   domain.limits().max_qp_wr),
                 .max_send_sge = device_.sends().max_entries(),
                 .max_inline_data = inline_size},
         .qp_type = IBV_QPT_RC};
+    if (receives_) {
+      attributes.cap.max_recv_wr = device_.link_queues()->max_depth();
+      attributes.cap.max_recv_sge = device_.receive_entries();
+    } else {
+      attributes.srq = device_.shared_queue()->srq();
+    }
     qp_.reset(ibv_create_qp(domain.for_queues(), &attributes));
     if (qp_) {
       sends_.Bind(qp_.get(), attributes.cap);
       return absl::OkStatus();
     }
     const int error = errno;
+    if (domain.refused_record()) return domain.QueueFailure("a queue pair", error);
     if (error == ENOMEM && !std::exchange(relieved, true)) {
       // An adapter's rings count as locked memory too.
       environment.registry.Evict();
       environment.memory.ReleaseCached();
-    } else if (inline_size != 0) {
-      // No attribute gives the limit for inline data.
+    } else if (inline_size != 0 && error != ENOMEM) {
+      // No attribute gives the limit for inline data. What works is kept for the next link.
       inline_size = inline_size > 2 * core::kFrameHeaderSize ? inline_size / 2 : 0;
     } else {
-      return PinFailure("create a queue pair on " + domain.name(), error);
+      return domain.QueueFailure("a queue pair", error);
     }
   }
 }
@@ -100,7 +115,7 @@ absl::StatusOr<std::unique_ptr<core::Link>> Endpoint::Dial(Device& device, IdHan
   return std::unique_ptr<core::Link>(*std::move(link));
 }
 
-absl::Status Endpoint::Accept(Device& device, IdHandle id, ReadDepths reads,
+absl::Status Endpoint::Accept(Device& device, IdHandle id, const CmEvent& request,
                               core::Acceptor& acceptor) {
   const core::Address from = core::Address::From(rdma_get_peer_addr(id.get()));
   auto link = Create(device, id, State::kRequested);
@@ -109,7 +124,7 @@ absl::Status Endpoint::Accept(Device& device, IdHandle id, ReadDepths reads,
     return link.status();
   }
   Endpoint& endpoint = *(*link)->endpoint;
-  endpoint.AgreeOn(reads);
+  endpoint.AgreeOn(request);
   if (acceptor.Accept(*std::move(link), from) && endpoint.state_ == State::kRequested &&
       endpoint.MakeReady()) {
     endpoint.state_ = State::kAccepted;
@@ -126,7 +141,7 @@ rdma_conn_param Endpoint::Parameters() const {
           .initiator_depth = reads_.issued,
           .retry_count = kRetries,
           .rnr_retry_count = kRetries,
-          .srq = 1,
+          .srq = static_cast<uint8_t>(receives_ ? 0 : 1),
           .qp_num = qp_->qp_num};
 }
 
@@ -136,9 +151,24 @@ bool Endpoint::Check(int result, const char* what) {
   return result == 0;
 }
 
-void Endpoint::AgreeOn(ReadDepths theirs) {
-  reads_ = {std::min(reads_.served, theirs.served), std::min(reads_.issued, theirs.issued)};
+// Some adapters agree on options of their own through rdma_cm, which carries them by itself only
+// for queue pairs that it has made. The others refuse these calls, and lose nothing.
+void Endpoint::OfferOptions() {
+  ibv_ece options{};
+  if (ibv_query_ece(qp_.get(), &options) == 0) rdma_set_local_ece(id_.get(), &options);
+}
+
+void Endpoint::AgreeOn(const CmEvent& theirs) {
+  reads_ = {std::min(reads_.served, theirs.reads.served),
+            std::min(reads_.issued, theirs.reads.issued)};
   moves_.set_max_reads(reads_.issued);
+  peer_returns_receives_ = (theirs.greeting().features & kReturnsReceives) != 0;
+  // The provider narrows them to what it supports, and a reply carries the result.
+  ibv_ece options{};
+  if (rdma_get_remote_ece(id_.get(), &options) == 0 && options.vendor_id != 0 &&
+      ibv_set_ece(qp_.get(), &options) == 0) {
+    rdma_set_local_ece(id_.get(), &options);
+  }
 }
 
 // Takes the queue pair through its states, on the path that rdma_cm has agreed.
@@ -158,8 +188,16 @@ bool Endpoint::MakeReady() {
     attributes.timeout = AckTimeoutCode(device_.environment().options.ack_timeout);
     errno = ibv_modify_qp(qp_.get(), &attributes, fields);
     if (!Check(errno, "connect the queue pair")) return false;
-    if (state == IBV_QPS_INIT) pkey_index = attributes.pkey_index;
-    if (state == IBV_QPS_RTR) device_.receives().recaller().Learn(attributes, pkey_index);
+    if (state == IBV_QPS_INIT) {
+      started_ = true;
+      pkey_index = attributes.pkey_index;
+      if (receives_ && !receives_->Start(qp_.get(), peer_returns_receives_)) {
+        Break("the queue pair takes no receives");
+        return false;
+      }
+    } else if (state == IBV_QPS_RTR && !receives_) {
+      device_.shared_queue()->recaller().Learn(attributes, pkey_index);
+    }
   }
   return true;
 }
@@ -176,6 +214,7 @@ void Endpoint::Follow(const CmEvent& event) {
       Check(rdma_resolve_route(id_.get(), kResolveMillis), "look for an RDMA route");
       return;
     case RDMA_CM_EVENT_ROUTE_RESOLVED: {
+      OfferOptions();
       rdma_conn_param parameters = Parameters();
       Check(rdma_connect(id_.get(), &parameters), "ask for an RDMA connection");
       return;
@@ -208,7 +247,7 @@ void Endpoint::OnResponse(const CmEvent& event) {
     violated_ = true;
     return Break(fault);
   }
-  AgreeOn(event.reads);
+  AgreeOn(event);
   if (!MakeReady() || !Check(rdma_establish(id_.get()), "confirm the RDMA connection")) return;
   state_ = State::kOpen;
   link_->handler()->OnOpen();
@@ -234,7 +273,8 @@ size_t Endpoint::Write(std::span<const core::OutFrame> frames) {
 }
 
 uint8_t Endpoint::Grant() const {
-  return device_.shares().WindowFor(mark_, device_.receives().capacity());
+  if (receives_) return receives_->Grant(arrivals_);
+  return device_.shares().WindowFor(mark_, device_.shared_queue()->capacity());
 }
 
 // Keys work on every queue pair of the domain, so one whose peer was never given any takes none.
@@ -270,15 +310,23 @@ void Endpoint::PostMoves(bool may_yield) {
 }
 
 bool Endpoint::Answer() {
-  if (state_ != State::kOpen || !window_.owes()) return true;
-  const SendQueue::Result result = sends_.PostUpdate(Grant());
-  if (result.error != 0) BreakOn(result.error, "post a SEND");
-  return result.taken != 0;
+  while (state_ == State::kOpen && window_.owes()) {
+    const SendQueue::Result result = sends_.PostUpdate(Grant());
+    if (result.error != 0) BreakOn(result.error, "post a SEND");
+    if (result.taken == 0) return false;
+  }
+  return true;
+}
+
+void Endpoint::Recall(uint32_t receives) {
+  window_.Recall(receives);
+  device_.Owe(*this);
 }
 
 void Endpoint::OnUpdate(const WindowUpdate& update, Time now) {
   // Frames that have arrived stay outstanding until an update covers them, hence twice the queue.
   window_.OnUpdate(update, 2 * sends_.depth(), now);
+  if (update.recalls != 0) device_.Owe(*this);
   if (blocked_ && window_.room() != 0) device_.Schedule(*this);
 }
 
@@ -437,8 +485,10 @@ void Endpoint::Detach() {
 
 void Endpoint::Kill() {
   if (state_ == State::kDead) return;
+  // No step leads from the reset state to this one, and some drivers log each attempt.
   ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
-  ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE);
+  if (started_) ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE);
+  if (receives_) receives_->Stop();
   if (state_ == State::kRequested) Reject(id_.get(), "it takes no new links at the moment");
   if (state_ < State::kAccepted) id_.reset();
   state_ = State::kDead;

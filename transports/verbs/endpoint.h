@@ -14,6 +14,7 @@
 #include "transports/verbs/cm_event.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/grants.h"
+#include "transports/verbs/link_queue.h"
 #include "transports/verbs/move_queue.h"
 #include "transports/verbs/send_queue.h"
 #include "transports/verbs/window.h"
@@ -38,7 +39,7 @@ class Endpoint final : public core::SlabObject {
   static absl::StatusOr<std::unique_ptr<core::Link>> Dial(Device& device, IdHandle id,
                                                           const core::Address& address);
   // Answers a connection request. Returns an error if this side was unable to take it.
-  static absl::Status Accept(Device& device, IdHandle id, ReadDepths reads,
+  static absl::Status Accept(Device& device, IdHandle id, const CmEvent& request,
                              core::Acceptor& acceptor);
 
   void OnEvent(const CmEvent& event);
@@ -51,8 +52,10 @@ class Endpoint final : public core::SlabObject {
   bool CanReceive() const;
   bool Insist();
   void Deliver(core::Segments buffer, size_t size, bool asks);
-  // Sends the update that the peer has asked for, unless a frame has. False if that has to wait.
+  // Sends the updates that the peer has asked for, unless frames have. False if any has to wait.
   bool Answer();
+  // Asks the peer to use up that many receives of the link's own queue.
+  void Recall(uint32_t receives);
 
   // The link is of no more use. The handler hears of it after the frames that came before. This
   // works without the heap, as all must that a completion leads to.
@@ -74,7 +77,8 @@ class Endpoint final : public core::SlabObject {
   // Setting up.
   static absl::StatusOr<std::unique_ptr<Link>> Create(Device& device, IdHandle& id, State state);
   absl::Status CreateQueuePair();
-  void AgreeOn(ReadDepths theirs);
+  void OfferOptions();
+  void AgreeOn(const CmEvent& theirs);
   bool MakeReady();
   rdma_conn_param Parameters() const;
   void Follow(const CmEvent& event);
@@ -102,10 +106,13 @@ class Endpoint final : public core::SlabObject {
   SendQueue sends_;
   MoveQueue moves_;
   Grants grants_;
+  std::unique_ptr<LinkQueue> receives_;  // Null if the device has a shared queue.
   QpHandle qp_;
   IdHandle id_;
   State state_ = State::kDialling;
   ReadDepths reads_;
+  bool peer_returns_receives_ = false;
+  bool started_ = false;   // The queue pair has left the reset state.
   bool exposed_ = false;   // The queue pair takes the peer's READs and WRITEs.
   bool blocked_ = false;   // The handler is owed OnWritable().
   bool yielded_ = false;   // Moves last let frames go first.

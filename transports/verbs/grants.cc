@@ -10,6 +10,7 @@ namespace {
 
 // An entry in the table, and the provider's record of the region.
 constexpr size_t kGrantCost = 256;
+constexpr size_t kHugePageSize = 2 * core::kMiB;
 
 unsigned AccessFor(uint32_t flags) {
   // Verbs allow no remote writing without local writing.
@@ -27,8 +28,10 @@ std::optional<core::RemoteKey> Grants::Add(uint64_t exposure, core::Segment rang
     uint64_t random = 0;
     if (getentropy(&random, sizeof random) != 0) return std::nullopt;
     core::Region region = RegionOf(range);
-    // The place within the page must stay, and the end must not wrap.
-    region.address = (random >> 1) / kPageSize * kPageSize + region.address % kPageSize;
+    // The place within the page must stay, and the end must not wrap. The driver uses a huge page
+    // as one only if the place within that stays too.
+    const size_t page = range.size >= kHugePageSize ? kHugePageSize : core::SystemPageSize();
+    region.address = (random >> 1) / page * page + region.address % page;
 
     const core::LinkMemory memory = environment_.memory;
     if (!memory.TryHold(kGrantCost)) return std::nullopt;

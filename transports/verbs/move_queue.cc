@@ -103,7 +103,7 @@ Registry::Entry* MoveQueue::FindRegistration(const Move& move, core::Segment res
   EndLoan();
   Registry& registry = pool_.environment().registry;
   if (Registry::Entry* entry = registry.Find(pool_.pd(), rest)) return entry;
-  if (rest.size < Registry::kMinLoan) return nullptr;
+  if (rest.size < pool_.environment().options.min_loan) return nullptr;
   return loan_ = registry.Borrow(pool_.pd(), rest, move.write ? 0 : IBV_ACCESS_LOCAL_WRITE);
 }
 

@@ -29,6 +29,14 @@ has '^ok +device rxe0: usable' 'rxe0 port 1 GID [0-9]+, 192.0.2.1: taken' \
 doctor 64 && exit 1
 has '^error +verbs on .*64 KiB.*ulimit -l'
 
+# A container that was not given the device's files.
+hidden() { unshare --mount sh -c 'mount -t tmpfs none /dev/infiniband && exec "$@"' sh "$@"; }
+hidden "$neap" doctor >"$out"
+has '^warning +verbs on .*has the RDMA device rxe0, but no file for it in /dev/infiniband' \
+  '^ok +tcp on .*can listen'
+hidden "$neap" ping 127.0.0.1:9 --set timeouts.connect=1ms &>"$out" && exit 1
+has '^neap: verbs is passed over: .*/dev/infiniband'
+
 printf '%040d\n' 1 >"$TMPDIR/client.key"
 printf '%040d\n' 2 >"$TMPDIR/admin.key"
 chmod -R a+rX "$TMPDIR"

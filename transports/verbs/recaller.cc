@@ -52,7 +52,7 @@ bool Recaller::Connect(const Domain& domain) {
 }
 
 bool Recaller::Send(uint32_t count) {
-  NEAP_ASSERT(count >= 1 && count <= kBatchSize && !waiting_);
+  NEAP_ASSERT(count >= 1 && count <= kBatchSize && !waiting());
   std::array<ibv_send_wr, kBatchSize> chain{};
   for (uint32_t index = 0; index < count; ++index) {
     const bool last = index + 1 == count;
@@ -62,19 +62,21 @@ bool Recaller::Send(uint32_t count) {
                     .send_flags = last ? unsigned{IBV_SEND_SIGNALED} : 0};
   }
   ibv_send_wr* refused = nullptr;
-  waiting_ = ibv_post_send(qp_.get(), chain.data(), &refused) == 0 && refused == nullptr;
-  return waiting_;
+  if (ibv_post_send(qp_.get(), chain.data(), &refused) != 0 || refused != nullptr) return false;
+  awaited_ = count + 1;
+  return true;
 }
 
 bool Recaller::Complete(const ibv_wc& completion) {
-  if (!qp_ || completion.qp_num != qp_->qp_num) return true;  // Left by an earlier run.
-  waiting_ = false;
-  return completion.status == IBV_WC_SUCCESS;
+  if (!qp_ || completion.qp_num != qp_->qp_num) return true;
+  const bool succeeded = completion.status == IBV_WC_SUCCESS;
+  awaited_ = succeeded && awaited_ != 0 ? awaited_ - 1 : 0;
+  return succeeded;
 }
 
 void Recaller::Stop() {
   qp_.reset();
-  waiting_ = false;
+  awaited_ = 0;
 }
 
 }  // namespace neap::transports::verbs

@@ -19,12 +19,14 @@ class Recaller {
   void Learn(const ibv_qp_attr& ready_to_receive, uint16_t pkey_index);
 
   bool running() const { return qp_ != nullptr; }
-  bool waiting() const { return waiting_; }  // For the completion of a batch.
+  // For the completions of a batch, which may come in any order.
+  bool waiting() const { return awaited_ != 0; }
 
   [[nodiscard]] bool Start(const Domain& domain, ibv_cq* cq, ibv_srq* srq);
-  // Uses up the next `count` receives, at most kBatchSize. One Work::kRecall completion follows.
+  // Uses up the next `count` receives, at most kBatchSize. Each completes, and so does one
+  // Work::kRecall.
   [[nodiscard]] bool Send(uint32_t count);
-  // False if the batch failed.
+  // False if the batch failed. Those of other queue pairs are ignored.
   bool Complete(const ibv_wc& completion);
   void Stop();
 
@@ -34,7 +36,7 @@ class Recaller {
   std::optional<ibv_ah_attr> path_;
   uint16_t pkey_index_ = 0;
   QpHandle qp_;
-  bool waiting_ = false;
+  uint32_t awaited_ = 0;
 };
 
 }  // namespace neap::transports::verbs

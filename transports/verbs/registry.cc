@@ -12,7 +12,8 @@ namespace {
 constexpr size_t kMaxLoan = core::kMiB;
 
 size_t PagesUnder(const void* data, size_t size) {
-  return core::RoundUp(reinterpret_cast<uintptr_t>(data) % kPageSize + size, kPageSize);
+  const size_t page = core::SystemPageSize();
+  return core::RoundUp(reinterpret_cast<uintptr_t>(data) % page + size, page);
 }
 
 }  // namespace
@@ -28,7 +29,10 @@ ibv_sge Registry::Entry::Describe(const void* data, size_t size) const {
           .lkey = mr->lkey};
 }
 
-Registry::Registry(core::LinkMemory memory) : memory_(memory) { memory_.AttachDevice(this, this); }
+Registry::Registry(core::LinkMemory memory, Duration command_time)
+    : memory_(memory), command_time_(command_time) {
+  memory_.AttachDevice(this, this);
+}
 
 Registry::~Registry() {
   NEAP_ASSERT(entries_.empty() && fences_.empty() && pinned_ == 0);
@@ -82,11 +86,17 @@ std::unique_ptr<Registry::Entry> Registry::NewEntry(ibv_pd* pd, const core::Regi
   // Pinning a region costs more than copying it, so none is evicted in favour of another.
   if (PagesUnder(region.data, region.size) > allowance_ - pinned_) return nullptr;
   const Time now = memory_.clock().Now();
-  if (now < paused_until_) return nullptr;
+  if (now < paused_until_ || spent_ - spent_before_pass_ >= command_time_) return nullptr;
+  if (now < refused_until_ && region.address - refused_.address < refused_.size) return nullptr;
   std::unique_ptr<Entry> entry = memory_.New<Entry>();
   if (entry) entry->mr = CountedPin(pd, region, access);
   if (entry && entry->mr != nullptr) return entry;
-  paused_until_ = now + kRetryDelay;
+  if (!entry || errno == ENOMEM) {
+    paused_until_ = now + kRetryDelay;
+  } else {
+    refused_ = region;
+    refused_until_ = now + kRetryDelay;
+  }
   return nullptr;
 }
 
@@ -116,14 +126,19 @@ bool Registry::Shed(size_t bytes) {
 }
 
 ibv_mr* Registry::CountedPin(ibv_pd* pd, const core::Region& region, unsigned access) {
+  const Time start = memory_.clock().Now();
   ibv_mr* mr = Pin(pd, region, access, memory_);
+  spent_ += memory_.clock().Now() - start;
   if (mr != nullptr) pinned_ += PagesUnder(region.data, region.size);
   return mr;
 }
 
 bool Registry::CountedUnpin(ibv_mr* mr) {
   const size_t size = PagesUnder(mr->addr, mr->length);
-  if (!Unpin(mr, memory_)) return false;
+  const Time start = memory_.clock().Now();
+  const bool unpinned = Unpin(mr, memory_);
+  spent_ += memory_.clock().Now() - start;
+  if (!unpinned) return false;
   pinned_ -= size;
   return true;
 }
@@ -147,7 +162,11 @@ neap_status Registry::Deregister(const core::Region& region) {
 
 void Registry::OnBufferAdded(core::Segment buffer) {
   ++homes_[HomeOf(buffer.data).address];
-  for (ibv_pd* pd : domains_) Find(pd, buffer);
+  for (ibv_pd* pd : domains_) {
+    BeginPass();  // The application has asked for this, and no message waits for it.
+    Find(pd, buffer);
+  }
+  BeginPass();
 }
 
 void Registry::OnBufferRemoved(core::Segment buffer) {

@@ -52,10 +52,8 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
     uint64_t number_ = core::kNoFence;
   };
 
-  // Below this, registering the application's bytes costs more than copying them.
-  static constexpr size_t kMinLoan = 256 * core::kKiB;
-
-  explicit Registry(core::LinkMemory memory);
+  // In each pass, Find() and Borrow() register nothing more once that has taken `command_time`.
+  Registry(core::LinkMemory memory, Duration command_time);
   Registry(const Registry&) = delete;
   Registry& operator=(const Registry&) = delete;
   ~Registry();
@@ -63,6 +61,10 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   // Once a domain is ready, and before it goes.
   void Add(ibv_pd* pd) { domains_.push_back(pd); }
   void Forget(ibv_pd* pd);
+
+  void BeginPass() { spent_before_pass_ = spent_; }
+  // On registering and deregistering, since the start.
+  Duration time_spent() const { return spent_; }
 
   // The registration of the region or the buffer that holds all these bytes, or null. It stays
   // valid while it has users.
@@ -108,6 +110,7 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   bool Shed(size_t bytes);
 
   core::LinkMemory memory_;
+  const Duration command_time_;
   // The rest of the limit is for receives and queues, which cannot fall back to copying.
   const size_t allowance_ = LockedMemoryLimit() / 2;
   size_t pinned_ = 0;  // In whole pages, as the kernel counts.
@@ -117,7 +120,12 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   std::vector<ibv_mr*> stuck_;        // Unwanted, but the driver has refused to let go.
   core::List<Fence> fences_;          // Those that have not passed, oldest first.
   uint64_t last_fence_ = core::kNoFence;
+  Duration spent_{};
+  Duration spent_before_pass_{};
   Time paused_until_{};
+  // Bytes that cannot be pinned as asked, such as those of a file. They are left alone for a while.
+  core::Region refused_;
+  Time refused_until_{};
   Time review_at_ = kNever;
 };
 

@@ -11,9 +11,10 @@ SendPool::SendPool(const Environment& environment, const Domain& domain, PinnedM
       domain_(domain),
       pinned_(pinned),
       max_entries_(max_entries),
+      max_inline_(domain.adapter().MaxInline(max_entries)),
       device_memory_(environment, domain),
-      sends_(kSlots),
-      pages_(size_t{kSlots} * max_entries) {
+      sends_(kSendSlots),
+      pages_(size_t{kSendSlots} * max_entries) {
   const size_t depth = environment.options.sends_in_flight;
   scratch_.requests.resize(depth);
   scratch_.entries.resize(depth * max_entries);

@@ -37,10 +37,6 @@ struct Send {
 // its frame out whenever anything is left, from spare pages if the pool cannot grow.
 class SendPool {
  public:
-  static constexpr uint32_t kSlots = 1024;
-  // More would widen every entry of every link's send queue.
-  static constexpr uint32_t kMaxInline = 220;
-
   // Where a link puts a chain together. Nothing in it outlives the post.
   struct Scratch {
     std::vector<ibv_send_wr> requests;
@@ -64,6 +60,9 @@ class SendPool {
   DeviceMemory& device_memory() { return device_memory_; }
   Scratch& scratch() { return scratch_; }
   uint32_t max_entries() const { return max_entries_; }
+  // What the device has been seen to take inline. It only falls.
+  uint32_t max_inline() const { return max_inline_; }
+  void LimitInline(uint32_t size) { max_inline_ = std::min(max_inline_, size); }
   uint32_t max_read_entries() const {
     return std::clamp<uint32_t>(domain_.limits().max_sge_rd, 1, max_entries_);
   }
@@ -72,7 +71,7 @@ class SendPool {
   size_t slot_share() const { return free_count_ / 8; }
   size_t page_share() const { return (kPageAllowance - std::min(kPageAllowance, pages_out_)) / 2; }
   // An unsignalled SEND at the end of a burst keeps its slot until that link sends again.
-  bool slots_plentiful() const { return free_count_ > kSlots * 3 / 4; }
+  bool slots_plentiful() const { return free_count_ > kSendSlots * 3 / 4; }
 
   Send* TakeSlot(SendQueue& queue);  // Null if there is none.
   // All or none.
@@ -97,13 +96,14 @@ class SendPool {
   const Domain& domain_;
   PinnedMemory& pinned_;
   const uint32_t max_entries_;
+  uint32_t max_inline_;
   DeviceMemory device_memory_;
   Scratch scratch_;
 
   std::vector<Send> sends_;
   std::vector<std::byte*> pages_;  // `max_entries_` places for each slot.
   Send* free_ = nullptr;
-  size_t free_count_ = kSlots;
+  size_t free_count_ = kSendSlots;
   size_t pages_out_ = 0;
   // The same pages for the device's whole life, so that they pin no unit but their first.
   std::vector<std::byte*> spare_pages_;  // Sorted.

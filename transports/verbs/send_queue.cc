@@ -47,7 +47,7 @@ SendQueue::~SendQueue() {
 void SendQueue::Bind(ibv_qp* qp, const ibv_qp_cap& capacity) {
   qp_ = qp;
   depth_ = std::min(capacity.max_send_wr, pool_.environment().options.sends_in_flight);
-  max_inline_ = std::min(capacity.max_inline_data, SendPool::kMaxInline);
+  pool_.LimitInline(capacity.max_inline_data);
 }
 
 bool SendQueue::reads_bodies() const {
@@ -170,10 +170,10 @@ bool SendQueue::TakePages(Send& send, size_t count, bool waiting) {
 }
 
 bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv_send_wr& request) {
-  if (frame.size <= max_inline_) {
+  if (frame.size <= pool_.max_inline()) {
     SendPool::Scratch& scratch = pool_.scratch();
     const size_t position = &request - scratch.requests.data();
-    const core::Segment bytes{&scratch.inline_bytes[position * SendPool::kMaxInline], frame.size};
+    const core::Segment bytes{&scratch.inline_bytes[position * kMaxInline], frame.size};
     core::CopySegments({&bytes, 1}, 0, frame.segments, 0, frame.size);
     request.sg_list[request.num_sge++] = {.addr = reinterpret_cast<uintptr_t>(bytes.data),
                                           .length = static_cast<uint32_t>(frame.size)};
@@ -208,7 +208,7 @@ bool SendQueue::Stage(const core::OutFrame& frame, bool waiting, Send& send, ibv
 // One message at a time has a loan: two that took turns would be registered for each fragment.
 Registry::Entry* SendQueue::FindLoan(core::Body& body, core::Segment rest, size_t size) {
   if (lender_.get() == &body && loan_->Covered(rest.data) < size) EndLoan();
-  if (loan_ == nullptr && rest.size >= Registry::kMinLoan) {
+  if (loan_ == nullptr && rest.size >= pool_.environment().options.min_loan) {
     loan_ = pool_.environment().registry.Borrow(pool_.pd(), rest, 0);
     if (loan_ == nullptr) return nullptr;
     lender_ = core::BodyRef(body);
@@ -279,8 +279,7 @@ void SendQueue::ReleaseOwnPage() {
 
 void SendQueue::AddUpdate(ibv_send_wr& request, uint8_t grant, bool asks) {
   request.opcode = IBV_WR_SEND_WITH_IMM;
-  request.imm_data = WindowUpdate{window_.delivered(), grant, asks}.Encode();
-  window_.OnUpdateSent();
+  request.imm_data = window_.TakeUpdate(grant, asks).Encode();
 }
 
 void SendQueue::Append(Send& send, ibv_send_wr& request, bool signalled) {
@@ -296,12 +295,38 @@ void SendQueue::Append(Send& send, ibv_send_wr& request, bool signalled) {
   ++count_;
 }
 
+// For the end of the queue, which is not posted yet. False if there are too few pages.
+bool SendQueue::MoveInlineToPages(std::span<ibv_send_wr> requests) {
+  for (ibv_send_wr& request : requests) {
+    if ((request.send_flags & IBV_SEND_INLINE) == 0) continue;
+    Send& send = pool_.at(SlotOf(request.wr_id));
+    if (!TakePages(send, 1, /*waiting=*/false)) return false;
+    const size_t position = &request - pool_.scratch().requests.data();
+    std::byte* page = pool_.PagesOf(send)[0];
+    std::memcpy(page, &pool_.scratch().inline_bytes[position * kMaxInline],
+                request.sg_list->length);
+    *request.sg_list = pool_.pinned().Describe(page, request.sg_list->length);
+    request.send_flags &= ~unsigned{IBV_SEND_INLINE};
+  }
+  requests.back().send_flags |= IBV_SEND_SIGNALED;
+  unsignalled_ = unsignalled_bytes_ = 0;
+  return true;
+}
+
 // Returns an errno. Requests that were refused stay in the queue, and go with it.
 int SendQueue::Ring(ibv_send_wr* chain, size_t length) {
   for (size_t index = 1; index < length; ++index) chain[index - 1].next = &chain[index];
   pool_.environment().stats().writes.Add(length);
   ibv_send_wr* refused = nullptr;
-  const int error = std::abs(ibv_post_send(qp_, chain, &refused));
+  int error = std::abs(ibv_post_send(qp_, chain, &refused));
+  if (error == EINVAL && refused != nullptr && (refused->send_flags & IBV_SEND_INLINE) != 0) {
+    // The provider takes less than its driver has promised, so neither can be believed.
+    pool_.LimitInline(0);
+    if (MoveInlineToPages({refused, chain + length})) {
+      ibv_send_wr* rest = std::exchange(refused, nullptr);
+      error = std::abs(ibv_post_send(qp_, rest, &refused));
+    }
+  }
   stuck_ = stuck_ || error != 0 || refused != nullptr;
   return error == 0 && refused != nullptr ? EIO : error;
 }

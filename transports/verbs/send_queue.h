@@ -84,13 +84,13 @@ class SendQueue {
   bool signal_due() const;
   void AddUpdate(ibv_send_wr& request, uint8_t grant, bool asks);
   void Append(Send& send, ibv_send_wr& request, bool signalled);
+  bool MoveInlineToPages(std::span<ibv_send_wr> requests);
   int Ring(ibv_send_wr* chain, size_t length);
 
   SendPool& pool_;
   Window& window_;
   ibv_qp* qp_ = nullptr;
   uint32_t depth_ = 0;
-  uint32_t max_inline_ = 0;
 
   Send* oldest_ = nullptr;
   Send* newest_ = nullptr;

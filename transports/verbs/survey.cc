@@ -1,12 +1,12 @@
 #include "transports/verbs/survey.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "transports/verbs/device.h"
+#include "transports/verbs/adapter.h"
+#include "transports/verbs/libraries.h"
 
 namespace neap::transports {
 namespace verbs {
@@ -43,20 +43,43 @@ std::string JudgeGid(const ibv_gid_entry& entry, std::span<const ibv_gid_entry> 
                        : ": passed over by a server; to use it, add it to `listen`");
 }
 
-void SurveyDevice(ibv_device* device, std::span<const core::Address> listen, const Say& say) {
-  const std::string name = ibv_get_device_name(device);
-  const auto pass_over = [&](const absl::Status& status) {
-    say(NEAP_LOG_WARNING,
-        absl::StrFormat("device %s: passed over: %s", name, status.message()).c_str());
+void Describe(const Adapter& adapter, const Say& say) {
+  const auto tell = [&](const std::string& text) {
+    say(NEAP_LOG_INFO, ("device " + adapter.name + ": " + text).c_str());
   };
-  if (const absl::Status status = Device::CheckType(device); !status.ok()) return pass_over(status);
-  const Handle<ibv_context, ibv_close_device> context(ibv_open_device(device));
-  ibv_device_attr limits{};
-  if (!context || ibv_query_device(context.get(), &limits) != 0) {
-    return pass_over(Failure("open it", errno));
+  const ibv_device_attr& limits = adapter.limits();
+  tell(adapter.per_link_because == nullptr
+           ? "usable, with a shared receive queue"
+           : std::string("usable, with a receive queue for each link, since ") +
+                 adapter.per_link_because);
+  tell(
+      absl::StrFormat("vendor %#x, part %d, revision %d, firmware %s", limits.vendor_id,
+                      limits.vendor_part_id, limits.hw_ver,
+                      core::Printable({limits.fw_ver, strnlen(limits.fw_ver, sizeof limits.fw_ver)},
+                                      sizeof limits.fw_ver)));
+  tell(absl::StrFormat(
+      "allows %d queue pairs of %d requests with %d entries, %d completions, %d shared receives, "
+      "%d READs at once and %d KiB of device memory",
+      limits.max_qp, limits.max_qp_wr, limits.max_sge, limits.max_cqe, limits.max_srq_wr,
+      limits.max_qp_rd_atom, adapter.attributes.max_dm_size / core::kKiB));
+  if (!adapter.obeys_access_flags) {
+    tell("it lets any queue pair try a key, so only its secret address guards an exposed range");
   }
-  say(NEAP_LOG_INFO, ("device " + name + ": usable").c_str());
+}
 
+void SurveyDevice(ibv_device* device, std::span<const core::Address> listen, ReceiveMode mode,
+                  const Say& say) {
+  const std::string name = ibv_get_device_name(device);
+  const absl::StatusOr<Adapter> adapter = OpenAdapter(device, mode);
+  if (!adapter.ok()) {
+    return say(
+        NEAP_LOG_WARNING,
+        absl::StrFormat("device %s: passed over: %s", name, adapter.status().message()).c_str());
+  }
+  Describe(*adapter, say);
+
+  const ContextHandle& context = adapter->context;
+  const ibv_device_attr& limits = adapter->limits();
   for (uint8_t port = 1; port != 0 && port <= limits.phys_port_cnt; ++port) {
     ibv_port_attr state{};
     const std::string title = absl::StrFormat("device %s port %d", name, port);
@@ -84,12 +107,15 @@ void SurveyDevice(ibv_device* device, std::span<const core::Address> listen, con
 }  // namespace
 }  // namespace verbs
 
-void SurveyRdma(std::span<const core::Address> listen, size_t budget,
+void SurveyRdma(std::span<const core::Address> listen, size_t budget, const VerbsOptions& options,
                 const core::Logger::Sink& say) {
-  int count = 0;
-  const verbs::Handle<ibv_device*, ibv_free_device_list> list(ibv_get_device_list(&count));
-  if (!list || count == 0) return;
-  for (ibv_device* device : std::span(list.get(), count)) verbs::SurveyDevice(device, listen, say);
+  const absl::StatusOr<verbs::DeviceList> list = verbs::ListDevices();
+  if (!list.ok()) return;  // Listening will fail in the same way, and say so.
+  say(NEAP_LOG_INFO, ("rdma-core: " + verbs::LibraryFile()).c_str());
+  for (ibv_device* device : list->devices) {
+    verbs::SurveyDevice(device, listen, options.receive_mode, say);
+  }
+  if (const char* hazard = verbs::ForkHazard()) say(NEAP_LOG_WARNING, hazard);
 
   const size_t limit = verbs::LockedMemoryLimit();
   if (limit >= budget) return say(NEAP_LOG_INFO, "locked memory: the limit covers the budget");

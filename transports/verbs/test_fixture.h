@@ -116,7 +116,18 @@ class Verbs : public testing::Test {
     return peak >= receives * kReceive;
   }
 
-  Adapter& adapter = TheAdapter();
+  // Sends a body of the application's own bytes, and says whether its end went from where it lies.
+  bool SendsInPlace(Rig& rig, Pair pair, const std::vector<std::byte>& bytes) {
+    const core::Segment all{bytes.data(), bytes.size()};
+    core::Body* body = rig.memory->bodies().NewBorrowed(rig.memory->send_account(), 0, {&all, 1});
+    pair.client.Queue(*body);
+    EXPECT_TRUE(Drain(pair.client, pair.server));
+    EXPECT_TRUE(Until([&] { return body->references() == 1; }));
+    rig.memory->bodies().Unref(body);
+    return adapter.last_send_entry == reinterpret_cast<uintptr_t>(&bytes.back()) + 1 - kFrame;
+  }
+
+  AdapterDouble& adapter = TheAdapter();
   std::vector<Rig*> running;
 
  private:

@@ -116,10 +116,14 @@ Rig::Rig(const RigOptions& options)
       plugins::TestPools(options.ring, {{Role::kPages, prompt},
                                         {Role::kChunks, prompt},
                                         {Role::kRing, {{"fragment_size", options.fragment_size}}}});
-  memory = core::Memory::Create({}, {.factory = pools, .clock = clock, .records = options.records})
+  memory = core::Memory::Create(
+               {.budget = options.budget,
+                .max_message_size = std::min(options.budget / 16, core::Config().max_message_size)},
+               {.factory = pools, .clock = clock, .records = options.records})
                .value();
   VerbsOptions verbs = options.verbs;
   verbs.ack_timeout = 2 * core::kSecond;  // Nothing is lost here, but the machine may be busy.
+  verbs.command_time = options.command_time;
   auto made = NewVerbsTransport(core::LinkMemory(*memory), *loop, logger, verbs);
   status = made.status();
   if (made.ok()) transport = *std::move(made);

@@ -78,6 +78,9 @@ struct RigOptions {
   std::string ring = "nsge";
   size_t fragment_size = 16 * core::kKiB;
   VerbsOptions verbs;
+  // Under emulation, real commands would use the usual time up at random.
+  core::Duration command_time = 10 * core::kSecond;
+  size_t budget = core::Config().budget;
   core::RecordCallbacks records;
 };
 

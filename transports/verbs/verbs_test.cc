@@ -20,7 +20,8 @@ TEST_F(Verbs, NamesTheFixWhenThereIsNoUsableDevice) {
   adapter.absent = true;
   const Rig& bare = NewRig();
   EXPECT_EQ(core::CodeOf(bare.status), NEAP_NO_DEVICE);
-  EXPECT_PRED2(Has, bare.status.ToString(), "add tcp");
+  // The kernel still lists them.
+  EXPECT_PRED2(Has, bare.status.ToString(), "has the RDMA device rxe0, but libibverbs cannot use");
   adapter = {.iwarp = true};
   const Rig& iwarp = NewRig();
   EXPECT_EQ(core::CodeOf(iwarp.status), NEAP_NO_DEVICE);
@@ -529,7 +530,9 @@ TEST_F(Verbs, TheApplicationMaySupplyOrRefuseEachDoorbell) {
   Rig& client = NewRig({.records = callbacks});
   Rig& server = NewRig();
   const core::Address address = server.Listen("192.0.2.1:0").value();
-  for (allowed = 0; allowed < 3; ++allowed) EXPECT_FALSE(client.Dial(address).ok());
+  for (allowed = 0; allowed < 3; ++allowed) {
+    EXPECT_PRED2(Has, client.Dial(address).status().ToString(), "no doorbell record");
+  }
   const Pair pair = Connect(client, server, address);
   EXPECT_EQ(lent.size(), 3U);
   EXPECT_TRUE(Transfer(pair.client, pair.server, 1, 1000));
@@ -543,18 +546,21 @@ TEST_F(Verbs, ShortFramesLeaveFromTheirOwnOffsetsInDeviceMemory) {
   ASSERT_TRUE(Widen(pair, 1));
   // More at once than the region holds, so that some go through host memory.
   for (size_t size = 181; size < 985; size += 7) pair.client.Queue(1, size);
+  EXPECT_EQ(adapter.device_memory_regions, 2U);  // Before any frame has needed it.
   pair.client.Flush();
-  EXPECT_EQ(adapter.device_memory_regions, 1U);
   EXPECT_GE(adapter.device_memory_writes, 16U);
   EXPECT_LT(adapter.device_memory_writes, pair.client.written);
   EXPECT_TRUE(ExchangeAllSizes(pair));
+  RunFor(600 * kMillisecond);
+  EXPECT_EQ(adapter.device_memory_regions, 2U);
+  pair.client.link->Close();
   EXPECT_TRUE(Until([&] { return adapter.device_memory_regions == 0; }));
 }
 
 TEST_F(Verbs, DeviceMemoryThatCannotBeHadIsDoneWithout) {
   adapter.device_memory = 128 * kKiB;
-  const Pair pair = Connect(NewRig(), NewRig());
   adapter.fail_device_memory_registration = true;
+  const Pair pair = Connect(NewRig(), NewRig());
   EXPECT_TRUE(Transfer(pair.client, pair.server, 10, 500));
   adapter.device_memory = 0;
   EXPECT_TRUE(Transfer(pair.server, pair.client, 10, 500));

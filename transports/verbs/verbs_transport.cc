@@ -1,17 +1,20 @@
 #include "transports/verbs/verbs_transport.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/timerfd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "core/base/try_heap.h"
 #include "transports/kinds.h"
+#include "transports/verbs/adapter.h"
 #include "transports/verbs/common.h"
 #include "transports/verbs/device.h"
 #include "transports/verbs/endpoint.h"
@@ -22,10 +25,12 @@ namespace verbs {
 namespace {
 
 using ChannelHandle = Handle<rdma_event_channel, rdma_destroy_event_channel>;
-using DeviceList = Handle<ibv_device*, ibv_free_device_list>;
 
 constexpr int kBacklog = 1024;
-constexpr int kEventsPerPass = 64;
+// How long a device that Neap cannot use is not opened again.
+constexpr Duration kRefusalTime = 30 * core::kSecond;
+// The most that connection events may take in one pass, however seldom the node is polled.
+constexpr Duration kLongestEventTime = 50 * core::kMillisecond;
 // Peers that outrun the node would fill every batch. So after this many, one is left to the
 // transports that are served later, and another device goes first.
 constexpr uint32_t kFullPassesPerRest = 8;
@@ -33,17 +38,12 @@ constexpr uint32_t kFullPassesPerRest = 8;
 // Calls `use` for each of the machine's devices. OK if that is for any; else the first reason.
 template <typename Use>
 absl::Status ForEachDevice(Use&& use) {
-  int count = 0;
-  const DeviceList list(ibv_get_device_list(&count));
-  absl::Status result = core::Fail(
-      NEAP_NO_DEVICE,
-      std::string("this machine has no RDMA device (`rdma link` lists them); load the adapter's "
-                  "driver and install ibverbs-providers") +
-          kOrAddTcp);
-  if (!list || count == 0) return UnlessShortage(result);
-  for (int index = 0; index < count; ++index) {
-    absl::Status status = use(list.get()[index]);
-    if (index == 0 || status.ok()) result = std::move(status);
+  const absl::StatusOr<DeviceList> list = ListDevices();
+  if (!list.ok()) return list.status();
+  absl::Status result;
+  for (ibv_device* device : list->devices) {
+    absl::Status status = use(device);
+    if (device == list->devices.front() || status.ok()) result = std::move(status);
   }
   return result;
 }
@@ -58,7 +58,7 @@ absl::Status NoDeviceFor(const core::Address& address) {
 // The address that the kernel would send from. Connecting a UDP socket sends nothing.
 absl::StatusOr<core::Address> SourceFor(const core::Address& address) {
   const Descriptor probe(socket(address.raw()->sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  if (!probe.valid()) return Failure("create a socket", errno);
+  if (!probe.valid()) return IpSocketError(address.is_v6(), errno);
   sockaddr_storage storage{};
   auto* source = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
@@ -74,7 +74,7 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
  public:
   VerbsTransport(core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
                  const VerbsOptions& options, ChannelHandle channel)
-      : registry_(memory),
+      : registry_(memory, options.command_time),
         environment_{memory, loop, logger, registry_, options},
         channel_(std::move(channel)) {
     memory.Enroll(*this);
@@ -109,13 +109,16 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     CountShortage(source.status(), environment_.memory.stats());
     if (!source.ok()) return source.status();
     absl::StatusOr<IdHandle> id = Bind(*source);
-    if (core::CodeOf(id.status()) == NEAP_NO_DEVICE) return NoDeviceFor(address);
+    if (core::CodeOf(id.status()) == NEAP_NO_DEVICE && !core::IsForbidden(id.status())) {
+      return NoDeviceFor(address);
+    }
     CountShortage(id.status(), environment_.memory.stats());
     if (!id.ok()) return id.status();
     const absl::StatusOr<Device*> device = Use((*id)->verbs->device);
     if (!device.ok()) {
-      // Another transport may take over, and nobody would learn why it is not RDMA.
-      if (!std::exchange(warned_, true)) {
+      // Another transport may take over, and nobody would learn why it is not RDMA. The core logs
+      // what is forbidden.
+      if (!core::IsForbidden(device.status()) && !std::exchange(warned_, true)) {
         environment_.logger.Warn(std::string(device.status().message()));
       }
       return device.status();
@@ -124,6 +127,7 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
   }
 
   void Recycle() override {
+    registry_.BeginPass();
     bool full = false;
     for (const OpenDevice& open : devices_) full |= open.device->TakeOverflow();
     const bool rest = full && ++full_passes_ % kFullPassesPerRest == 0;
@@ -169,7 +173,7 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
   size_t posted_bytes(core::PoolKind pool) const override {
     if (pool != kVerbsPool) return 0;
     size_t posted = 0;
-    for (const OpenDevice& open : devices_) posted += open.device->receives().posted_bytes();
+    for (const OpenDevice& open : devices_) posted += open.device->posted_bytes();
     return posted;
   }
 
@@ -184,15 +188,29 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     Time close_at = kNever;
   };
 
+  struct Refusal {
+    absl::Status status;
+    Time until{};
+  };
+
   absl::StatusOr<Device*> Use(ibv_device* wanted) {
     for (const OpenDevice& open : devices_) {
       if (!open.device->failed() && open.device->domain().context()->device == wanted) {
         return open.device.get();
       }
     }
+    Refusal& refusal = refusals_[ibv_get_device_name(wanted)];
+    if (environment_.Now() < refusal.until) return refusal.status;
     absl::StatusOr<std::unique_ptr<Device>> device = Device::Open(environment_, wanted);
     CountShortage(device.status(), environment_.memory.stats());
+    if (core::CodeOf(device.status()) == NEAP_NO_DEVICE) {
+      refusal = {device.status(), environment_.Now() + kRefusalTime};
+    }
     if (!device.ok()) return device.status();
+    if (const char* hazard = ForkHazard();
+        hazard != nullptr && !std::exchange(warned_of_fork_, true)) {
+      environment_.logger.Warn(hazard);
+    }
     return devices_.emplace_back(OpenDevice{*std::move(device)}).device.get();
   }
 
@@ -288,21 +306,30 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
   }
 
   void OnEvents() {
-    for (int count = 0; count < kEventsPerPass; ++count) {
-      const std::optional<CmEvent> event = NextEvent();
-      if (!event) break;
-      const bool request = event->type == RDMA_CM_EVENT_CONNECT_REQUEST;
-      const rdma_cm_id* id = request ? event->listen_id : event->id;
-      if (id->context != nullptr) {
-        static_cast<Endpoint*>(id->context)->OnEvent(*event);
-        continue;
+    // A crowd waiting on an application that seldom polls gets a third of the thread's time.
+    const Time start = environment_.Now();
+    const Duration away = start - std::min(start, std::exchange(left_events_at_, kNever));
+    const Time enough =
+        start + std::max(environment_.options.command_time, std::min(away / 2, kLongestEventTime));
+    while (const std::optional<CmEvent> event = NextEvent()) {
+      OnEvent(*event);
+      if (const Time now = environment_.Now(); now >= enough) {
+        pollfd more{.fd = channel_->fd, .events = POLLIN};
+        if (poll(&more, 1, 0) == 1) left_events_at_ = now;
+        break;
       }
-      const auto listener = std::find_if(listeners_.begin(), listeners_.end(),
-                                         [&](const Listener& one) { return one.id.get() == id; });
-      NEAP_ASSERT(listener != listeners_.end());
-      request ? OnRequest(*event, *listener->acceptor) : OnListenerEvent(*event, *listener);
     }
     Progress();
+  }
+
+  void OnEvent(const CmEvent& event) {
+    const bool request = event.type == RDMA_CM_EVENT_CONNECT_REQUEST;
+    const rdma_cm_id* id = request ? event.listen_id : event.id;
+    if (id->context != nullptr) return static_cast<Endpoint*>(id->context)->OnEvent(event);
+    const auto listener = std::find_if(listeners_.begin(), listeners_.end(),
+                                       [&](const Listener& one) { return one.id.get() == id; });
+    NEAP_ASSERT(listener != listeners_.end());
+    request ? OnRequest(event, *listener->acceptor) : OnListenerEvent(event, *listener);
   }
 
   void OnRequest(const CmEvent& event, core::Acceptor& acceptor) {
@@ -316,19 +343,20 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
       problem = std::string(device.status().message());
       Reject(id.get(), problem);
     } else {
-      problem =
-          std::string(Endpoint::Accept(**device, std::move(id), event.reads, acceptor).message());
+      problem = std::string(Endpoint::Accept(**device, std::move(id), event, acceptor).message());
     }
     if (problem.empty()) return;
     environment_.logger.Warn("refused an RDMA connection from " + from + ": " + problem);
   }
 
   void OnListenerEvent(const CmEvent& event, Listener& listener) {
-    // After a change of address the kernel has moved the listener itself.
-    if (event.type != RDMA_CM_EVENT_DEVICE_REMOVAL) return;
+    // After a bond has failed over, the id stays bound to the port that no longer has the address.
+    const bool removed = event.type == RDMA_CM_EVENT_DEVICE_REMOVAL;
+    if (!removed && event.type != RDMA_CM_EVENT_ADDR_CHANGE) return;
     for (const OpenDevice& open : devices_) {
       const ibv_context* context = listener.id->verbs;
-      if (context != nullptr && open.device->domain().context()->device == context->device) {
+      if (removed && context != nullptr &&
+          open.device->domain().context()->device == context->device) {
         open.device->Fail("was removed");
       }
     }
@@ -344,8 +372,11 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
   Descriptor restart_timer_;
   Alarm<&VerbsTransport::OnEvents> event_alarm_{*this};
   Alarm<&VerbsTransport::RestartListeners> restart_alarm_{*this};
+  std::map<std::string, Refusal> refusals_;  // By the device's name.
+  Time left_events_at_ = kNever;             // When a pass last left connection events unread.
   uint32_t full_passes_ = 0;
   bool warned_ = false;
+  bool warned_of_fork_ = false;
 };
 
 }  // namespace
@@ -355,13 +386,13 @@ absl::StatusOr<std::unique_ptr<core::Transport>> NewVerbsTransport(core::LinkMem
                                                                    EventLoop& loop,
                                                                    core::Logger& logger,
                                                                    const VerbsOptions& options) {
-  if (absl::Status status = verbs::ForEachDevice(verbs::Device::CheckType); !status.ok()) {
+  if (absl::Status status = verbs::ForEachDevice(verbs::CheckType); !status.ok()) {
     return status;
   }
   verbs::ChannelHandle channel(rdma_create_event_channel());
   // librdmacm says ENODEV when its kernel module is missing.
   if (!channel)
-    return UnlessShortage(verbs::Failure("open rdma_cm", errno == ENODEV ? ENOENT : errno));
+    return UnlessShortage(verbs::OpenFailure("open rdma_cm", errno == ENODEV ? ENOENT : errno));
   auto transport =
       std::make_unique<verbs::VerbsTransport>(memory, loop, logger, options, std::move(channel));
   if (absl::Status status = transport->Watch(); !status.ok()) return status;

@@ -10,11 +10,13 @@ WindowUpdate WindowUpdate::Decode(__be32 immediate) {
   const uint32_t bits = be32toh(immediate);
   return {.delivered = static_cast<uint16_t>(bits),
           .window = static_cast<uint8_t>(bits >> 16),
-          .asks = (bits >> 24 & 1) != 0};
+          .asks = (bits >> 24 & 1) != 0,
+          .recalls = static_cast<uint8_t>(bits >> 25)};
 }
 
 __be32 WindowUpdate::Encode() const {
-  return htobe32(uint32_t{delivered} | uint32_t{window} << 16 | (asks ? 1U << 24 : 0));
+  return htobe32(uint32_t{delivered} | uint32_t{window} << 16 | (asks ? 1U << 24 : 0) |
+                 uint32_t{recalls} << 25);
 }
 
 void Shares::Advance(Time now) {
@@ -44,6 +46,17 @@ void Window::OnUpdate(const WindowUpdate& update, uint32_t limit, Time now) {
   unasked_ = std::min(unasked_, outstanding_);
   size_ = std::clamp<uint32_t>(update.window, 1, limit);
   expires_at_ = now + kIdleTime;
+  Owe(update.recalls);
+}
+
+void Window::Recall(uint32_t receives) {
+  recalls_ = std::min(receives, 127U);
+  Owe(1);
+}
+
+WindowUpdate Window::TakeUpdate(uint8_t grant, bool asks) {
+  if (owed_ != 0) --owed_;
+  return {delivered_, grant, asks, std::exchange(recalls_, 0)};
 }
 
 void Window::Expire(Time now) {

@@ -1,4 +1,4 @@
-// Keeps a device's peers from sending more than its shared receive queue can take.
+// Keeps a device's peers from sending more than its receives can take.
 //
 // The adapter's own remedy, to repeat a SEND that found no receive with all those behind it, wastes
 // the more the busier the receiver is. So each SEND's immediate data has a window update, which
@@ -25,7 +25,8 @@ struct WindowUpdate {
 
   uint16_t delivered = 0;  // Like all counts of frames here, it wraps.
   uint8_t window = kFirstWindow;
-  bool asks = false;  // For an update in return, once this frame has been delivered.
+  bool asks = false;    // For an update in return, once this frame has been delivered.
+  uint8_t recalls = 0;  // It asks for this many SENDs, if need be empty, to use up its receives.
 };
 
 // Divides a receive queue among the links that have lately asked for an update.
@@ -62,20 +63,26 @@ class Window {
   // ---- Receiving ----
   void OnDelivered(bool asks) {
     ++delivered_;
-    owes_ = owes_ || asks;
+    if (asks) Owe(1);
   }
-  bool owes() const { return owes_; }
-  uint16_t delivered() const { return delivered_; }
-  void OnUpdateSent() { owes_ = false; }
+  // The next update asks the peer to use up that many receives, or as many as it can name.
+  void Recall(uint32_t receives);
+  // The peer is owed a SEND, with or without a frame.
+  bool owes() const { return owed_ != 0; }
+  // For a SEND that is being posted.
+  WindowUpdate TakeUpdate(uint8_t grant, bool asks);
 
  private:
+  void Owe(uint8_t sends) { owed_ = std::max(owed_, sends); }
+
   Time expires_at_{};
   uint16_t sent_ = 0;
   uint16_t outstanding_ = 0;  // The last of those sent, which no update has covered.
   uint16_t unasked_ = 0;      // The last of those, which follow the last that asked.
   uint16_t delivered_ = 0;
   uint8_t size_ = kFirstWindow;
-  bool owes_ = false;
+  uint8_t owed_ = 0;
+  uint8_t recalls_ = 0;
 };
 
 }  // namespace neap::transports::verbs

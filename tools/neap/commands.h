@@ -37,6 +37,9 @@ struct ProfileOptions;
 
 int Doctor(const Profile& profile);
 
+// With an empty `address`, it brings its own server.
+int SelfTest(const ProfileOptions& profile, const std::string& address);
+
 struct InfoOptions {
   std::string address;
   double watch_seconds = 0;

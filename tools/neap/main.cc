@@ -65,6 +65,14 @@ void AddInfo(CommandLine& line, InfoOptions& options) {
   info.add_flag("--json", options.json, "Print one line of JSON");
 }
 
+void AddSelfTest(CommandLine& line, std::string& address) {
+  line.Add("selftest", "Try each transport of this machine, and print a report",
+           [&address](const ProfileOptions& profile) { return SelfTest(profile, address); })
+      .add_option("ADDR", address, "A `neap serve`, as HOST:PORT; without one, it tests alone")
+      ->type_name("")
+      ->check(CommandLine::NotEmpty());
+}
+
 void AddServe(CommandLine& line, ServeOptions& options) {
   CLI::App& serve =
       line.Add("serve", "Answer ping and perf, until SIGTERM or SIGINT; SIGHUP reloads",
@@ -114,6 +122,7 @@ void AddPerf(CommandLine& line, PerfOptions& options) {
 
 int Main(int argc, char** argv) {
   std::string file;
+  std::string address;
   ServeOptions serve;
   InfoOptions info;
   PingOptions ping;
@@ -122,6 +131,7 @@ int Main(int argc, char** argv) {
   AddProfileCommand(line, "check", "Print the effective profile, or what is wrong with it", file,
                     Check);
   AddProfileCommand(line, "doctor", "Check a profile against this machine", file, Doctor);
+  AddSelfTest(line, address);
   AddServe(line, serve);
   AddInfo(line, info);
   AddPing(line, ping);

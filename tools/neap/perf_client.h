@@ -58,6 +58,8 @@ class Client {
   bool can_send() const { return !blocked_ && (due_ || sent_ < allowed_); }
 
   Node& node() { return node_; }
+  Peer peer() const { return peer_; }
+  uint64_t sent() const { return sent_; }
   const Tally& tally() const { return tally_; }  // After kFinish.
 
  private:

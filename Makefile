@@ -9,7 +9,7 @@ SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
 .PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
-.PHONY: compile-commands test-released test-heap-verbs
+.PHONY: compile-commands test-released test-heap-verbs test-aarch64
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -20,7 +20,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint fuzz bench peers package embedding editor monitoring released
+	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -32,7 +32,7 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 
 # The benchmarks are built too, so that they cannot rot.
 test: ## Run every test, those for RDMA in the guest
-	@$(SETUP) build guest bench package embedding monitoring
+	@$(SETUP) build guest bench package embedding hosts monitoring
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
 test-released: ## Run the released commands against today's, each way; CASE chooses cases
@@ -44,6 +44,10 @@ test-heap-verbs: ## Fail each allocation in turn on verbs, in the guest; CASE is
 	$(BAZEL) build $(BAZEL_FLAGS) //tests/heap:api_test
 	NEAP_GUEST_SECONDS=5400 transports/verbs/guest_test.sh \
 	  "$$(realpath bazel-bin)/tests/heap/api_test" '--gtest_filter=*verbs_$(CASE)*'
+
+test-aarch64: ## Cross-build for aarch64, and run the unit, TCP and shared-memory tests emulated
+	@$(SETUP) build aarch64
+	tools/build/aarch64 test $(BAZEL_FLAGS)
 
 fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz

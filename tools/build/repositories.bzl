@@ -17,14 +17,19 @@ def _system_library_impl(ctx):
     visibility = ["//visibility:public"],
 )
 """.format(
-        name = repr(ctx.attr.name),
+        name = repr(ctx.attr.target),
         defines = [flag[2:] for flag in _pkg_config(ctx, "--cflags") if flag.startswith("-D")],
-        linkopts = _pkg_config(ctx, "--libs"),
+        # The flag acts only on the libraries that follow it, and pkg-config names far too many.
+        linkopts = ["-Wl,--push-state,--as-needed"] + _pkg_config(ctx, "--libs") + ["-Wl,--pop-state"],
     ))
 
 _system_library = repository_rule(
     implementation = _system_library_impl,
-    attrs = {"modules": attr.string_list(mandatory = True)},
+    attrs = {
+        "modules": attr.string_list(mandatory = True),
+        # In a module, `name` is not what was given.
+        "target": attr.string(mandatory = True),
+    },
     environ = ["PKG_CONFIG_PATH"],
     local = True,
 )
@@ -37,6 +42,7 @@ _LIBRARIES = {
     "isal": ["libisal"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
+    # Neap loads these two at run time. The label is of the first release.
     "rdma": ["librdmacm", "libibverbs"],
     "yaml": ["yaml-cpp"],
     "zeromq": ["libzmq"],
@@ -45,7 +51,15 @@ _LIBRARIES = {
 def neap_dependencies():
     """Defines @sys_absl, @sys_protobuf and so on. Each is looked up only when a target needs it."""
     for name, modules in _LIBRARIES.items():
-        _system_library(name = "sys_" + name, modules = modules)
+        _system_library(name = "sys_" + name, target = "sys_" + name, modules = modules)
+
+def _system_libraries_impl(_ctx):
+    neap_dependencies()
+
+system_libraries = module_extension(
+    implementation = _system_libraries_impl,
+    doc = "neap_dependencies(), for MODULE.bazel.",
+)
 
 def _offline_rules_impl(ctx):
     def forward(rules):

@@ -75,6 +75,8 @@ struct Events {
 struct QueuePair {
   ibv_qp* qp = nullptr;
   uint32_t entries = 0;
+  uint32_t options = 0;  // Firmware narrows them to those that are wanted at the first step.
+  uint32_t wanted_options = UINT32_MAX;
   bool loopback = false;
   bool failed = false;
 };
@@ -437,6 +439,7 @@ ibv_device** __wrap_ibv_get_device_list(int* count) {
 }
 
 ibv_context* __wrap_ibv_open_device(ibv_device* device) {
+  if (std::exchange(TheAdapter().fail_next_open, false)) return Refuse(EIO);
   ibv_context* context = __real_ibv_open_device(device);
   if (context == nullptr) return nullptr;
   ++TheAdapter().opens;
@@ -490,16 +493,17 @@ ibv_fork_status __wrap_ibv_is_fork_initialized() {
   return TheAdapter().fork_is_unsafe ? IBV_FORK_DISABLED : __real_ibv_is_fork_initialized();
 }
 
-int __wrap_ibv_query_ece(ibv_qp* /*qp*/, ibv_ece* options) {
+int __wrap_ibv_query_ece(ibv_qp* qp, ibv_ece* options) {
   if (TheAdapter().options == 0) return EOPNOTSUPP;
-  *options = {.vendor_id = TheAdapter().vendor, .options = TheAdapter().options};
+  *options = {.vendor_id = TheAdapter().vendor,
+              .options = TheState().queue_pairs.at(qp->qp_num).options};
   return 0;
 }
 
 int __wrap_ibv_set_ece(ibv_qp* qp, ibv_ece* options) {
   if (TheAdapter().options == 0) return EOPNOTSUPP;
   Require(qp->state == IBV_QPS_RESET, "options are set before the queue pair is connected");
-  TheAdapter().agreed_options.push_back(options->options &= TheAdapter().options);
+  TheState().queue_pairs.at(qp->qp_num).wanted_options = options->options;
   return 0;
 }
 
@@ -556,7 +560,7 @@ ibv_qp* __wrap_ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
       CreateQueue(pd, [&](ibv_pd* real) { return __real_ibv_create_qp(real, attributes); });
   if (qp == nullptr) return nullptr;
   attributes->cap.max_inline_data = std::min(attributes->cap.max_inline_data, adapter.max_inline);
-  TheState().queue_pairs[qp->qp_num] = {qp, asked.max_send_sge};
+  TheState().queue_pairs[qp->qp_num] = {qp, asked.max_send_sge, adapter.options};
   ++adapter.queue_pairs;
   return TheState().newest = qp;
 }
@@ -566,6 +570,9 @@ int __wrap_ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int fields) {
   ibv_qp_attr changed = *attributes;
   if (TheAdapter().ignores_access_flags) {
     changed.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+  }
+  if ((fields & IBV_QP_STATE) != 0 && changed.qp_state == IBV_QPS_INIT) {
+    TheAdapter().agreed_options.push_back(pair.options &= pair.wanted_options);
   }
   if ((fields & IBV_QP_DEST_QPN) != 0) pair.loopback = changed.dest_qp_num == qp->qp_num;
   if ((fields & IBV_QP_STATE) != 0 && changed.qp_state == IBV_QPS_ERR) {
@@ -622,6 +629,7 @@ int __wrap_rdma_connect(rdma_cm_id* id, rdma_conn_param* parameters) {
   std::array<uint32_t, 14> words{};
   Require(parameters->private_data_len <= sizeof words, "a request carries at most 56 bytes");
   std::memcpy(words.data(), parameters->private_data, parameters->private_data_len);
+  ++TheAdapter().requests;
   if (TheAdapter().corrupt_greeting) words[1] = 99;
   if (TheAdapter().first_release) words[2] = 0;
   rdma_conn_param changed = *parameters;

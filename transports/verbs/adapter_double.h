@@ -50,6 +50,7 @@ struct AdapterDouble {
   std::chrono::milliseconds command_time{};  // For each registration, and queue pair made or ended.
 
   // Faults.
+  bool fail_next_open = false;
   bool fail_registration = false;
   const void* unpinnable = nullptr;  // A registration that covers it fails with EFAULT.
   bool fail_deregistration = false;
@@ -79,6 +80,7 @@ struct AdapterDouble {
   uint64_t last_send_entry = 0;  // The address of the last piece of the last SEND.
   int srq_entries = 0;           // As asked for.
   size_t opens = 0;
+  size_t requests = 0;  // For a connection.
   size_t port_queries = 0;
   size_t queue_pairs = 0;         // Live.
   size_t shared_queue_count = 0;  // Live.

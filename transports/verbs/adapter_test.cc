@@ -71,6 +71,8 @@ TEST_P(EachFamily, AFailedDeviceBreaksItsLinksAndIsOpenedAgain) {
   adapter.removed = false;
   EXPECT_PRED2(Has, pair.server.closed, "rxe0 has failed");
   EXPECT_EQ(server.memory->pools().records().footprint().in_use, 0U);
+  adapter.fail_next_open = true;  // Its firmware is still starting.
+  EXPECT_EQ(core::CodeOf(server.Listen("192.0.2.1:0").status()), NEAP_NO_DEVICE);
   EXPECT_TRUE(ExchangeAllSizes(Connect(client, server, address)));
 }
 
@@ -147,8 +149,13 @@ TEST_F(Verbs, ARecallLosesNoReceiveToAProviderThatErasesCompletions) {
 
 TEST_F(Verbs, AdaptersAgreeOnTheirOwnOptions) {
   adapter = AdapterDouble::Mlx5();
-  Connect(NewRig(), NewRig());
-  EXPECT_EQ(adapter.agreed_options, std::vector<uint32_t>(2, adapter.options));
+  Rig& client = NewRig();
+  const core::Address address = NewRig().Listen("192.0.2.1:0").value();
+  adapter.options = 0b011;
+  const End* end = client.Dial(address).value();
+  adapter.options = 0b110;  // The server's.
+  ASSERT_TRUE(Until([&] { return end->open; }));
+  EXPECT_EQ(adapter.agreed_options, std::vector<uint32_t>(2, 0b010));
 }
 
 TEST_F(Verbs, AKernelOnWhichForkIsUnsafeIsWarnedOf) {
@@ -176,8 +183,7 @@ TEST_F(SlowFirmware, APassMakesOrEndsOneQueuePair) {
   Rig& server = NewRig(Options());
   const core::Address address = server.Listen("192.0.2.1:0").value();
   for (size_t link = 0; link < kLinks; ++link) ASSERT_TRUE(client.Dial(address).ok());
-  verbs::Run(
-      {&client}, [] { return false; }, 500 * kMillisecond);  // The requests pile up.
+  ASSERT_TRUE(verbs::Run({&client}, [&] { return adapter.requests == kLinks; }));
   SlowDown();
   const auto one_at_a_time = [&](size_t goal) {
     size_t before = adapter.queue_pairs;

@@ -63,7 +63,7 @@ absl::Status Device::OpenSharedQueue() {
       std::min<uint32_t>({environment_.options.max_receives,
                           static_cast<uint32_t>(limits.max_srq_wr), limits.max_cqe - kSendEntries});
   const uint32_t reserve = std::min(environment_.options.min_receives, depth);
-  absl::Status status = receives_.Open(limits.max_srq_sge, depth - reserve);
+  absl::Status status = receives_.Open(limits.max_srq_sge, depth - reserve, pinned_, pinned_);
   if (status.ok()) status = OpenCompletionQueue(depth);
   return status.ok() ? shared_queue_.emplace(receives_, domain_).Open(cq(), reserve) : status;
 }
@@ -72,7 +72,13 @@ absl::Status Device::OpenLinkQueues() {
   const ibv_device_attr& limits = domain_.limits();
   const uint32_t entries = limits.max_cqe - kSendEntries;
   const uint32_t extras = std::min(environment_.options.max_receives, entries / 2);
-  if (absl::Status status = receives_.Open(limits.max_sge, extras); !status.ok()) return status;
+  PinnedMemory& for_links = pinned_for_links_.emplace(environment_, domain_);
+  absl::Status status = for_links.Open();
+  if (status.ok()) status = receives_.Open(limits.max_sge, extras, pinned_, for_links);
+  if (!status.ok()) return status;
+  for_links.EndReserve();
+  // Extras are optional, and must not use up the locked memory that the next link needs.
+  receives_.LimitExtras(LockedMemoryLimit() / 8 / receives_.receive_size());
 
   // Not every driver can resize a completion queue, so it is made for all the links that can be.
   const size_t memory =
@@ -196,8 +202,8 @@ void Device::Destroy(Endpoint& endpoint) {
   Reap();
   endpoint.qp_.reset();
   Reap();
+  link_ended_ = link_ended_ || endpoint.started_;
   endpoints_.erase(number);
-  link_ended_ = true;
   WakeStarved();
 }
 
@@ -253,7 +259,7 @@ void Device::OnArrival(Endpoint& endpoint, ReceiveSlot& slot, const ibv_wc& comp
   if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
     const WindowUpdate update = WindowUpdate::Decode(completion.imm_data);
     endpoint.OnUpdate(update, now);
-    arrival.asks = update.asks;
+    arrival.asks = update.asks && arrival.size != 0;
   }
   if (arrival.asks) {
     shares_.Count(endpoint.mark_);

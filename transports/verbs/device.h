@@ -109,9 +109,12 @@ class Device {
   const Environment& environment_;
   Domain domain_;
   PinnedMemory pinned_;
+  // Links' reserves are taken at any time and stay. Among extras, they would keep their units
+  // pinned.
+  std::optional<PinnedMemory> pinned_for_links_;
   Handle<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
   Handle<ibv_cq, ibv_destroy_cq> cq_;
-  ReceivePool receives_{environment_, pinned_};
+  ReceivePool receives_{environment_};
   std::optional<SharedQueue> shared_queue_;
   std::optional<LinkQueues> link_queues_;
   std::optional<SendPool> sends_;

@@ -128,6 +128,8 @@ absl::Status Endpoint::Accept(Device& device, IdHandle id, const CmEvent& reques
   if (acceptor.Accept(*std::move(link), from) && endpoint.state_ == State::kRequested &&
       endpoint.MakeReady()) {
     endpoint.state_ = State::kAccepted;
+    // Connecting the queue pair has narrowed them to what this adapter supports.
+    if (endpoint.took_options_) endpoint.OfferOptions();
     rdma_conn_param parameters = endpoint.Parameters();
     endpoint.Check(rdma_accept(endpoint.id_.get(), &parameters), "accept the RDMA connection");
   }
@@ -163,12 +165,9 @@ void Endpoint::AgreeOn(const CmEvent& theirs) {
             std::min(reads_.issued, theirs.reads.issued)};
   moves_.set_max_reads(reads_.issued);
   peer_returns_receives_ = (theirs.greeting().features & kReturnsReceives) != 0;
-  // The provider narrows them to what it supports, and a reply carries the result.
   ibv_ece options{};
-  if (rdma_get_remote_ece(id_.get(), &options) == 0 && options.vendor_id != 0 &&
-      ibv_set_ece(qp_.get(), &options) == 0) {
-    rdma_set_local_ece(id_.get(), &options);
-  }
+  took_options_ = rdma_get_remote_ece(id_.get(), &options) == 0 && options.vendor_id != 0 &&
+                  ibv_set_ece(qp_.get(), &options) == 0;
 }
 
 // Takes the queue pair through its states, on the path that rdma_cm has agreed.

@@ -112,13 +112,14 @@ class Endpoint final : public core::SlabObject {
   State state_ = State::kDialling;
   ReadDepths reads_;
   bool peer_returns_receives_ = false;
-  bool started_ = false;   // The queue pair has left the reset state.
-  bool exposed_ = false;   // The queue pair takes the peer's READs and WRITEs.
-  bool blocked_ = false;   // The handler is owed OnWritable().
-  bool yielded_ = false;   // Moves last let frames go first.
-  bool violated_ = false;  // `cause_` is the peer's fault.
-  uint32_t arrivals_ = 0;  // Received, and not yet delivered.
-  std::string cause_;      // It stays empty if the heap has run out.
+  bool took_options_ = false;  // Those of the peer's adapter.
+  bool started_ = false;       // The queue pair has left the reset state.
+  bool exposed_ = false;       // The queue pair takes the peer's READs and WRITEs.
+  bool blocked_ = false;       // The handler is owed OnWritable().
+  bool yielded_ = false;       // Moves last let frames go first.
+  bool violated_ = false;      // `cause_` is the peer's fault.
+  uint32_t arrivals_ = 0;      // Received, and not yet delivered.
+  std::string cause_;          // It stays empty if the heap has run out.
 
   // The device's.
   core::Hook<Endpoint> turn_{this};

@@ -28,13 +28,10 @@ Time LinkQueues::Maintain(Time now) {
   return review_at_;
 }
 
-LinkQueue::LinkQueue(LinkQueues& all, Endpoint& endpoint)
-    : ReceiveQueue(all.pool_), all_(all), endpoint_(endpoint) {
-  ++all_.links_;
-}
-
 absl::Status LinkQueue::Open() {
-  if (all_.links_ <= all_.max_links_) return TakeReserve(LinkQueues::kReserve);
+  if (pool().reserved() <= (all_.max_links_ - 1) * LinkQueues::kReserve) {
+    return TakeReserve(LinkQueues::kReserve);
+  }
   return core::Fail(
       NEAP_NO_MEMORY,
       absl::StrFormat("there are receives for only %d RDMA links; restart with more memory.budget "
@@ -49,7 +46,7 @@ bool LinkQueue::Start(ibv_qp* qp, bool returns_receives) {
 }
 
 bool LinkQueue::Refill() {
-  if (qp_ == nullptr) return true;
+  if (stopped()) return true;
   if (!PostReserve()) return false;
   PostExtras();
   return true;
@@ -70,15 +67,17 @@ void LinkQueue::OnAsked(uint32_t busy) {
   all_.review_at_ = std::min(all_.review_at_, pool().environment().Now() + kIdleTime);
 }
 
-// One receive is left for an update.
+// One receive is left for an update. What the batch holds of the reserve is about to be posted
+// again.
 uint8_t LinkQueue::Grant(uint32_t undelivered) const {
-  return std::clamp<uint32_t>(std::min(posted() + undelivered, depth), 2, UINT8_MAX + 1) - 1;
+  return std::clamp<uint32_t>(std::min(posted() + undelivered, depth), reserve(), UINT8_MAX + 1) -
+         1;
 }
 
 void LinkQueue::Review() {
   if (std::exchange(asked_, false)) return;
   depth = reserve();
-  if (surplus() == 0 || qp_ == nullptr) return deep_.Unlink();
+  if (surplus() == 0 || stopped()) return deep_.Unlink();
   if (!std::exchange(recalled_, true)) endpoint_.Recall(DistanceToLastExtra());
 }
 

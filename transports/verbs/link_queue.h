@@ -39,7 +39,6 @@ class LinkQueues {
   ReceivePool& pool_;
   const uint32_t max_links_;
   const uint32_t max_depth_;
-  uint32_t links_ = 0;
   core::List<LinkQueue> due_;   // For a refill.
   core::List<LinkQueue> deep_;  // Those that have extras, or may get them.
   Time review_at_ = kNever;
@@ -47,17 +46,14 @@ class LinkQueues {
 
 class LinkQueue final : public ReceiveQueue, public core::SlabObject {
  public:
-  LinkQueue(LinkQueues& all, Endpoint& endpoint);
-  ~LinkQueue() { --all_.links_; }
+  LinkQueue(LinkQueues& all, Endpoint& endpoint)
+      : ReceiveQueue(all.pool_), all_(all), endpoint_(endpoint) {}
 
   // Takes the reserve.
   absl::Status Open();
   // Posts it, once the queue pair has left the reset state. False if that refuses. Unless the peer
   // `returns_receives`, the queue never deepens.
   [[nodiscard]] bool Start(ibv_qp* qp, bool returns_receives);
-  // Nothing more is posted. A queue pair in the error state would flush it at once, again and
-  // again.
-  void Stop() { qp_ = nullptr; }
 
   // The peer has asked for an update, and is one of `busy` that do.
   void OnAsked(uint32_t busy);

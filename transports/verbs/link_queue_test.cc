@@ -97,6 +97,22 @@ TEST_F(PerLink, ALinkThatEndsUnderLoadGivesEverythingBack) {
   EXPECT_EQ(server.pool().posted_bytes.get(), 0U);
 }
 
+TEST_F(PerLink, LinksThatComeDuringALoadKeepNoneOfItsMemoryPinned) {
+  Rig& client = NewRig();
+  Rig& quiet = NewRig({.verbs = kPerLink});
+  Rig& busy = NewRig({.verbs = kPerLink});
+  for (Rig* server : {&quiet, &busy}) {
+    const core::Address address = server->Listen("192.0.2.1:0").value();
+    const Pair first = Connect(client, *server, address);
+    for (int link = 0; link < 6; ++link) {
+      ASSERT_TRUE(Transfer(first.client, first.server, server == &busy ? 60 : 0, 3000));
+      Connect(client, *server, address);
+    }
+  }
+  const size_t idle = quiet.stats().registered_bytes.get();
+  EXPECT_TRUE(Until([&] { return busy.stats().registered_bytes.get() == idle; }));
+}
+
 TEST_F(PerLink, ReservesTakeAThirdOfTheBudgetAndThenLinksAreRefused) {
   Rig& client = NewRig();
   Rig& server = NewRig({.verbs = kPerLink, .budget = 6 * kMiB});
@@ -108,8 +124,9 @@ TEST_F(PerLink, ReservesTakeAThirdOfTheBudgetAndThenLinksAreRefused) {
   EXPECT_PRED2(Has, refused->closed, "receives for only 31 RDMA links");
   EXPECT_TRUE(ExchangeAllSizes(first));
 
+  // Its place is free once its receives have been flushed, long before its queue pair goes.
   first.server.link->Close();
-  ASSERT_TRUE(Until([&] { return adapter.queue_pairs == 2 * (server.ends.size() - 1); }));
+  ASSERT_TRUE(Until([&] { return server.pool().posted_bytes.get() == 30 * kIdleLink; }));
   EXPECT_TRUE(ExchangeAllSizes(Connect(client, server, address)));
 }
 

@@ -55,7 +55,9 @@ neap_status PinnedMemory::Map(size_t size, size_t alignment, core::Region& regio
 }
 
 neap_status PinnedMemory::Register(core::Region& region) {
+  const Time start = environment_.Now();
   region.handle = Pin(domain_.for_memory(), region, IBV_ACCESS_LOCAL_WRITE, environment_.memory);
+  environment_.registry.Spend(environment_.Now() - start);
   if (region.handle != nullptr) return NEAP_OK;
   pin_error_ = errno;
   return NEAP_LOCKED_MEMORY;
@@ -87,8 +89,9 @@ absl::Status PinnedMemory::Refusal() const {
   const std::string what = "pin buffers for " + domain_.name();
   if (refusal_ == NEAP_LOCKED_MEMORY) return PinFailure(what, pin_error_);
   if (refusal_ == NEAP_BUDGET_FULL) {
-    return core::Fail(NEAP_NO_MEMORY, "cannot " + what + ": the budget is used up; raise " +
-                                          "memory.budget, or lower verbs.min_receives");
+    return core::Fail(NEAP_NO_MEMORY,
+                      "cannot " + what + ": the budget is used up; raise " +
+                          "memory.budget, or lower ring.fragment_size or verbs.min_receives");
   }
   return core::Fail(NEAP_NO_MEMORY, "cannot " + what + ": the system or a plugin refuses memory");
 }

@@ -12,12 +12,17 @@ ReceivePool::~ReceivePool() {
   }
 }
 
-absl::Status ReceivePool::Open(uint32_t max_entries, uint32_t max_extras) {
-  auto ring = environment_.memory.factory().NewRing(
-      pinned_.pages(), pinned_.chunks(), core::kFrameHeaderSize,
-      std::min<uint32_t>(max_entries, kMaxFramePages + 1));
-  if (!ring.ok()) return ring.status();
-  ring_ = *std::move(ring);
+absl::Status ReceivePool::Open(uint32_t max_entries, uint32_t max_extras, PinnedMemory& for_extras,
+                               PinnedMemory& for_reserves) {
+  sources_[0].pinned = &for_extras;
+  sources_[1].pinned = &for_reserves;
+  for (Source& source : sources_) {
+    auto made = environment_.memory.factory().NewRing(
+        source.pinned->pages(), source.pinned->chunks(), core::kFrameHeaderSize,
+        std::min<uint32_t>(max_entries, kMaxFramePages + 1));
+    if (!made.ok()) return made.status();
+    source.ring = *std::move(made);
+  }
   entries_.resize(kChainLength * entries());
   max_extras_ = max_extras;
   Grow(max_extras);
@@ -38,8 +43,9 @@ size_t ReceivePool::Take(std::span<ReceiveSlot*> slots, ReceiveQueue& queue, boo
       reserved ? slots.size() : std::min<size_t>(slots.size(), max_extras_ - extras_);
   std::array<core::Receive, kChainLength> buffers;
   size_t count = 0;
-  pinned_.Insist([&] {
-    if (count < wanted) count += ring_->Acquire(std::span(buffers).subspan(count, wanted - count));
+  pinned(reserved).Insist([&] {
+    if (count < wanted)
+      count += ring(reserved).Acquire(std::span(buffers).subspan(count, wanted - count));
     return count == wanted;
   });
   for (size_t index = 0; index < count; ++index) {
@@ -53,7 +59,8 @@ size_t ReceivePool::Take(std::span<ReceiveSlot*> slots, ReceiveQueue& queue, boo
 }
 
 void ReceivePool::Free(ReceiveSlot& slot) {
-  ring_->Release({&slot.buffer, 1});
+  ring(slot.reserved).Release({&slot.buffer, 1});
+  if (slot.reserved) ring(true).DropCache();  // No refill is coming for it.
   slot.buffer = {};
   slot.queue = nullptr;
   --(slot.reserved ? reserved_ : extras_);

@@ -1,6 +1,8 @@
 #ifndef NEAP_TRANSPORTS_VERBS_RECEIVE_POOL_H_
 #define NEAP_TRANSPORTS_VERBS_RECEIVE_POOL_H_
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -36,24 +38,29 @@ class ReceivePool {
  public:
   static constexpr size_t kChainLength = 32;
 
-  ReceivePool(const Environment& environment, PinnedMemory& pinned)
-      : environment_(environment), pinned_(pinned) {}
+  explicit ReceivePool(const Environment& environment) : environment_(environment) {}
   ReceivePool(const ReceivePool&) = delete;
   ReceivePool& operator=(const ReceivePool&) = delete;
   ~ReceivePool();
 
-  // A receive may have `max_entries` pieces. It takes no buffers yet.
-  absl::Status Open(uint32_t max_entries, uint32_t max_extras);
+  // A receive may have `max_entries` pieces. It takes no buffers yet. The two memories may be the
+  // same, and must outlive it.
+  absl::Status Open(uint32_t max_entries, uint32_t max_extras, PinnedMemory& for_extras,
+                    PinnedMemory& for_reserves);
+
+  // Before any is taken.
+  void LimitExtras(size_t count) { max_extras_ = std::min<size_t>(max_extras_, count); }
 
   const Environment& environment() const { return environment_; }
-  PinnedMemory& pinned() { return pinned_; }
-  core::Ring& ring() { return *ring_; }
-  uint32_t entries() const { return ring_->geometry().max_segments; }
-  size_t fragment_size() const { return ring_->geometry().fragment_size; }
+  PinnedMemory& pinned(bool reserved) const { return *sources_[reserved ? 1 : 0].pinned; }
+  core::Ring& ring(bool reserved = false) const { return *sources_[reserved ? 1 : 0].ring; }
+  uint32_t entries() const { return ring().geometry().max_segments; }
+  size_t fragment_size() const { return ring().geometry().fragment_size; }
   size_t receive_size() const { return core::kFrameHeaderSize + fragment_size(); }
   size_t posted_bytes() const { return posted_ * receive_size(); }
   uint32_t max_extras() const { return max_extras_; }
   uint32_t extras() const { return extras_; }
+  uint32_t reserved() const { return reserved_; }
   ReceiveSlot& at(uint32_t number) { return slots_[number]; }
 
   // Fills a prefix of up to kChainLength `slots`, and returns its length. Only taking reserved ones
@@ -64,11 +71,15 @@ class ReceivePool {
  private:
   friend class ReceiveQueue;
 
+  struct Source {
+    PinnedMemory* pinned = nullptr;
+    std::unique_ptr<core::Ring> ring;
+  };
+
   void Grow(size_t size);
 
   const Environment& environment_;
-  PinnedMemory& pinned_;
-  std::unique_ptr<core::Ring> ring_;
+  std::array<Source, 2> sources_;  // Of extras, and of reserves.
   core::List<ReceiveSlot> vacant_;
   std::deque<ReceiveSlot> slots_;
   uint32_t max_extras_ = 0;

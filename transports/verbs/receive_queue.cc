@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "transports/verbs/registry.h"
+
 namespace neap::transports::verbs {
 namespace {
 
@@ -25,7 +27,7 @@ absl::Status ReceiveQueue::TakeReserve(uint32_t count) {
     const size_t taken = pool_.Take(wanted, *this, /*reserved=*/true);
     for (ReceiveSlot* slot : wanted.first(taken)) returned_.PushBack(slot->hook);
     depth = reserve_ += taken;
-    if (taken < wanted.size()) return pool_.pinned().Refusal();
+    if (taken < wanted.size()) return pool_.pinned(/*reserved=*/true).Refusal();
   }
   return absl::OkStatus();
 }
@@ -45,7 +47,7 @@ void ReceiveQueue::Complete(ReceiveSlot& slot, size_t size) {
 }
 
 void ReceiveQueue::Release(ReceiveSlot& slot) {
-  if (slot.reserved) {
+  if (slot.reserved && !stopped_) {
     slot.hook.Unlink();
     returned_.PushBack(slot.hook);
   } else {
@@ -57,6 +59,11 @@ void ReceiveQueue::Release(ReceiveSlot& slot) {
 void ReceiveQueue::Discard(ReceiveSlot& slot) {
   Unpost(slot);
   Release(slot);
+}
+
+void ReceiveQueue::Stop() {
+  stopped_ = true;
+  for (ReceiveSlot& slot : returned_) pool_.Free(slot);
 }
 
 void ReceiveQueue::DiscardPosted() {
@@ -84,8 +91,8 @@ size_t ReceiveQueue::Post(std::span<ReceiveSlot* const> slots) {
                     .next = index + 1 == slots.size() ? nullptr : &chain[index + 1],
                     .sg_list = entry,
                     .num_sge = static_cast<int>(buffer.size())};
-    for (const core::Segment& part : buffer)
-      *entry++ = pool_.pinned().Describe(part.data, part.size);
+    const PinnedMemory& pinned = pool_.pinned(slots[index]->reserved);
+    for (const core::Segment& part : buffer) *entry++ = pinned.Describe(part.data, part.size);
   }
   ibv_recv_wr* refused = nullptr;
   size_t taken = PostChain(chain.data(), &refused) == 0 ? slots.size() : 0;
@@ -117,6 +124,7 @@ bool ReceiveQueue::PostExtras() {
   size_t due = std::min<size_t>(pool_.ring().RefillCount(extras_posted_, depth - reserve_),
                                 pool_.max_extras() - pool_.extras());
   while (due != 0) {
+    if (pool_.environment().registry.out_of_time()) return false;
     Chain chain;
     const std::span wanted = std::span(chain).first(std::min(due, chain.size()));
     const std::span slots = wanted.first(pool_.Take(wanted, *this, /*reserved=*/false));

@@ -31,6 +31,9 @@ class ReceiveQueue {
   void Release(ReceiveSlot& slot);
   // The device is done with the slot, which holds no frame.
   void Discard(ReceiveSlot& slot);
+  // For a queue pair in the error state, which would flush at once whatever was posted. The reserve
+  // is freed as it comes back.
+  void Stop();
 
  protected:
   explicit ReceiveQueue(ReceivePool& pool) : pool_(pool) {}
@@ -38,6 +41,7 @@ class ReceiveQueue {
 
   ReceivePool& pool() const { return pool_; }
   uint32_t reserve() const { return reserve_; }
+  bool stopped() const { return stopped_; }
   uint32_t posted() const { return posted_count_; }
   // The extras that are posted beyond the depth.
   uint32_t surplus() const { return extras_posted_ - std::min(extras_posted_, depth - reserve_); }
@@ -70,6 +74,7 @@ class ReceiveQueue {
   uint32_t reserve_ = 0;
   uint32_t posted_count_ = 0;
   uint32_t extras_posted_ = 0;
+  bool stopped_ = false;
 };
 
 }  // namespace neap::transports::verbs

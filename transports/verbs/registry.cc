@@ -86,7 +86,7 @@ std::unique_ptr<Registry::Entry> Registry::NewEntry(ibv_pd* pd, const core::Regi
   // Pinning a region costs more than copying it, so none is evicted in favour of another.
   if (PagesUnder(region.data, region.size) > allowance_ - pinned_) return nullptr;
   const Time now = memory_.clock().Now();
-  if (now < paused_until_ || spent_ - spent_before_pass_ >= command_time_) return nullptr;
+  if (now < paused_until_ || out_of_time()) return nullptr;
   if (now < refused_until_ && region.address - refused_.address < refused_.size) return nullptr;
   std::unique_ptr<Entry> entry = memory_.New<Entry>();
   if (entry) entry->mr = CountedPin(pd, region, access);

@@ -65,6 +65,9 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   void BeginPass() { spent_before_pass_ = spent_; }
   // On registering and deregistering, since the start.
   Duration time_spent() const { return spent_; }
+  // For registrations that others have made.
+  void Spend(Duration time) { spent_ += time; }
+  bool out_of_time() const { return spent_ - spent_before_pass_ >= command_time_; }
 
   // The registration of the region or the buffer that holds all these bytes, or null. It stays
   // valid while it has users.

@@ -122,7 +122,9 @@ SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_
 }
 
 SendQueue::Result SendQueue::PostUpdate(uint8_t grant) {
-  Send* send = count_ < depth_ ? pool_.TakeSlot(*this) : nullptr;
+  // A peer can ask for many, and then take none.
+  const bool has_room = count_ < depth_ && (!waiting() || count_ < pool_.slot_share());
+  Send* send = has_room ? pool_.TakeSlot(*this) : nullptr;
   if (send == nullptr) return {};
   ibv_send_wr request{};
   Append(*send, request, signal_due() || !pool_.slots_plentiful());

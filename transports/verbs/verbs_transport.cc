@@ -203,7 +203,8 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     if (environment_.Now() < refusal.until) return refusal.status;
     absl::StatusOr<std::unique_ptr<Device>> device = Device::Open(environment_, wanted);
     CountShortage(device.status(), environment_.memory.stats());
-    if (core::CodeOf(device.status()) == NEAP_NO_DEVICE) {
+    // A device that cannot be opened may only be starting.
+    if (core::CodeOf(device.status()) == NEAP_NO_DEVICE && !core::IsForbidden(device.status())) {
       refusal = {device.status(), environment_.Now() + kRefusalTime};
     }
     if (!device.ok()) return device.status();

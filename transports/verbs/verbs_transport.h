@@ -14,7 +14,7 @@
 namespace neap::transports {
 
 // How the texts of NEAP_NO_DEVICE end.
-inline constexpr const char* kOrAddTcp = ", or add tcp to `transports`";
+inline constexpr const char* kOrAddTcp = ", or use tcp";
 
 // Fails with NEAP_NO_DEVICE, and logs nothing, if the machine has no usable device. A device is
 // opened, and memory pinned, only when a listener or a link needs it; Listen() and Dial() may then

@@ -84,7 +84,7 @@ neap_status Change(neap_node* handle, char** why, Call&& call) {
       auto result = call(node.engine());
       node.NoteChange();
       if constexpr (std::is_same_v<decltype(result), absl::Status>) {
-        if (why == nullptr && core::CodeOf(result) == NEAP_INVALID_ARGUMENT) {
+        if (why == nullptr && !result.ok()) {
           node.logger().Warn(std::string(result.message()));
         }
       }

@@ -19,6 +19,10 @@ using neap::core::TimeoutOf;
 [[gnu::noinline]] neap_status SendWaiting(neap_node* handle, uint16_t port, neap_peer peer,
                                           uint16_t remote_port, neap::core::Segments payload,
                                           neap_send_options options) {
+  if (CheckPolled(handle) == NEAP_OK) {
+    Complain(handle, "neap_send",
+             "NEAP_SEND_WAIT needs a progress thread; start one, or wait for WRITABLE instead");
+  }
   options.flags &= ~NEAP_SEND_WAIT;
   const neap::core::Time deadline = neap::core::DeadlineOf(options.deadline_ns);
   return Sleep(handle, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
@@ -165,8 +169,14 @@ void neap_node_destroy(neap_node* node) {
 neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
   if (const neap_status fault = Check(node)) return fault;
   if (!HasSize(stats)) {
-    return Unwrap(node)->RefuseOnAnyThread(
+    Unwrap(node)->ComplainOnAnyThread(
         "neap_node_get_stats: `stats` is NULL or has no `size`; set that to the struct's sizeof");
+    return NEAP_INVALID_ARGUMENT;
+  }
+  if (stats->size == sizeof(void*)) {
+    Unwrap(node)->ComplainOnAnyThread(
+        "neap_node_get_stats: the struct's `size` is that of a pointer; take sizeof the struct "
+        "itself");
   }
   const neap::core::Stats& from = Unwrap(node)->stats();
   return WriteSized(stats, [&](neap_node_stats& to) {
@@ -188,8 +198,9 @@ neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
 neap_status neap_node_metrics_text(const neap_node* node, char** text) {
   if (const neap_status fault = Check(node)) return fault;
   if (text == nullptr) {
-    return Unwrap(node)->RefuseOnAnyThread(
+    Unwrap(node)->ComplainOnAnyThread(
         "neap_node_metrics_text: `text` is NULL; pass the address of a variable for the result");
+    return NEAP_INVALID_ARGUMENT;
   }
   return Guard(nullptr, [&] {
     const neap::metrics::Source source = Unwrap(node)->metrics_source();
@@ -260,6 +271,7 @@ neap_status neap_port_get_stats(neap_node* node, uint16_t port, neap_port_stats*
     return Refuse(node, nullptr, __func__,
                   "`stats` is NULL or has no `size`; set that to the struct's sizeof");
   }
+  CheckSizeOf(node, __func__, stats->size);
   return WriteSized(stats, [&](neap_port_stats& to) {
     const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
     return Unwrap(node)->engine().GetPortStats(port, to);
@@ -307,6 +319,7 @@ neap_status neap_peer_get_info(const neap_node* node, neap_peer peer, neap_peer_
     return Refuse(node, nullptr, __func__,
                   "`info` is NULL or has no `size`; set that to the struct's sizeof");
   }
+  CheckSizeOf(node, __func__, info->size);
   return WriteSized(info, [&](neap_peer_info& to) {
     const ProgressThread::Lock lock = Unwrap(node)->TakeLock();
     return Unwrap(node)->engine().GetPeerInfo(peer, to);

@@ -31,10 +31,11 @@ class Doctor {
       transports::SurveyRdma(settings_.listen, settings_.core.budget, settings_.verbs, say_);
     }
     if (std::ranges::count(settings_.transports, transports::kShm) != 0) {
-      const absl::Status status = transports::CheckShmDial();
+      const absl::Status status = transports::CheckShmDial(settings_.shm);
       if (!status.ok()) Say(NEAP_LOG_WARNING, "shm for dialling: passed over: ", status.message());
     }
     for (const core::Address& address : settings_.listen) CheckAddress(address);
+    if (!any_served_ && verdict_ == NEAP_OK) CondemnUnserved("every address");
     if (settings_.metrics_listen) {
       Judge("metrics on " + settings_.metrics_listen->ToString(),
             Metrics::Open(settings_.metrics_listen).status());
@@ -105,27 +106,32 @@ class Doctor {
   void CheckAddress(const core::Address& address) {
     const bool has_tcp = std::ranges::count(settings_.transports, transports::kTcp) != 0;
     bool served = false;
+    bool forbidden = false;
     for (const core::TransportKind kind : settings_.transports) {
       const std::string subject =
           absl::StrCat(transports::NameOf(kind), " on ", address.ToString());
       const absl::Status status = TryToListen(kind, address);
       if (core::CodeOf(status) == NEAP_NO_DEVICE) {
+        forbidden = forbidden || core::IsForbidden(status);
         Say(core::IsForbidden(status) ? NEAP_LOG_WARNING : NEAP_LOG_INFO, subject,
             ": passed over: ",
             absl::StripSuffix(status.message(), has_tcp ? transports::kOrAddTcp : ""));
       } else {
-        served = true;
+        served = any_served_ = true;
         Judge(subject, status);
       }
     }
-    if (!served) {
-      Condemn(address.ToString(), core::Fail(NEAP_NO_DEVICE, neap_status_text(NEAP_NO_DEVICE)));
-    }
+    if (!served && !forbidden) CondemnUnserved(address.ToString());
+  }
+
+  void CondemnUnserved(const std::string& subject) {
+    Condemn(subject, core::Fail(NEAP_NO_DEVICE, neap_status_text(NEAP_NO_DEVICE)));
   }
 
   const deploy::Settings& settings_;
   const core::Logger::Sink& say_;
   neap_status verdict_ = NEAP_OK;
+  bool any_served_ = false;
 };
 
 }  // namespace

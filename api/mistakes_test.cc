@@ -66,6 +66,7 @@ TEST_F(Mistakes, InASend) {
   ExpectLogged(neap_send(node_, port_, peer_, 4000, nullptr, 1, nullptr), "`payload` is NULL; ");
   ExpectLogged(neap_send(node_, port_, peer_, 4000, &segment_, 65537, nullptr),
                "`segment_count` is above .*not of bytes");
+  ExpectLogged(Send({.flags = NEAP_SEND_WAIT}), "NEAP_SEND_WAIT needs a progress", NEAP_WRONG_MODE);
   const neap_segment hollow{nullptr, 1};
   ExpectLogged(neap_send(node_, port_, peer_, 4000, &hollow, 1, nullptr),
                "segment's `data` is NULL");
@@ -111,6 +112,8 @@ TEST_F(Mistakes, InBuffersAndTransfers) {
   ExpectLogged(write(1, {.flags = 2}), "neap_write: `options->flags` .*NEAP_TRANSFER_ATTACH");
   ExpectLogged(write(1, {.flags = NEAP_TRANSFER_ATTACH, .segment_count = 1}),
                "neap_write: `options->payload` is NULL");
+  ExpectLogged(write(1, {.header = "x", .header_size = 1}), "not sent; add NEAP_TRANSFER_A",
+               NEAP_OK);
   ExpectLogged(write(1, {.deadline_ns = 1000}), "neap_write: .* not a duration", NEAP_OK);
 }
 
@@ -124,6 +127,7 @@ TEST_F(Mistakes, InKeepingAMessage) {
   const neap_event* message = neap_batch_event(&batch, 0);
   const neap_event copy = *message;
   const neap_event* kept = nullptr;
+  neap_message_release(message);  // It was never kept, and this does no harm.
   ExpectLogged(neap_message_keep(node_, &copy, &kept), "not in the current batch; .*not a copy");
   ASSERT_EQ(neap_message_keep(node_, message, &kept), NEAP_OK);
   ExpectLogged(neap_message_keep(node_, message, &kept), "`message` is kept already");
@@ -162,6 +166,9 @@ TEST_F(Mistakes, GoToWhyIfThereIsOneAndElseToTheLog) {
   ExpectExplained(neap_profile_load(nullptr, settings.data(), 1, &profile, &why_),
                   "one of `settings` is NULL");
   ExpectLogged(neap_port_bind(node_, &port, &unsized, nullptr), "neap_port_bind: `options->size`");
+  const neap_port_options large{.size = sizeof large, .max_message_size = UINT32_MAX};
+  ExpectLogged(neap_port_bind(node_, &port, &large, nullptr), "limits.message_size",
+               NEAP_TOO_LARGE);
   ExpectLogged(neap_connect(node_, "localhost:1", &peer, nullptr), "is not an address");
 }
 

@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<core::Transport>> NewTransport(TransportKind kind
 uint64_t SystemRandom() {
   uint64_t number = 0;
   if (getentropy(&number, sizeof number) == 0) return number;
-  throw std::system_error(errno, std::generic_category(), "a sandbox must allow getrandom()");
+  throw std::system_error(errno, std::generic_category(), "getentropy");
 }
 
 core::Logger::Sink SinkOf(const neap_node_options& options) {
@@ -62,6 +62,10 @@ core::Config FitToProcess(core::Config config) {
 
 absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& settings,
                                                  const neap_node_options& options) {
+  if (char byte = 0; getentropy(&byte, 1) != 0) {
+    return core::Fail(NEAP_SYSTEM_ERROR, "cannot get random bytes: " + core::ErrnoText(errno) +
+                                             "; a sandbox must allow getrandom()");
+  }
   std::unique_ptr<Node> node(new Node(settings));
   absl::StatusOr<core::Memory::Owner> memory = core::Memory::Create(
       settings.core, {.factory = settings.pools,
@@ -160,11 +164,6 @@ absl::Status Node::Listen() {
   addresses_ = std::move(addresses);
   static_cast<void>(undo.release());
   return absl::OkStatus();
-}
-
-neap_status Node::RefuseOnAnyThread(const char* line) const {
-  mistake_.store(line, std::memory_order_relaxed);
-  return NEAP_INVALID_ARGUMENT;
 }
 
 void Node::LogMistake() {

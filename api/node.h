@@ -37,7 +37,9 @@ class Node {
 
   // For a call that may come from a thread which must not log. The next poll logs the static
   // `line`.
-  neap_status RefuseOnAnyThread(const char* line) const;
+  void ComplainOnAnyThread(const char* line) const {
+    mistake_.store(line, std::memory_order_relaxed);
+  }
 
   neap_status StartThread(uint16_t peer_port);
   ProgressThread* thread() const { return thread_.get(); }

@@ -242,6 +242,9 @@ void ProgressThread::OnUnbind(uint16_t port) {
 
 void ProgressThread::Release(const neap_event* event) {
   if (event->type == NEAP_EVENT_MESSAGE) {
+    // A kept message lies in its body. Any other is the batch's, and there is nothing to release.
+    const auto body = reinterpret_cast<uintptr_t>(event->internal);
+    if (reinterpret_cast<uintptr_t>(event) - body >= sizeof(core::Body)) return;
     core::Memory::Release(static_cast<core::Body*>(event->internal));
   } else {
     delete static_cast<const Notice*>(event);

@@ -47,7 +47,7 @@ const char* neap_status_text(neap_status status) {
       return "that connection has ended, or belongs to another node; connect again";
     case NEAP_INVALID_ARGUMENT:
       return "an argument is null or out of range, or a struct's `size` is not its sizeof; the "
-             "node's log says which";
+             "node's log says which, unless the handle itself is null";
     case NEAP_TOO_LARGE:
       return "too large for this node or the peer's port; send fewer bytes or segments at a time, "
              "or "

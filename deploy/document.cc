@@ -15,7 +15,6 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "core/base/address.h"
 #include "core/base/base.h"
 #include "yaml-cpp/emitterstyle.h"
 #include "yaml-cpp/eventhandler.h"
@@ -31,8 +30,10 @@ using Shape = Value::Shape;
 constexpr size_t kMaxFileSize = core::kMiB;
 constexpr size_t kMaxExpandedSize = 2 * core::kMiB;
 constexpr size_t kMaxDepth = 32;
+// Inside brackets, yaml-cpp makes tokens of all that follows before it reports anything.
+constexpr ptrdiff_t kMaxPunctuation = 65536;
 constexpr const char* kTooLarge =
-    "with its aliases expanded, this is too large to be a profile; keep to 5,000 values and 1MiB";
+    "with its aliases expanded, this is too large to be a profile; keep to 5,000 values";
 
 // A tag, because text such as ${NAME} has always stood for itself.
 constexpr const char* kEnvironmentTag = "!env";
@@ -136,11 +137,12 @@ class TreeBuilder final : public YAML::EventHandler {
       }
       const std::string name = text.substr(start + 2, end - start - 2);
       const char* value = secure_getenv(name.c_str());
-      if (value == nullptr) {
+      if (value == nullptr || *value == '\0') {
         incomplete_ = true;
         problems_.Add(PlaceOf(mark), CurrentKey(),
                       "the environment variable " + Quote(name) +
-                          " is not set; set it, or write the value itself");
+                          (value == nullptr ? " is not set" : " is empty") +
+                          "; set it, or write the value itself");
       }
       absl::StrAppend(&result, text.substr(done, start - done), value != nullptr ? value : "");
       if (result.size() > kMaxExpandedSize) throw Refusal{mark, kTooLarge};
@@ -244,6 +246,13 @@ std::string SyntaxAdvice(const std::string& text, const YAML::Exception& error) 
 
 // `source` is the file that the text is, or the setting whose value it is.
 std::optional<Value> Parse(const std::string& text, const Place& source, Problems& problems) {
+  const auto is_punctuation = [](char letter) { return absl::StrContains("[]{},:&*!?", letter); };
+  if (std::ranges::count_if(text, is_punctuation) > kMaxPunctuation) {
+    problems.Add(source, "",
+                 "this is nested too deeply, or has too many values, to be a profile; keep to 32 "
+                 "levels and 5,000 values");
+    return std::nullopt;
+  }
   TreeBuilder builder(source, problems);
   try {
     std::istringstream stream(text);
@@ -353,9 +362,11 @@ void ApplySetting(const std::string& setting, Value& root, Problems& problems) {
 
   // YAML would take a bare IPv6 address for a list, and a shell has removed its quotes.
   const std::string text = setting.substr(equals + 1);
-  std::optional<Value> value = core::Address::Parse(text).ok()
-                                   ? Value{.shape = Shape::kScalar, .text = text}
-                                   : Parse(text, {.setting = key}, problems);
+  const size_t bracket = text.rfind("]:");
+  const bool is_address = text.starts_with('[') && bracket != std::string::npos &&
+                          text.find_first_not_of("0123456789", bracket + 2) == std::string::npos;
+  std::optional<Value> value = is_address ? Value{.shape = Shape::kScalar, .text = text}
+                                          : Parse(text, {.setting = key}, problems);
   if (!value) return;
 
   Value* target = &root;

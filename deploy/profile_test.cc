@@ -574,6 +574,11 @@ TEST(Environment, MistakesAreRefusedWithTheirFix) {
   ExpectRefused("name: !env ${NEAP_UNSET}\nlisten: !env ${NEAP_UNSET_TOO}:7",
                 {"p.yaml:1: name: the environment variable \"NEAP_UNSET\" is not set...",
                  "p.yaml:2: listen: the environment variable \"NEAP_UNSET_TOO\" is not set..."});
+  setenv("NEAP_EMPTY", "", 1);
+  ExpectRefused("listen: !env ${NEAP_EMPTY}:7",
+                {"p.yaml:1: listen: ...\"NEAP_EMPTY\" is empty..."});
+  ExpectRefused("version: 1", {"--set listen: ...names no interface..."},
+                {"listen=[fe80::1%absent0]:7"});
   ExpectRefused("name: !env HOST", {"p.yaml:1: name: !env needs a ${NAME}..."});
   ExpectRefused("name: !env ${HOST", {"p.yaml:1: name: !env needs a ${NAME}..."});
   ExpectRefused("transports: !env [tcp]", {"p.yaml:1: transports: !env works on one value..."});

@@ -234,8 +234,8 @@ enum {
 enum {
   /* What the port sends overtakes other traffic to the same peer, which still gets a share. */
   NEAP_PORT_URGENT = 1,
-  /* Payloads of 4 KiB or more arrive in segments that start on a page boundary and, but for the
-   * last, are whole pages: fit for O_DIRECT. */
+  /* Payloads of 4 KiB or more arrive in segments that start at a multiple of 4 KiB and, but for
+   * the last, are multiples of it: fit for O_DIRECT. */
   NEAP_PORT_ALIGNED = 2
 };
 
@@ -370,8 +370,8 @@ NEAP_API void neap_flush(neap_node* node);
  * RDMA, because the adapter keeps it registered. Where too little memory may be locked, it is
  * copied instead. */
 
-/* Takes a page-aligned buffer from the chunks plugin. Its bytes are not cleared. It counts against
- * the budget, but never against a reserve, and goes with the node. Owner. */
+/* Takes a buffer, aligned to 4 KiB, from the chunks plugin. Its bytes are not cleared. It counts
+ * against the budget, but never against a reserve, and goes with the node. Owner. */
 NEAP_API neap_status neap_buffer_allocate(neap_node* node, size_t size, void** data);
 
 /* Makes a buffer of the application's own memory, which lies outside the budget. It must be

@@ -17,8 +17,8 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Descriptor socket, Eve
                                                           core::LinkStats& stats,
                                                           OnAccept on_accept) {
   if (listen(socket.get(), SOMAXCONN) != 0) {
-    return core::Fail(errno == EADDRINUSE ? NEAP_ADDRESS_IN_USE : NEAP_SYSTEM_ERROR,
-                      "cannot listen: " + core::ErrnoText(errno));
+    if (errno != EADDRINUSE) return SandboxError("listen", errno, "listen()");
+    return core::Fail(NEAP_ADDRESS_IN_USE, "cannot listen: " + core::ErrnoText(EADDRINUSE));
   }
   std::unique_ptr<Listener> listener(
       new Listener(std::move(socket), loop, logger, stats, std::move(on_accept)));

@@ -20,7 +20,7 @@ bool ParseWhole(std::string_view text, Number& number) {
 
 }  // namespace
 
-absl::StatusOr<Address> Address::Parse(std::string_view text) {
+absl::StatusOr<Address> Address::Parse(std::string_view text, Scope scopes) {
   const auto bad = [&](const char* cause) {
     return Fail(NEAP_INVALID_ARGUMENT,
                 absl::StrCat("\"", Printable(text, 80), "\" is not an address: ", cause,
@@ -43,6 +43,7 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
     if (const size_t percent = host.find('%'); percent != std::string_view::npos) {
       const std::string scope(host.substr(percent + 1));
       if (!ParseWhole(scope, v6.sin6_scope_id)) {
+        if (scopes == Scope::kNumber) return bad("its scope is not an interface number");
         v6.sin6_scope_id = if_nametoindex(scope.c_str());
         if (v6.sin6_scope_id == 0) {
           return Fail(NEAP_INVALID_ARGUMENT,

@@ -16,9 +16,12 @@ class Address {
  public:
   Address() = default;
 
+  // Looking a name up costs system calls, which a peer must not be able to cause.
+  enum class Scope : uint8_t { kNameOrNumber, kNumber };
+
   // "192.0.2.1:18700", "[2001:db8::1]:18700" or "[fe80::1%eth0]:18700", where the scope may also
   // be the interface's number. It never resolves a host's name.
-  static absl::StatusOr<Address> Parse(std::string_view text);
+  static absl::StatusOr<Address> Parse(std::string_view text, Scope scopes = Scope::kNameOrNumber);
   // `address` is a sockaddr_in or a sockaddr_in6; anything else gives the empty address.
   static Address From(const sockaddr* address);
 

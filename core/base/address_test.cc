@@ -16,6 +16,7 @@ std::string Read(const char* text) {
 
 TEST(Address, AScopeIsAnInterfacesNameOrNumber) {
   EXPECT_EQ(Read("[fe80::1%lo]:7"), "[fe80::1%" + std::to_string(if_nametoindex("lo")) + "]:7");
+  EXPECT_FALSE(Address::Parse("[fe80::1%lo]:7", Address::Scope::kNumber).ok());
   EXPECT_EQ(Read("[fe80::1%42]:7"), "[fe80::1%42]:7");
   EXPECT_THAT(Read("[fe80::1%absent0]:7"), HasSubstr("names no interface of this machine"));
   EXPECT_THAT(Read("[fe80::1%]:7"), HasSubstr("names no interface of this machine"));

@@ -354,6 +354,10 @@ neap_status Engine::Transfer(uint16_t port, neap_peer peer, bool write, const As
   const char* call = write ? "neap_write" : "neap_read";
   if (const neap_status status = CheckSegments(call, local, NEAP_MAX_TRANSFER, size)) return status;
   if (const char* mistake = MistakeIn(given, size)) return Refuse(call, mistake);
+  if (!request.attach && (given.header_size != 0 || given.segment_count != 0)) {
+    Complain(call,
+             "the datagram in `options` is not sent; add NEAP_TRANSFER_ATTACH to its `flags`");
+  }
   if (const neap_status status =
           CheckSend(call, port, peer, options.remote_port, {options.payload, options.segment_count},
                     {.flags = NEAP_SEND_REPORT,

@@ -66,20 +66,28 @@ absl::StatusOr<std::vector<Address>> TransportSet::Listen(std::span<const Addres
                                                           std::span<const Address> advertise,
                                                           Acceptor& acceptor) {
   std::vector<Address> bound;
-  for (int tries = 1; bound.size() < addresses.size();) {
-    const Address& address = addresses[bound.size()];
+  absl::Status forbidden;
+  size_t next = 0;
+  for (int tries = 1; next < addresses.size();) {
+    const Address& address = addresses[next++];
     absl::StatusOr<Address> result = ListenOn(address, acceptor);
     if (result.ok()) {
       bound.push_back(*result);
       continue;
     }
+    if (IsForbidden(result.status())) {
+      forbidden = result.status();
+      continue;
+    }
     StopListening();
     bound.clear();
+    next = 0;
     if (address.port() != 0 || CodeOf(result.status()) != NEAP_ADDRESS_IN_USE ||
         ++tries > kListenTries) {
       return result.status();
     }
   }
+  if (bound.empty() && !forbidden.ok()) return forbidden;
   advertised_.assign(advertise.begin(), advertise.end());
   for (Address& address : advertised_) {
     if (address.port() == 0 && !bound.empty()) address = address.WithPort(bound.front().port());

@@ -26,8 +26,9 @@ class TransportSet {
   const std::vector<Transport*>& all() const { return all_; }  // Best first.
   const char* NameOf(TransportKind kind) const;  // Empty if the node has no such transport.
 
-  // Listens on every address, or on none, each with every transport that can serve it. Returns the
-  // addresses with their real ports. A port of 0 in `advertise` stands for the first of those.
+  // Listens on every address, or on none, each with every transport that can serve it. Only those
+  // that the host forbids, such as of a family that it lacks, are left out. Returns the addresses
+  // with their real ports. A port of 0 in `advertise` stands for the first of those.
   absl::StatusOr<std::vector<Address>> Listen(std::span<const Address> addresses,
                                               std::span<const Address> advertise,
                                               Acceptor& acceptor);

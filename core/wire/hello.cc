@@ -21,7 +21,8 @@ std::vector<Address> AdvertisedIn(const wire::Hello& message) {
   std::vector<Address> addresses;
   for (const std::string& text : message.advertised()) {
     if (addresses.size() == kMaxAdvertised) break;
-    if (const auto address = Address::Parse(text); address.ok()) addresses.push_back(*address);
+    const absl::StatusOr<Address> address = Address::Parse(text, Address::Scope::kNumber);
+    if (address.ok()) addresses.push_back(*address);
   }
   return addresses;
 }

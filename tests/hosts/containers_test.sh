@@ -50,6 +50,29 @@ test_a_client_says_why_it_cannot_dial() {
   done
   "$forbid" memfd "$neap" doctor >"$out"
   has "$out" '^warning +shm for dialling: .*memfd_create'
+  "$forbid" memfd "$neap" selftest --set transports=shm >"$out" && fail "nothing was tested"
+  has "$out" '^skipped +shm: .*memfd_create'
+  (ulimit -f 100 && reaches tcp)
+  has "$err" '^neap: shm is passed over: .*ulimit -f'
+}
+
+test_an_address_of_a_missing_family_is_left_out() {
+  local both=(--set transports=tcp --set 'listen=["[::1]:0", 127.0.0.1:0]')
+  start server "$forbid" inet6 "$neap" serve "${both[@]}"
+  has "$scratch/server" '^neap: tcp is passed over: .*IPv6 socket'
+  reaches tcp
+  stop "$pid"
+  "$forbid" inet6 "$neap" doctor "${both[@]}" >"$out" || fail "the doctor has refused it"
+  # shellcheck disable=SC2016 # The inner shell expands it.
+  start server unshare --net sh -c 'ip link set lo up &&
+    echo 1 >/proc/sys/net/ipv6/conf/lo/disable_ipv6 && exec "$@"' sh "$neap" serve "${both[@]}"
+  server=$pid
+  has "$scratch/server" '^neap: tcp is passed over: .*disable_ipv6'
+}
+
+test_without_random_bytes_the_doctor_says_so() {
+  "$forbid" getrandom "$neap" doctor >"$out" && fail "the doctor has passed it"
+  has "$out" '^error .*must allow getrandom'
 }
 
 test_with_no_transport_left_the_cause_is_the_error() {

@@ -1,4 +1,5 @@
-/* Runs a command as a sandbox would: `forbid unix|netlink|inet|inet6|memfd COMMAND...`. */
+/* Runs a command as a sandbox would: `forbid unix|netlink|inet|inet6|memfd|getrandom COMMAND...`.
+ */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier, readability-identifier-naming) */
 #include <errno.h>
 #include <linux/filter.h>
@@ -21,9 +22,10 @@ static int family_of(const char* name) {
 int main(int argc, char** argv) {
   if (argc < 3) return 2;
   const int family = family_of(argv[1]);
+  const int call = strcmp(argv[1], "getrandom") == 0 ? SYS_getrandom : SYS_memfd_create;
   struct sock_filter steps[] = {
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_memfd_create, 0, 1),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
       BPF_STMT(BPF_RET | BPF_K,
                family == AF_UNSPEC ? SECCOMP_RET_ERRNO | EPERM : SECCOMP_RET_ALLOW),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket, 0, 3),

@@ -14,6 +14,8 @@
 #define CALL(function) ((__typeof__(function)*)dlsym(library, #function))
 
 enum { kPort = 4000, kLargest = 1 << 20, kDescriptors = 5000, kLocked = 256 << 20 };
+/* Both ends map a link, whose rings take 1,280 KiB each way. Only one way is used. */
+enum { kFileKib = 2 * 2 * 1280 };
 
 static void* library;
 static char* why;
@@ -47,6 +49,16 @@ static int receive(neap_node* node, const neap_segment* expected) {
   return 0;
 }
 
+static long shared_kib(void) {
+  char line[256];
+  long kib = -1;
+  FILE* status = fopen("/proc/self/status", "r");
+  while (fgets(line, sizeof line, status) != NULL) sscanf(line, "RssShmem: %ld", &kib);
+  fclose(status);
+  require(kib >= 0, "the kernel does not count shared memory");
+  return kib;
+}
+
 static void exchange(const char* const* settings, size_t count) {
   static char bytes[kLargest];
   for (size_t index = 0; index < sizeof bytes; ++index) bytes[index] = (char)(index % 251);
@@ -68,6 +80,7 @@ static void exchange(const char* const* settings, size_t count) {
       receive(nodes[0], &message);
     } while (!receive(nodes[1], &message));
   }
+  require(shared_kib() < kFileKib, "the process holds rings that are not in use");
   for (int side = 0; side < 2; ++side) CALL(neap_node_destroy)(nodes[side]);
   CALL(neap_profile_free)(profile);
 }

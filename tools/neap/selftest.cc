@@ -38,11 +38,20 @@ void DescribeMachine(const Profile& profile) {
 
 class Scoreboard {
  public:
-  static void Skip(const std::string& transport, const std::string& cause) {
-    std::printf("%-8s %s: %s\n", "skipped", transport.c_str(), cause.c_str());
+  void Try(const ProfileOptions& profile, const std::string& transport, const std::string& server) {
+    selftest::Routes routes;
+    try {
+      routes = selftest::FindRoutes(profile, transport, server);
+    } catch (const std::exception& error) {
+      return Print(false, transport, selftest::Steps().front(), error.what(), {});
+    }
+    if (routes.found.empty()) {
+      std::printf("%-8s %s: %s\n", "skipped", transport.c_str(), routes.why_none.c_str());
+    }
+    for (const selftest::Route& route : routes.found) TrySteps(transport, route);
   }
 
-  void Try(const std::string& transport, const selftest::Route& route) {
+  void TrySteps(const std::string& transport, const selftest::Route& route) {
     for (const selftest::Step& step : selftest::Steps()) {
       if (Clock::now() >= end_) return Print(false, transport, step, "no time was left for it", {});
       const Clock::time_point start = Clock::now();
@@ -89,10 +98,7 @@ int SelfTest(const ProfileOptions& profile, const std::string& address) {
   DescribeMachine(loaded);
   const YAML::Node settings = YAML::Load(std::string(loaded.yaml()));
   for (const YAML::Node& item : settings["transports"]) {
-    const auto transport = item.as<std::string>();
-    const selftest::Routes routes = selftest::FindRoutes(profile, transport, server);
-    if (routes.found.empty()) Scoreboard::Skip(transport, routes.why_none);
-    for (const selftest::Route& route : routes.found) scoreboard.Try(transport, route);
+    scoreboard.Try(profile, item.as<std::string>(), server);
   }
   return scoreboard.Conclude();
 }

@@ -27,7 +27,7 @@ std::string AnyPortAt(const sockaddr* address) {
 
 // One for each interface that is up, IPv4 if it has that. Loopback comes first.
 std::vector<std::string> LocalAddresses() {
-  std::vector<std::string> addresses = {"127.0.0.1:0"};
+  std::vector<std::string> addresses = {"127.0.0.1:0", "[::1]:0"};
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return addresses;
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
@@ -84,6 +84,19 @@ std::string WhyNotServed(const Route& route, const std::string& address) {
   return !bound.ok() && bound.error().status().code() == NEAP_NO_DEVICE ? bound.error().what() : "";
 }
 
+// Only the doctor knows this before a dial has failed.
+std::string WhyNoShmDial(const Route& route) {
+  std::string cause;
+  const auto note = [](void* found, int /*level*/, const char* line) {
+    constexpr std::string_view kStart = "shm for dialling: passed over: ";
+    if (std::string_view(line).starts_with(kStart)) {
+      *static_cast<std::string*>(found) = line + kStart.size();
+    }
+  };
+  neap_profile_diagnose(route.Load({"listen=127.0.0.1:0"}).get(), note, &cause);
+  return cause;
+}
+
 }  // namespace
 
 Profile Route::Load(const std::vector<std::string>& settings) const {
@@ -98,6 +111,10 @@ Routes FindRoutes(const cli::ProfileOptions& profile, const std::string& transpo
   std::vector<std::string>& settings = route.profile.settings;
   settings.insert(settings.end(), {"transports=" + transport, "advertise=[]", "metrics.listen="});
   Routes routes;
+  if (transport == "shm") {
+    routes.why_none = WhyNoShmDial(route);
+    if (!routes.why_none.empty()) return routes;
+  }
   if (!route.local) {
     std::string host = server.substr(0, server.rfind(':'));
     std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
@@ -116,7 +133,7 @@ Routes FindRoutes(const cli::ProfileOptions& profile, const std::string& transpo
     Route& found = routes.found.emplace_back(route);
     found.address = address;
     found.profile.settings.push_back("listen=" + address);
-    if (address.starts_with("127.")) break;
+    if (address == "127.0.0.1:0" || address == "[::1]:0") break;
     found.profile.settings.push_back("security={key_file: " + PrivateKeyFile() + "}");
   }
   return routes;

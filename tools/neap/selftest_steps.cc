@@ -105,6 +105,7 @@ class Trial {
         client_.Step(client_.can_send() ? Duration::zero() : cli::Until(deadline_));
       }
     } catch (const Error& error) {
+      if (phase == Phase::kStart) throw;
       throw Error(error.status().code(), Describe() + ", while " + doing + ": " + error.what());
     }
   }

@@ -180,7 +180,7 @@ absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descr
     packet.message.msg_controllen = 0;
   }
   if (sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL) >= 0) return absl::OkStatus();
-  return SystemError("send the set-up", errno);
+  return SandboxError("send the set-up", errno, "sendmsg() with descriptors");
 }
 
 Arrival ReceiveSetup(const Descriptor& socket, Setup& setup, Descriptor& memfd) {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -106,22 +107,22 @@ SharedFile::~SharedFile() {
 
 absl::StatusOr<SharedFile> SharedFile::Map(const Descriptor& memfd, const Setup& setup) {
   const size_t size = FileSize(setup.ring_size);
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memfd.get(), 0);
+  // After mlockall(), a mapping that can be touched would be filled at once, past the budget.
+  void* data = mmap(nullptr, size, PROT_NONE, MAP_SHARED, memfd.get(), 0);
   if (data == MAP_FAILED) return SystemError("map a memfd", errno);
+  SharedFile file(static_cast<std::byte*>(data), setup);
+  munlock(data, size);
+  if (mprotect(data, size, PROT_READ | PROT_WRITE) != 0) return SystemError("map a memfd", errno);
   madvise(data, size, MADV_NOHUGEPAGE);  // One would hold more than was charged.
   madvise(data, size, MADV_DONTFORK);    // A child neither spoils the rings nor keeps them alive.
-  return SharedFile(static_cast<std::byte*>(data), setup);
+  return file;
 }
 
 absl::StatusOr<SharedFile> SharedFile::Create(size_t ring_size, const core::PoolFactory& factory,
                                               const core::Clock& clock, Descriptor& memfd) {
-  absl::StatusOr<Descriptor> created = NewMemfd();
+  absl::StatusOr<Descriptor> created = NewMemfd(ring_size);
   if (!created.ok()) return created.status();
   memfd = *std::move(created);
-  if (ftruncate(memfd.get(), static_cast<off_t>(FileSize(ring_size))) != 0 ||
-      fcntl(memfd.get(), F_ADD_SEALS, kSeals) != 0) {
-    return SystemError("create a memfd", errno);
-  }
   absl::StatusOr<SharedFile> file = Map(memfd, {.ring_size = static_cast<uint32_t>(ring_size)});
   if (!file.ok()) return file;
   file->records_ = std::make_unique<Records>(file->data_);
@@ -150,9 +151,19 @@ std::span<std::byte> SharedFile::small_ring_pages() const {
           data_ + core::RoundUp(kRecordAreaSize + 2 * kSmallRingSize, page)};
 }
 
-absl::StatusOr<Descriptor> NewMemfd() {
+absl::StatusOr<Descriptor> NewMemfd(size_t ring_size) {
+  const size_t size = FileSize(ring_size);
+  // The kernel would answer with a signal that ends the process.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
+    return core::Forbidden(absl::StrFormat(
+        "a link's memory is a file of %d KiB; raise the limit on file size (ulimit -f)",
+        size / core::kKiB));
+  }
   Descriptor memfd(memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!memfd.valid()) return SandboxError("create a memfd", errno, "memfd_create()");
+  if (!memfd.valid() || ftruncate(memfd.get(), static_cast<off_t>(size)) != 0 ||
+      fcntl(memfd.get(), F_ADD_SEALS, kSeals) != 0) {
+    return SandboxError("create a memfd", errno, "memfd_create(), ftruncate() and fcntl()");
+  }
   return memfd;
 }
 

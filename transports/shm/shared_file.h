@@ -50,8 +50,8 @@ class SharedFile {
   std::unique_ptr<Records> records_;  // The dialler's only.
 };
 
-// An empty file of the kind that a dialler needs. A sandbox may forbid that.
-absl::StatusOr<Descriptor> NewMemfd();
+// The sealed file that a dialler needs, still without pages. A sandbox may forbid that.
+absl::StatusOr<Descriptor> NewMemfd(size_t ring_size);
 
 // These two take pages of the system's size. The kernel would round a part of one up.
 //

@@ -150,7 +150,9 @@ class ShmTransport final : public core::Transport {
 }  // namespace
 }  // namespace shm
 
-absl::Status CheckShmDial() { return shm::NewMemfd().status(); }
+absl::Status CheckShmDial(const ShmOptions& options) {
+  return shm::NewMemfd(options.ring_size).status();
+}
 
 absl::StatusOr<std::unique_ptr<core::Transport>> NewShmTransport(ShmOptions options,
                                                                  core::LinkMemory memory,

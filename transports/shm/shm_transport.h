@@ -19,7 +19,7 @@ absl::StatusOr<std::unique_ptr<core::Transport>> NewShmTransport(ShmOptions opti
                                                                  core::Logger& logger);
 
 // Whether the host allows what a dial needs beyond what listening does. Any thread.
-absl::Status CheckShmDial();
+absl::Status CheckShmDial(const ShmOptions& options);
 
 }  // namespace neap::transports
 

@@ -44,6 +44,12 @@ absl::Status ListenError(const Address& address, int error) {
     return core::Fail(NEAP_ADDRESS_IN_USE,
                       what + "; stop the program that has it, or choose another `listen`");
   }
+  if (error == EPERM || (error == EACCES && (address.port() == 0 || address.port() >= 1024))) {
+    return SandboxError("listen on " + address.ToString(), error, "binding that TCP port");
+  }
+  if (error == EADDRNOTAVAIL && address.is_v6() && address.is_loopback()) {
+    return core::Forbidden(what + "; IPv6 is turned off, so see net.ipv6.conf.lo.disable_ipv6");
+  }
   return core::Fail(NEAP_SYSTEM_ERROR, what +
                                            "; `listen` must name an address of this machine, "
                                            "and a port that this user may open");

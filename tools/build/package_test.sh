@@ -13,7 +13,9 @@ sh -n root/DEBIAN/postinst
 depends=" $(dpkg-deb --field "$package" Depends | tr -d ,) "
 needed=$(objdump -p root/usr/{bin/*,lib/libneap.so.1,lib/neap/*} | awk '$1 == "NEEDED" { print $2 }' |
   sort -u)
-[[ $needed == *libibverbs* && $depends != *' neap '* && $depends != *-dev* ]]
+[[ $needed == *libprotobuf* && $depends != *' neap '* && $depends != *-dev* ]]
+# These are loaded only for verbs.
+[[ $(dpkg-deb --field "$package" Recommends) == *libibverbs1*librdmacm1* ]]
 for library in $needed; do
   [[ $library != libneap.so.1 ]] || continue
   dpkg-query --search "*/$library" | cut -d : -f 1 | grep -xFf <(tr ' ' '\n' <<<"$depends")

@@ -45,7 +45,7 @@ absl::StatusOr<Memory::Owner> Memory::Create(const Config& config, Parts parts) 
 }
 
 absl::Status Memory::SetLimits(const Config& config, size_t port_reserves, const char* ports) {
-  const size_t slack = pools_.pages().unit_size() + PoolSet::kStateUnit;
+  const size_t slack = pools_.pages().unit_size() + 2 * PoolSet::kStateUnit;
   const size_t send_reserve = ReserveFor(config.max_message_size);
   const size_t claims = slack + kLinkReserve + send_reserve + port_reserves;
   const auto usable = [](size_t budget) {

@@ -31,8 +31,9 @@ class PostedReceives {
 
 class PoolSet final : public PageSource {
  public:
-  // The step by which the state pool grows.
-  static constexpr size_t kStateUnit = 64 * kKiB;
+  // The step by which the state pool grows. It is small, since each link that outlives a burst of
+  // handshakes keeps a whole unit.
+  static constexpr size_t kStateUnit = 32 * kKiB;
 
   PoolSet(Budget& budget, Account& state_account, Mapper& mapper, const Clock& clock, Stats& stats);
   ~PoolSet() { FlushPageCache(); }

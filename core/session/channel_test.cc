@@ -146,6 +146,19 @@ TEST_F(RawPeerTest, SilentLinksMakeWayForARealClient) {
   EXPECT_EQ(server_.node.stats().handshakes_displaced.get(), silent.size() + 1 - 2048);
 }
 
+TEST_F(RawPeerTest, LinksThatOutliveABurstOfHandshakesKeepLittleMemory) {
+  std::vector<std::shared_ptr<sim::Wire>> burst;
+  for (int survivor = 0; survivor < 4; ++survivor) {
+    for (int count = 0; count < 100; ++count)
+      burst.push_back(world_.network.Connect(kClient + 1, kServer));
+    Join();
+  }
+  for (const auto& wire : burst) world_.network.Shut(wire->pipes[0]);
+  world_.RunFor(3 * kSecond);
+  EXPECT_EQ(server_.node.stats().peers.get(), 4);
+  EXPECT_LE(server_.node.mapper->mapped, 192 * kKiB);
+}
+
 TEST_F(RawPeerTest, TheLogIsRateLimited) {
   const auto offend = [&] {
     wire_ = world_.network.Connect(kClient, kServer);

@@ -8,6 +8,7 @@
 
 #include <cstdlib>
 #include <functional>
+#include <initializer_list>
 #include <iostream>
 #include <sstream>
 
@@ -16,6 +17,12 @@
 namespace neap::sim {
 
 inline bool SeedsAreFixed() { return std::getenv("NEAP_SEEDS") == nullptr; }
+
+// For seeds that a soak has once failed on.
+inline void RunEach(std::initializer_list<uint64_t> seeds,
+                    const std::function<TrialResult(uint64_t)>& run) {
+  for (const uint64_t seed : seeds) EXPECT_EQ(run(seed).violation, "") << "seed " << seed;
+}
 
 // Returns how often the runs came to each kind of thing.
 inline std::map<std::string, uint64_t> RunSeeds(uint64_t count,

@@ -19,6 +19,8 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
   for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
 }
 
+TEST(Simulation, SeedsThatOnceFailedPass) { RunEach({88892}, RunTrial); }
+
 TEST(Simulation, ASeedReplaysExactly) {
   for (const uint64_t seed : {1, 2, 3}) {
     EXPECT_EQ(RunTrial(seed).trace, RunTrial(seed).trace);

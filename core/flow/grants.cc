@@ -27,8 +27,8 @@ size_t Grants::HeldBy(const ReceiveFlow& flow) {
   return holding == nullptr ? 0 : Less(holding->held(), flow.partial ? flow.partial->cost : 0);
 }
 
-bool Grants::Fits(const ReceiveFlow& flow, const Shares& shares) {
-  return (flow.stopped ? flow.need_cost : 0) + shares.for_newcomers() <= shares.room;
+bool Grants::Fits(const ReceiveFlow& flow, const Shares& shares, size_t spared) {
+  return (flow.stopped ? flow.need_cost : 0) + spared + shares.for_newcomers() <= shares.room;
 }
 
 void Grants::Shared::Serve() {
@@ -137,7 +137,10 @@ size_t Grants::WindowFor(const ReceiveFlow& flow, const Shares& shares) const {
   size_t share = std::min(shares.for_windows(), env().config.budget / 8) / flows;
   if (flows > 1 && flow.counted.paced) share = std::min(share, pace_.limit() / paced_contenders_);
   if (!port_.paused && !port_.queue.empty()) share = std::min(share, port_.queue.share());
-  share = std::clamp(share, kMinTurn, std::max(4 * flow.credit.window(), kFirstWindow));
+  // The least turn is in whole messages, or a good part of it might be of no use.
+  const size_t each = flow.need != 0 && flow.need < kMinTurn ? flow.need : kMinTurn;
+  share =
+      std::clamp(share, RoundUp(kMinTurn, each), std::max(4 * flow.credit.window(), kFirstWindow));
   if (congested_) share = std::min(share, std::max(shares.little(), Less(widest_, HeldBy(flow))));
   if (port_.peer_limit != 0) share = std::min(share, Less(port_.peer_limit, HeldBy(flow)) / 2);
 
@@ -160,6 +163,9 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
   // The part for newcomers must not keep out the only large message, for which all would then wait.
   if (large && !congested_ && receiving_ == 0 && claim + port_.batch_cost + promised <= shares.room)
     free = std::max(free, claim);
+  // Its first allowance would have been let into that part too.
+  if (IsLight(flow))
+    free = std::max(free, std::min(claim + 2 * kMinAllowance, Less(shares.room, port_.batch_cost)));
   if (saving) {
     const size_t small_held = Less(shares.held + receiving_, large_held_ + large_claims_);
     free = std::min(free, Less(shares.for_small(), small_held + 2 * promised_[0]));
@@ -201,7 +207,7 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
 
 void Grants::Resume(ReceiveFlow& flow) {
   flow.resend |= flow.refused;
-  flow.stopped = flow.refused = false;
+  flow.stopped = flow.refused = flow.overdue = false;
   Tell(flow);
 }
 

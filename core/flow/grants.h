@@ -24,6 +24,7 @@
 #include "core/base/list.h"
 #include "core/flow/env.h"
 #include "core/flow/pace.h"
+#include "core/flow/patience.h"
 #include "core/flow/receive_flow.h"
 #include "core/flow/shares.h"
 #include "core/flow/turns.h"
@@ -76,11 +77,11 @@ class Grants final : public HeapNode, public AccountWatcher {
 
   // A frame of `bytes` has started `count` messages, whose weight has been spent.
   void OnStarted(ReceiveFlow& flow, size_t weight, size_t count, size_t bytes) {
-    if (flow.speed != ReceiveFlow::Speed::kQuick) pace_.OnArrived(bytes);
+    if (flow.speed != ReceiveFlow::Speed::kQuick) pace_.OnArrived(bytes, shared_.env_.now);
     // Frames that come before the claimed message are leftovers, and must not keep the claim alive.
     if (!flow.claimed) flow.heard = shared_.env_.attentive();
     if (flow.credit.low()) [[unlikely]]
-      Refill(flow, weight / std::max<size_t>(count, 1));
+      Refill(flow, weight, count);
   }
   // How much of the port's room the flow's next messages may take, if its credit does not cover
   // them.
@@ -128,7 +129,13 @@ class Grants final : public HeapNode, public AccountWatcher {
   static Holding* HoldingOf(const ReceiveFlow& flow);
   // Without the message that it is in the middle of, for which it has had its turn.
   static size_t HeldBy(const ReceiveFlow& flow);
-  static bool Fits(const ReceiveFlow& flow, const Shares& shares);
+  static bool Fits(const ReceiveFlow& flow, const Shares& shares, size_t spared = 0);
+  // It waits with so little that it could have sent it unasked, and had its allowance renewed.
+  static bool IsLight(const ReceiveFlow& flow) {
+    return flow.stopped && flow.backlog <= kMinAllowance / 2;
+  }
+  static bool MayOvertake(const ReceiveFlow& flow);
+  static Patience PatienceWith(const ReceiveFlow& flow);
   static void Tell(ReceiveFlow& flow);
   static void Try(ReceiveFlow& flow);
 
@@ -137,7 +144,7 @@ class Grants final : public HeapNode, public AccountWatcher {
   void Rouse();
 
   // Lines.
-  void Refill(ReceiveFlow& flow, size_t need);
+  void Refill(ReceiveFlow& flow, size_t weight, size_t count);
   bool LeaveAlone(ReceiveFlow& flow, const Shares& shares);
   bool TryRenew(ReceiveFlow& flow, const Shares& shares);
   void Stop(ReceiveFlow& flow, size_t need, size_t cost);
@@ -191,7 +198,7 @@ class Grants final : public HeapNode, public AccountWatcher {
   size_t large_claims_ = 0;
   // The bytes for each flow by which small messages are ahead of large ones.
   int64_t balance_ = 0;
-  Time contended_at_;  // When a flow last had to wait.
+  Time calm_from_;     // A while after a flow last had to wait.
   size_t widest_ = 0;  // The largest message that has been granted since the port became congested.
   bool congested_ = false;
   bool short_of_room_ = false;  // The first of a line does not fit.

@@ -9,14 +9,20 @@
 namespace neap::core {
 namespace {
 
-ReceiveFlow::Speed SpeedOf(size_t size, Duration time) {
+// What a whole message that took that long shows. A flow that is middling may be tried at the cost
+// of another's message, so one that was slow, or has had its try, has to do clearly better for
+// that.
+ReceiveFlow::Speed SpeedOf(const ReceiveFlow& flow, Duration time) {
   using Speed = ReceiveFlow::Speed;
-  if (Patience::IsQuick(size, time)) return Speed::kQuick;
-  return Patience::IsSlow(size, time) ? Speed::kSlow : Speed::kMiddling;
+  if (Patience::IsQuick(flow.received, time)) return Speed::kQuick;
+  const bool doubted = flow.on_trial || flow.speed == Speed::kSlow;
+  return Patience::IsSlow(flow.received, doubted ? 4 * time : time) ? Speed::kSlow
+                                                                    : Speed::kMiddling;
 }
 
-Patience PatienceWith(const ReceiveFlow& flow) {
-  return {flow.receiver.peer().round_trip(), flow.lapses, flow.evictions};
+// One that is in the middle of a message is showing its speed already.
+bool MayBeTried(const ReceiveFlow* flow) {
+  return flow != nullptr && flow->speed != ReceiveFlow::Speed::kSlow && flow->partial == nullptr;
 }
 
 Patience::Progress ProgressOf(const ReceiveFlow& flow, const Env& env) {
@@ -33,6 +39,10 @@ Patience::Progress ProgressOf(const ReceiveFlow& flow, const Env& env) {
 }
 
 }  // namespace
+
+Patience Grants::PatienceWith(const ReceiveFlow& flow) {
+  return {flow.receiver.peer().round_trip(), flow.lapses, flow.evictions};
+}
 
 // Brings the sums and the lists into line with the flow's state.
 void Grants::Recount(ReceiveFlow& flow) {
@@ -54,7 +64,7 @@ void Grants::Recount(ReceiveFlow& flow) {
       .in_line = in_line,
       .contends = contends,
       .paced = contends && flow.speed != Speed::kQuick,
-      .slow = flow.speed == Speed::kSlow && (rest != 0 || (flow.claimed && flow.need > kLargeNeed)),
+      .slow = flow.speed == Speed::kSlow && (rest != 0 || (flow.claimed && flow.need > kMinTurn)),
       .hurried = flow.speed == Speed::kQuick && in_line && flow.stopped && flow.need > kLargeNeed,
       .active = active,
       .held = flow.stopped && !active};
@@ -128,12 +138,12 @@ void Grants::OnPartialBegun(ReceiveFlow& flow) {
 }
 
 void Grants::OnPart(ReceiveFlow& flow, size_t bytes) {
-  if (flow.speed != Speed::kQuick) pace_.OnPart(bytes);
+  if (flow.speed != Speed::kQuick) pace_.OnPart(bytes, env().now);
   if (!flow.claimed) flow.heard = env().attentive();
 }
 
 void Grants::OnPartialGrown(ReceiveFlow& flow, size_t bytes) {
-  if (flow.speed != Speed::kQuick) pace_.OnArrived(bytes);
+  if (flow.speed != Speed::kQuick) pace_.OnArrived(bytes, env().now);
   flow.heard = env().attentive();
   if (flow.stale || flow.partial->size() - flow.received < Pace::kMostPerFlow) {
     flow.stale = false;
@@ -143,9 +153,11 @@ void Grants::OnPartialGrown(ReceiveFlow& flow, size_t bytes) {
 
 Body* Grants::TakePartial(ReceiveFlow& flow) {
   if (flow.received == flow.partial->size()) {
-    // A large message takes a few passes however quick its path is.
-    const Duration passes = flow.counted.large ? 4 * env().batch_time : Duration();
-    flow.speed = SpeedOf(flow.received, env().attentive() - flow.since - passes);
+    // A large message takes a few passes however quick its path is. A smaller one may too, so
+    // that does not disprove what is known.
+    const bool proven = flow.speed == Speed::kQuick && !flow.on_trial;
+    const Duration passes = flow.counted.large || proven ? 4 * env().batch_time : Duration();
+    flow.speed = SpeedOf(flow, env().attentive() - flow.since - passes);
     flow.evictions = 0;
     flow.on_trial = false;
   }
@@ -170,10 +182,8 @@ void Grants::Review() {
   // A quick path may hide among those that arrived together with slow ones. While there is room,
   // the pace finds that out by itself.
   for (const Turns<ReceiveFlow>& line : paced_) {
-    ReceiveFlow* flow = line.front();
-    if (flow == nullptr || flow->speed == Speed::kSlow || flow->partial != nullptr ||
-        Fits(*flow, Reassess()) || !pace_.TakeLateTry(env().now))
-      continue;
+    ReceiveFlow* flow = MayBeTried(line.front()) ? line.front() : line.first_fresh();
+    if (!MayBeTried(flow) || Fits(*flow, Reassess()) || !pace_.TakeLateTry(env().now)) continue;
     Try(*flow);
     Enter(*flow, /*paced=*/false);
   }
@@ -196,6 +206,7 @@ void Grants::Review() {
       // A sender that waits for its own budget shows nothing about its path.
       if (flow.claimed && flow.tentative) {
         if (flow.on_trial && flow.speed == Speed::kQuick) flow.speed = Speed::kUnknown;
+        flow.overdue = true;
       } else if (flow.claimed) {
         flow.speed = flow.lapses != 0 ? Speed::kSlow : Speed::kMiddling;
         if (flow.lapses < Patience::kMostLapses) ++flow.lapses;

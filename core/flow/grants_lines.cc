@@ -14,8 +14,9 @@ constexpr Duration kCalm = kSecond;
 
 }  // namespace
 
-void Grants::Refill(ReceiveFlow& flow, size_t need) {
+void Grants::Refill(ReceiveFlow& flow, size_t weight, size_t count) {
   if (flow.stopped) return;
+  const size_t need = weight / std::max<size_t>(count, 1);
   // A larger message has been rejected.
   const size_t largest = Weight(NEAP_MAX_HEADER + port_.max_message_size);
   if (!flow.claimed) flow.need = static_cast<uint32_t>(std::min(need, largest));
@@ -28,9 +29,11 @@ void Grants::Refill(ReceiveFlow& flow, size_t need) {
   if (!HasCredit(flow)) {
     if (LeaveAlone(flow, shares)) return;
     // It states no backlog, and cannot ask. One that has used all that it had is taken to have
-    // more of the same.
-    flow.backlog = flow.credit.left() == 0 ? kMaxCredit : 0;
-    if (flow.backlog != 0) {
+    // more of the same. So is one that has used half in a burst, or its window would never grow.
+    const bool eager = weight > kMinAllowance / 2 &&
+                       env().attentive() - flow.since < PatienceWith(flow).ForGrant();
+    flow.backlog = eager || flow.credit.left() == 0 ? kMaxCredit : 0;
+    if (flow.credit.left() == 0) {
       Stop(flow, flow.need,
            BodyStore::Cost(0, std::min(Less(flow.need, Weight(0)), port_.max_message_size)));
       return Await(flow, /*was_stopped=*/false);
@@ -43,23 +46,25 @@ void Grants::Refill(ReceiveFlow& flow, size_t need) {
 
 // For a sender without credit. If it cannot be left alone, it is given a first allowance.
 bool Grants::LeaveAlone(ReceiveFlow& flow, const Shares& shares) {
-  const bool calm = !contended() && !congested_ && !MustPark(flow, shares) &&
-                    (!flow.limited || env().now - contended_at_ > kCalm);
-  if (calm) {
+  const bool quiet = !contended() && !congested_ && !MustPark(flow, shares);
+  // The wait is for all alike, or one that had escaped its limit would outrun those that had not.
+  if (quiet && env().now >= calm_from_) {
     if (flow.limited) Tell(flow);
     flow.limited = flow.leased = false;
     Unpark(flow);
     flow.credit.Fill(0);
     Recount(flow);
-  } else if (!flow.limited) {
+    return true;
+  }
+  if (!flow.limited) {
     flow.limited = true;
     const size_t overdrawn = flow.credit.overdrawn();
     flow.credit.Fill(kMinAllowance);
     flow.credit.Spend(overdrawn);
-    contended_at_ = env().now;
+    if (!quiet) calm_from_ = env().now + kCalm;
     Tell(flow);
   }
-  return calm;
+  return false;
 }
 
 // A flow that sends little gets its first allowance back without waiting for a turn.
@@ -76,6 +81,7 @@ bool Grants::TryRenew(ReceiveFlow& flow, const Shares& shares) {
   if (MustPark(flow, shares)) return false;
   Unpark(flow);
   flow.credit.Fill(allowance);
+  if (!flow.counted.active) flow.since = env().attentive();
   Recount(flow);
   Tell(flow);
   return true;
@@ -91,8 +97,10 @@ void Grants::OnWant(ReceiveFlow& flow, size_t need, size_t cost) {
   }
   const bool was_stopped = flow.stopped;
   if (flow.grants != nullptr && flow.leased && flow.credit.left() >= need) {
-    // The grant that it asks for is on its way, but came too late. So its window is too small.
+    // The grant that it asks for is on its way, but came too late. So its window is too small, and
+    // the grant should not wait for the application's batch too.
     flow.backlog = static_cast<uint32_t>(std::max<size_t>(flow.backlog, flow.credit.window()));
+    flow.receiver.peer().OfferPromptFlush();
     Join(flow);
   } else {
     Stop(flow, need, cost);
@@ -107,7 +115,7 @@ void Grants::Refuse(ReceiveFlow& flow, size_t need, size_t cost) {
   flow.backlog = static_cast<uint32_t>(HasCredit(flow) ? std::min(flow.backlog + need, kMaxCredit)
                                                        : kMaxCredit);
   Stop(flow, need, cost);
-  contended_at_ = env().now;
+  calm_from_ = env().now + kCalm;
   Tell(flow);
   // Not at once: the rest of its frame is still to be dropped.
   Rouse();
@@ -120,13 +128,23 @@ void Grants::Stop(ReceiveFlow& flow, size_t need, size_t cost) {
   flow.credit.TakeBack(HasCredit(flow) ? need - 1 : 0);  // What cannot be used counts next time.
   flow.need = static_cast<uint32_t>(need);
   flow.need_cost = static_cast<uint32_t>(cost);
+  flow.overdue &= !flow.tentative;
+  if (flow.overdue) flow.lapses = std::max<uint8_t>(flow.lapses, 1);  // It was late, not idle.
   Join(flow);
 }
 
-// A flow that waits already keeps its place.
+// The sender of an overdue flow has made a copy on the strength of its grant. If that waited for a
+// new turn, the same room could be granted to any number of senders, whose copies would be stuck.
+bool Grants::MayOvertake(const ReceiveFlow& flow) {
+  return IsLight(flow) || (flow.stopped && flow.overdue);
+}
+
+// A flow that waits already keeps its place, unless it may have a better one.
 void Grants::Join(ReceiveFlow& flow) {
   const bool large = flow.need > kLargeNeed;
-  if (flow.counted.in_line && flow.counted.large == large) return Recount(flow);
+  if (flow.counted.in_line && flow.counted.large == large) {
+    return MayOvertake(flow) ? Enter(flow, flow.wait == Wait::kPaced) : Recount(flow);
+  }
   // One that is in the middle of a message is showing its speed already.
   const bool untried = flow.speed == Speed::kUnknown && flow.partial == nullptr;
   if (untried && (contended() || slow_ != 0 || IsPaced(flow, large)) && pace_.TakeTry(env().now))
@@ -150,14 +168,21 @@ void Grants::Enter(ReceiveFlow& flow, bool paced) {
   Unpark(flow);
   flow.wait = paced ? Wait::kPaced : Wait::kInLine;
   const bool large = flow.need > kLargeNeed;
-  (paced ? paced_ : lines_)[large].Join(flow, (paced ? lines_ : paced_)[large]);
+  Turns<ReceiveFlow>& line = (paced ? paced_ : lines_)[large];
+  line.Join(flow, (paced ? lines_ : paced_)[large]);
+  // Only the first in this line are tried, so one that may be quick must not be behind the slow.
+  const bool promising = paced && large && slow_ != 0 && flow.speed == Speed::kMiddling &&
+                         flow.partial == nullptr && flow.evictions == 0 && flow.lapses == 0;
+  if (promising || MayOvertake(flow)) line.Overtake(flow);
   Recount(flow);
 }
 
 // Where slow messages have the room, waiting for it is waiting for their paths too.
 bool Grants::MustPace(const ReceiveFlow& flow, const Shares& shares) const {
-  return IsPaced(flow, flow.counted.large) ||
-         (flow.speed != Speed::kQuick && slow_ != 0 && !Fits(flow, shares));
+  if (IsPaced(flow, flow.counted.large)) return true;
+  // A place that was taken from a slow sender for a quick one must not go to another slow one.
+  const size_t spared = flow.counted.large && hurried_ != 0 ? shares.largest : 0;
+  return flow.speed != Speed::kQuick && slow_ != 0 && !Fits(flow, shares, spared);
 }
 
 ReceiveFlow* Grants::Front(bool large, const Shares& shares) const {
@@ -174,7 +199,7 @@ void Grants::Await(ReceiveFlow& flow, bool was_stopped) {
   }
   if (!flow.stopped || was_stopped) return;
   env().stats.pauses.Add();
-  contended_at_ = env().now;
+  calm_from_ = env().now + kCalm;
   Tell(flow);
 }
 

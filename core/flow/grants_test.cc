@@ -1,4 +1,7 @@
 // A port's credit, case by case. The simulation's liveness mode judges it under load.
+#include <map>
+#include <ranges>
+
 #include "tests/sim/engine_fixture.h"
 #include "tests/sim/played_link.h"
 
@@ -13,6 +16,48 @@ class GrantsTest : public EngineTest {
     world_.network.conditions.delay = kDelay;
     world_.network.conditions.capacity = 64 * kMiB;
   }
+  // Its port has only its reserve.
+  App& AddSmallServer() {
+    return Add(kServer, {.budget = 24 * kMiB, .max_message_size = 256 * kKiB},
+               {.queue_limit_bytes = 1});
+  }
+  App& AddCrowd(size_t count, const Config& config = {}, uint16_t host = kClient) {
+    App& crowd = Add(host, config);
+    while (crowd.ups.size() < count) {
+      crowd.Connect(kServer);
+      EXPECT_TRUE(Await(crowd.ups, crowd.ups.size() + 1));
+    }
+    return crowd;
+  }
+  // Every connection sends all that it can, and takes the sizes in turn.
+  static void KeepFlooding(App& crowd, const std::vector<size_t>& sizes, uint16_t port = kPort) {
+    std::map<neap_peer, size_t> size_of;
+    for (const Seen& up : crowd.ups) {
+      crowd.peer = up.peer;
+      const size_t size = sizes[size_of.size() % sizes.size()];
+      size_of[up.peer] = size;
+      crowd.Flood(size, port);
+    }
+    crowd.node.on_event = [&crowd, size_of](const neap_event& event) {
+      if (event.type != NEAP_EVENT_WRITABLE) return;
+      crowd.peer = event.peer;
+      crowd.Flood(size_of.at(event.peer), event.remote_port);
+    };
+  }
+  // The server takes 100 microseconds for each message, and counts it in `served_`.
+  void MakeBusy(App& server) {
+    server.node.on_event = [this, &node = server.node](const neap_event& event) {
+      if (event.type != NEAP_EVENT_MESSAGE) return;
+      node.frozen_until = std::max(node.frozen_until, now()) + 100 * kMicrosecond;
+      served_[event.peer] += Weight(event.payload_size);
+    };
+  }
+  double LeastShareOverMost() const {
+    const auto [least, most] = std::ranges::minmax(served_ | std::views::values);
+    return static_cast<double>(least) / static_cast<double>(most);
+  }
+
+  std::map<neap_peer, size_t> served_;
 };
 
 TEST_F(GrantsTest, ALoneMessageNeedsNoRoundTripUnlessItIsLarge) {
@@ -281,6 +326,87 @@ TEST_F(GrantsTest, ASlowSenderFinishesThoughAQuickOneAlwaysWantsTheOnlyPlace) {
   }
   EXPECT_EQ(slow.outcomes.size(), 1);
   EXPECT_GT(quick.node.stats().messages_acknowledged.get(), 0);
+}
+
+TEST_F(GrantsTest, SendersWithoutCreditGetEqualSharesOfASmallBusyPort) {
+  App& server = AddSmallServer();
+  App& crowd = AddCrowd(9, {.flow_window = 128 * kKiB, .offers_credit = false});
+  MakeBusy(server);
+  KeepFlooding(crowd, {500});
+  world_.RunFor(5 * kSecond);
+  EXPECT_GT(LeastShareOverMost(), 0.8);
+}
+
+TEST_F(GrantsTest, ASmallPortOnALongPathKeepsItsApplicationBusy) {
+  App& server = AddSmallServer();
+  App& crowd = AddCrowd(7, {.flow_window = 64 * kKiB});
+  world_.network.conditions.delay = 3 * kMillisecond;
+  MakeBusy(server);
+  KeepFlooding(crowd, {500, 4 * kKiB});
+  world_.RunFor(kSecond);
+  EXPECT_GT(server.node.stats().messages_received.get(), 9500);
+  EXPECT_GT(LeastShareOverMost(), 0.75);
+}
+
+TEST_F(GrantsTest, ALightClientDoesNotWaitForACrowdAtASmallFullPort) {
+  App& server = AddSmallServer();
+  server.keeps = true;
+  App& crowd = AddCrowd(200, {.flow_window = 64 * kKiB});
+  App& light = AddClient(kClient + 1);
+  KeepFlooding(crowd, {4 * kKiB, 100 * kKiB});
+  Time next_release = now();
+  for (size_t count = 1; count <= 100; ++count) {
+    light.Send(std::string(64, 'l'), {.flags = NEAP_SEND_REPORT});
+    for (const Time start = now(); light.outcomes.size() < count; world_.RunFor(kMillisecond)) {
+      ASSERT_LT(now() - start, 250 * kMillisecond) << count;
+      for (; !server.kept.empty() && next_release <= now(); server.Release(1))
+        next_release += kSecond * server.kept.front()->payload_size / (3 * kMiB);
+    }
+  }
+}
+
+TEST_F(GrantsTest, AStalledPortDoesNotGrantTheSameRoomToOneLateSenderAfterAnother) {
+  App& server = AddSmallServer();
+  server.engine.Pause(kPort, true);
+  App& crowd = AddCrowd(200, {.budget = 16 * kMiB, .max_message_size = 256 * kKiB});
+  KeepFlooding(crowd, {100 * kKiB});
+  const size_t without_credit = crowd.node.memory().send_account().used;
+  // It polls so seldom that each first grant has lapsed before it is used.
+  for (int round = 0; round < 100; ++round) {
+    crowd.node.frozen_until = now() + 100 * kMillisecond;
+    world_.RunFor(100 * kMillisecond + 3 * kMicrosecond);
+  }
+  EXPECT_LT(crowd.node.memory().send_account().used, without_credit + kMiB);
+}
+
+TEST_F(GrantsTest, SendersOnASlowPathAreNotTriedAgainAndAgainAtEachOthersCost) {
+  App& server = AddSmallServer();
+  App& crowd = AddCrowd(8, {.flow_window = 128 * kKiB});
+  world_.network.SetUplink(kClient, {.rate = 384 * kKiB});
+  KeepFlooding(crowd, {64 * kKiB});
+  world_.RunFor(20 * kSecond);
+  const size_t before = server.messages.size();
+  world_.RunFor(40 * kSecond);
+  EXPECT_GE(server.messages.size() - before, 216);  // The path carries 240.
+}
+
+TEST_F(GrantsTest, ASenderThatMayBeQuickIsTriedThoughSlowOnesWaitBeforeIt) {
+  constexpr size_t kSize = 256 * kKiB;
+  App& server = Add(kServer, {}, {.max_message_size = kSize, .queue_limit_bytes = 4 * kSize});
+  server.Bind(kPort + 1);
+  MakeBusy(server);
+  App& healthy = AddClient();
+  App& crowd = AddCrowd(8, {.flow_window = kSize, .offers_credit = false}, kClient + 1);
+  // At this rate it is taken neither for quick nor for slow.
+  world_.network.SetUplink(kClient, {.rate = 450 * kKiB});
+  world_.network.SetUplink(kClient + 1, {.rate = 30 * kKiB, .shared = false});
+  KeepFlooding(AddCrowd(1, {}, kClient + 2), {64}, kPort + 1);
+  KeepFlooding(crowd, {kSize});
+  world_.RunFor(10 * kSecond);
+  for (size_t count = 1; count <= 10; ++count, world_.RunFor(kSecond)) {
+    healthy.Send(std::string(kSize, 'h'), {.flags = NEAP_SEND_REPORT});
+    ASSERT_TRUE(Await(healthy.outcomes, count, 2500 * kMillisecond)) << count;
+  }
 }
 
 }  // namespace

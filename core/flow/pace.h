@@ -25,11 +25,13 @@ class Pace {
   size_t limit() const { return kFloor + extra_ + std::max(arrived_, previous_); }
 
   // A whole frame has come, or a part of one. On a slow path the parts are all that shows.
-  void OnArrived(size_t bytes) {
+  void OnArrived(size_t bytes, Time now) {
+    Advance(now);
     arrived_ += Less(bytes, early_);
     early_ = Less(early_, bytes);
   }
-  void OnPart(size_t bytes) {
+  void OnPart(size_t bytes, Time now) {
+    Advance(now);
     arrived_ += bytes;
     early_ += bytes;
   }
@@ -39,9 +41,14 @@ class Pace {
   void OnGranted(Duration round_trip) { period_ = std::max(period_, kPeriod + 2 * round_trip); }
   // Ends the period if it is over.
   void Advance(Time now) {
+    if (now == latest_) return;
+    // A rate is measured up to a pass that has done all its reading. If the application is slow, a
+    // period could otherwise have the bytes of two passes or of none, and seem to show a rise.
+    const Time end = limited_ ? latest_ : now;
+    latest_ = now;
     // A few packets say little about a rate.
     const bool few = arrived_ != 0 && arrived_ < kMostPerFlow / 2;
-    if (now - start_ >= (few ? 8 * period_ : period_)) EndPeriod(now);
+    if (end - start_ >= (few ? 8 * period_ : period_)) EndPeriod(end);
   }
 
   // Whether a flow of which nothing is known may go ahead although the limit is reached. Its path
@@ -69,6 +76,7 @@ class Pace {
   void EndPeriod(Time now);
 
   Time start_;
+  Time latest_;  // The time of the latest pass that it has heard of.
   Time next_try_;
   Time next_late_try_;
   Duration late_pause_{};

@@ -14,7 +14,7 @@ size_t FlowsAtOnce(size_t each_rate, size_t shared_rate) {
     pace.Advance(now);
     flows = std::min<size_t>(RoundUp(pace.limit(), Pace::kMostPerFlow) / Pace::kMostPerFlow, 100);
     pace.OnLimited();
-    pace.OnArrived(std::min(flows * each_rate, shared_rate) / 100);
+    pace.OnArrived(std::min(flows * each_rate, shared_rate) / 100, now);
   }
   return flows;
 }
@@ -30,6 +30,19 @@ TEST(Pace, EnoughSendAtOnceToFillAPathThatEachCanUseOnlyAPartOf) {
 }
 
 TEST(Pace, FlowsThatSendNothingDoNotKeepOthersWaiting) { EXPECT_EQ(FlowsAtOnce(0, 0), 100); }
+
+TEST(Pace, ASlowApplicationDoesNotMakeASteadyRateSeemToRise) {
+  Pace pace;
+  Time now;
+  for (int pass = 0; pass < 200; ++pass, now += 102 * kMillisecond) {
+    // Some passes serve the port before they read, and all do afterwards.
+    if (pass % 7 == 0) pace.Advance(now);
+    pace.OnArrived(64 * kKiB, now);
+    pace.Advance(now);
+    pace.OnLimited();
+    ASSERT_LE(pace.limit(), 4 * Pace::kMostPerFlow) << pass;
+  }
+}
 
 TEST(Pace, LateTriesBecomeSeldomWhileTheyAreAskedFor) {
   Pace pace;
@@ -52,10 +65,10 @@ TEST(Pace, LateTriesBecomeSeldomWhileTheyAreAskedFor) {
 TEST(Pace, BytesThatCameInPartsCountOnce) {
   Pace whole;
   Pace parts;
-  whole.OnArrived(kMiB);
-  parts.OnPart(kMiB / 2);
-  parts.OnPart(kMiB / 4);
-  parts.OnArrived(kMiB);
+  whole.OnArrived(kMiB, Time());
+  parts.OnPart(kMiB / 2, Time());
+  parts.OnPart(kMiB / 4, Time());
+  parts.OnArrived(kMiB, Time());
   EXPECT_EQ(parts.limit(), whole.limit());
 }
 

@@ -66,6 +66,7 @@ struct ReceiveFlow : SlabObject, Turn {
   bool stale : 1 = false;     // Its partial message has stopped coming.
   bool limited : 1 = false;   // A sender without credit has been given an allowance.
   bool on_trial : 1 = false;  // It was taken for quick, and has yet to bring a large message whole.
+  bool overdue : 1 = false;   // A grant for a send that was blocked has lapsed.
   Wait wait : 2 = Wait::kNowhere;
   Speed speed : 2 = Speed::kUnknown;
   uint8_t lapses : 2 = 0;     // Each makes the port more patient with its next grant.

@@ -41,6 +41,9 @@ class Turns {
     return others_.empty() || (!fresh_.empty() && lead_ < kMaxLead) ? fresh_.top() : others_.top();
   }
 
+  // The first of those that have been idle or have overtaken, whether or not it is their turn.
+  T* first_fresh() const { return fresh_.top(); }
+
   static bool IsFresh(const T& element) { return static_cast<const Turn&>(element).fresh_; }
 
   // It leaves any other line. LeaveHeap() takes it out again, free of charge.
@@ -50,7 +53,8 @@ class Turns {
     turn.start_ = std::clamp(turn.start_, clock_, clock_ + kLightDebt + turn.last_charge_);
     turn.fresh_ = turn.start_ < clock_ + kLightDebt;
     if (turn.fresh_) {
-      fresh_.Push(element, ++arrivals_);
+      arrivals_ = std::max(arrivals_, overtaker_) + kOvertakers;
+      fresh_.Push(element, arrivals_);
     } else {
       others_.Push(element, turn.start_);
     }
@@ -60,6 +64,17 @@ class Turns {
   void Join(T& element, const Turns& other) {
     clock_ = std::max(clock_, other.clock_);
     Join(element);
+  }
+
+  // Joins without its debt, and before those that have been idle.
+  void Overtake(T& element) {
+    Turn& turn = element;
+    turn.LeaveHeap();
+    turn.start_ = clock_;
+    turn.fresh_ = true;
+    const int64_t first = fresh_.empty() ? arrivals_ : fresh_.top()->heap_key();
+    overtaker_ = std::max(overtaker_, first - kOvertakers) + 1;
+    fresh_.Push(element, overtaker_);
   }
 
   // Ends the turn of front(), which has had that many bytes.
@@ -81,11 +96,15 @@ class Turns {
 
  private:
   static constexpr int64_t kMaxLead = 256 * kKiB;
+  // So many may overtake for each that goes in the order of arrival, which thus never starves.
+  static constexpr int64_t kOvertakers = 16;
 
   Heap<T> fresh_;
   Heap<T> others_;
   int64_t clock_ = 0;
+  // The latest places that were given out among the fresh ones.
   int64_t arrivals_ = 0;
+  int64_t overtaker_ = 0;
   int64_t lead_ = 0;  // The bytes by which the fresh ones are ahead of their share.
 };
 

@@ -101,5 +101,32 @@ TEST(Turns, ADebtSurvivesAWaitInAnotherLine) {
   EXPECT_EQ(debtor.got, 0);
 }
 
+TEST(Turns, OneThatOvertakesGoesBeforeACrowdOfNewcomersDespiteItsDebt) {
+  Turns<Taker> turns;
+  Taker light;
+  turns.Join(light);
+  turns.Charge(light, kMiB);
+  std::array<Taker, 100> crowd;
+  for (Taker& taker : crowd) turns.Join(taker);
+  turns.Overtake(light);
+  EXPECT_EQ(turns.front(), &light);
+}
+
+TEST(Turns, ThoseThatOvertakeKeepTheirOrderAndStarveNobody) {
+  Turns<Taker> turns;
+  Taker waiting;
+  turns.Join(waiting);
+  std::array<Taker, 2> light;
+  for (Taker& taker : light) turns.Overtake(taker);
+  size_t count = 0;
+  for (; count < 100 && turns.front() != &waiting; ++count) {
+    Taker& taker = light[count % 2];
+    ASSERT_EQ(turns.front(), &taker);
+    turns.Charge(taker, 128);
+    turns.Overtake(taker);
+  }
+  EXPECT_NEAR(count, 16, 1);
+}
+
 }  // namespace
 }  // namespace neap::core

@@ -21,6 +21,16 @@ TEST(Simulation, ThePromisesHoldUnderLoad) {
   }
 }
 
+TEST(Simulation, SeedsThatOnceFailedUnderLoadPass) {
+  const auto run = [](uint64_t seed) { return RunLoadTrial(seed); };
+  RunEach({15719, 45137, 49507, 85277}, run);  // Shares of senders without credit.
+  RunEach({41800, 81500, 98808}, run);         // A light client behind a crowd.
+  RunEach({50500, 51300}, run);                // Copies for credit that has lapsed.
+  RunEach({46674, 101234, 103610}, run);       // A healthy sender among slow ones.
+  RunEach({35851, 94409}, run);                // The use of a slow path.
+  RunEach({56792, 82445}, run);                // A flooded server without work.
+}
+
 class OneTrouble : public ::testing::TestWithParam<size_t> {};
 
 TEST_P(OneTrouble, BreaksNoPromise) {

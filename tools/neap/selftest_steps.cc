@@ -26,7 +26,7 @@ std::string KiBText(uint64_t bytes) { return std::to_string(bytes / kKiB) + " Ki
 // The far end for one step.
 class Server {
  public:
-  Server(const Route& route, const std::vector<std::string>& settings = {})
+  explicit Server(const Route& route, const std::vector<std::string>& settings = {})
       : profile_(route.Load(settings)) {
     if (route.local) local_.emplace(profile_);
     address_ = local_ ? local_->address() : route.address;

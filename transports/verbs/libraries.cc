@@ -123,10 +123,7 @@ std::string LibraryFile() {
   return std::filesystem::canonical(library.dli_fname, error).filename();
 }
 
-}  // namespace neap::transports::verbs
-
-#define NEAP_PARAMETER(name, index) \
-  neap::transports::verbs::Signature<decltype(name)>::Parameter<index> p##index
+#define NEAP_PARAMETER(name, index) Signature<decltype(name)>::Parameter<index> p##index
 #define NEAP_PARAMETERS_0(name)
 #define NEAP_PARAMETERS_1(name) NEAP_PARAMETER(name, 0)
 #define NEAP_PARAMETERS_2(name) NEAP_PARAMETERS_1(name), NEAP_PARAMETER(name, 1)
@@ -141,9 +138,14 @@ std::string LibraryFile() {
 #define NEAP_ARGUMENTS_4 p0, p1, p2, p3
 #define NEAP_ARGUMENTS_5 p0, p1, p2, p3, p4
 #define NEAP_ARGUMENTS_6 p0, p1, p2, p3, p4, p5
-#define NEAP_FORWARD(name, count)                                                                  \
-  neap::transports::verbs::Signature<decltype(name)>::Result name(NEAP_PARAMETERS_##count(name)) { \
-    return neap::transports::verbs::functions.name(NEAP_ARGUMENTS_##count);                        \
+// The linker knows it by the library's name, and the compiler by another, since the headers have
+// declared that one with other names for the parameters.
+#define NEAP_FORWARD(name, count)                                                             \
+  Signature<decltype(name)>::Result Forward_##name(NEAP_PARAMETERS_##count(name)) asm(#name); \
+  Signature<decltype(name)>::Result Forward_##name(NEAP_PARAMETERS_##count(name)) {           \
+    return functions.name(NEAP_ARGUMENTS_##count);                                            \
   }
 
 NEAP_RDMA_FUNCTIONS(NEAP_FORWARD)
+
+}  // namespace neap::transports::verbs

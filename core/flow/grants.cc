@@ -102,11 +102,11 @@ size_t Grants::Serve(size_t most) {
     if (MustPark(flow, shares)) {
       Park(flow);
     } else if (MustPace(flow, shares)) {
-      Enter(flow, /*paced=*/true);
+      ChangeLine(flow);
     } else if (TryGrant(flow, shares, saving)) {
       continue;
     } else if (flow.wait == Wait::kPaced) {
-      Enter(flow, /*paced=*/false);  // It is room that is short, and all take turns for that.
+      ChangeLine(flow);  // It is room that is short, and all take turns for that.
     } else {
       stuck[large] = short_of_room_ = true;
       saving = large;

@@ -151,6 +151,7 @@ class Grants final : public HeapNode, public AccountWatcher {
   void Join(ReceiveFlow& flow);
   bool IsPaced(const ReceiveFlow& flow, bool large) const;
   void Enter(ReceiveFlow& flow, bool paced);
+  void ChangeLine(ReceiveFlow& flow);
   bool MustPace(const ReceiveFlow& flow, const Shares& shares) const;
   ReceiveFlow* Front(bool large, const Shares& shares) const;
   void Await(ReceiveFlow& flow, bool was_stopped);

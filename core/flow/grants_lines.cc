@@ -177,6 +177,15 @@ void Grants::Enter(ReceiveFlow& flow, bool paced) {
   Recount(flow);
 }
 
+// From waiting for the pace to waiting for room, or back. Large messages queue anew, since there
+// the order decides which senders are tried, and one that may be quick has to get to the front.
+void Grants::ChangeLine(ReceiveFlow& flow) {
+  const bool paced = flow.wait != Wait::kPaced;
+  if (flow.counted.large) return Enter(flow, paced);
+  flow.wait = paced ? Wait::kPaced : Wait::kInLine;
+  (paced ? paced_ : lines_)[0].TakeOver(flow);
+}
+
 // Where slow messages have the room, waiting for it is waiting for their paths too.
 bool Grants::MustPace(const ReceiveFlow& flow, const Shares& shares) const {
   if (IsPaced(flow, flow.counted.large)) return true;

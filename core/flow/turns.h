@@ -63,7 +63,14 @@ class Turns {
   // For one that moves between this line and another, and has to keep its debt.
   void Join(T& element, const Turns& other) {
     clock_ = std::max(clock_, other.clock_);
+    arrivals_ = std::max(arrivals_, other.arrivals_);
     Join(element);
+  }
+
+  // For one that waits in such another line, and has to keep its place as well. Otherwise it could
+  // be sent from the front of each to the back of the other for ever.
+  void TakeOver(T& element) {
+    (IsFresh(element) ? fresh_ : others_).Push(element, element.heap_key());
   }
 
   // Joins without its debt, and before those that have been idle.

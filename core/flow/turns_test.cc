@@ -101,6 +101,19 @@ TEST(Turns, ADebtSurvivesAWaitInAnotherLine) {
   EXPECT_EQ(debtor.got, 0);
 }
 
+TEST(Turns, OneThatIsSentToAnotherLineAndBackKeepsItsPlace) {
+  Turns<Taker> turns;
+  Turns<Taker> aside;
+  std::array<Taker, 3> takers;
+  turns.Join(takers[0], aside);
+  aside.Join(takers[1], turns);
+  turns.Join(takers[2], aside);
+  aside.TakeOver(takers[0]);
+  EXPECT_EQ(aside.front(), takers.data());
+  turns.TakeOver(takers[0]);
+  EXPECT_EQ(turns.front(), takers.data());
+}
+
 TEST(Turns, OneThatOvertakesGoesBeforeACrowdOfNewcomersDespiteItsDebt) {
   Turns<Taker> turns;
   Taker light;

@@ -29,6 +29,7 @@ TEST(Simulation, SeedsThatOnceFailedUnderLoadPass) {
   RunEach({46674, 101234, 103610}, run);       // A healthy sender among slow ones.
   RunEach({35851, 94409}, run);                // The use of a slow path.
   RunEach({56792, 82445}, run);                // A flooded server without work.
+  RunEach({55067}, run);                       // Flows that go between the lines.
 }
 
 class OneTrouble : public ::testing::TestWithParam<size_t> {};

@@ -78,7 +78,7 @@ bench-overload: ## Measure fairness and goodput under overload; ARGS chooses row
 	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench/overload
 	"$$(realpath bazel-bin)/tools/bench/overload/overload" $(ARGS)
 
-soak: ## Run COUNT seeds (100000) from FIRST on (1) in the simulation's MODES (safety liveness)
+soak: ## Run COUNT seeds (100000) from FIRST on (1) in the simulation's MODES (safety liveness; or memory)
 	@$(SETUP) build
 	for mode in $(or $(MODES),safety liveness); do \
 	  tests/sim/soak $$mode $(or $(FIRST),1) $(or $(COUNT),100000) || exit; done

@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -55,10 +54,12 @@ class Doctor {
   }
 
   void CheckLimits() const {
-    const auto memory = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-    const bool fits = settings_.core.budget <= memory;
-    Say(fits ? NEAP_LOG_INFO : NEAP_LOG_WARNING, "budget: ", settings_.core.budget / core::kMiB,
-        " MiB of this machine's ", memory / core::kMiB, fits ? "" : "; lower memory.budget");
+    const deploy::MemoryLimit memory = deploy::ReadMemoryLimit();
+    const size_t budget = settings_.core.budget;
+    Say(budget <= memory.bytes ? NEAP_LOG_INFO : NEAP_LOG_WARNING, memory.Judge(budget));
+    const absl::StatusOr<PressureTrigger> trigger = PressureTrigger::Open(memory.cgroup);
+    Say(NEAP_LOG_INFO, "memory pressure: ",
+        trigger.ok() ? "watched in " + trigger->path : std::string(trigger.status().message()));
 
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);

@@ -70,7 +70,8 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   absl::StatusOr<core::Memory::Owner> memory = core::Memory::Create(
       settings.core, {.factory = settings.pools,
                       .clock = std::make_shared<transports::SystemClock>(),
-                      .records = {options.context, options.allocate_record, options.free_record}});
+                      .records = {options.context, options.allocate_record, options.free_record},
+                      .huge_page_size = deploy::ReadHugePageSize()});
   if (!memory.ok()) return memory.status();
   node->memory_ = *std::move(memory);
   node->logger_ = std::make_unique<core::Logger>(node->memory_->clock(), SinkOf(options));
@@ -79,6 +80,9 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   if (!loop.ok()) return loop.status();
   node->loop_ = *std::move(loop);
   node->memory_->set_waker([loop = node->loop_.get()] { loop->Wake(); });
+  const deploy::MemoryLimit limit = deploy::ReadMemoryLimit();
+  node->WarnOfBudget(settings.core.budget, limit);
+  node->pressure_ = std::make_unique<PressureWatch>(*node->memory_, *node->loop_, limit.cgroup);
 
   if (absl::Status status = node->AddTransports(); !status.ok()) return status;
   std::vector<core::Transport*> transports;
@@ -147,7 +151,15 @@ absl::Status Node::ServeMetrics() {
 
 absl::Status Node::Reload(const deploy::Settings& settings) {
   absl::Status status = deploy::CheckReload(settings_, settings);
-  return status.ok() ? engine_->Reload(FitToProcess(settings.core), settings.pools) : status;
+  if (status.ok()) status = engine_->Reload(FitToProcess(settings.core), settings.pools);
+  // The reload has happened, so it must not fail now.
+  if (status.ok())
+    core::TryHeap([&] { WarnOfBudget(settings.core.budget, deploy::ReadMemoryLimit()); });
+  return status;
+}
+
+void Node::WarnOfBudget(size_t budget, const deploy::MemoryLimit& limit) {
+  if (budget > limit.bytes) logger_->Warn(limit.Judge(budget));
 }
 
 absl::Status Node::Listen() {
@@ -201,6 +213,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
       loop_->Dispatch();
     }
     pass.End(loop_->spinning());
+    pressure_->Tend(pass.now(), /*nested=*/fd_state_ != FdState::kUnused);
     if (woken_.load(std::memory_order_relaxed)) interrupted = woken_.exchange(false);
     if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
     pass.Begin();

@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "api/metrics.h"
+#include "api/pressure.h"
 #include "api/progress_thread.h"
 #include "core/engine/engine.h"
+#include "deploy/machine.h"
 #include "deploy/profile.h"
 #include "transports/event_loop.h"
 
@@ -79,6 +81,7 @@ class Node {
   absl::Status AddTransports();
   absl::Status Join(Metrics& metrics);
   absl::Status ServeMetrics();
+  void WarnOfBudget(size_t budget, const deploy::MemoryLimit& limit);
   void UpdateFd();
   void LogMistake();
 
@@ -86,6 +89,7 @@ class Node {
   core::Memory::Owner memory_;
   std::unique_ptr<core::Logger> logger_;
   std::unique_ptr<transports::EventLoop> loop_;
+  std::unique_ptr<PressureWatch> pressure_;
   std::vector<std::unique_ptr<core::Transport>> transports_;
   std::unique_ptr<core::Engine> engine_;
   std::unique_ptr<Metrics> metrics_;  // Its own, unless it was opened with shared ones.

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "deploy/machine.h"
 #include "deploy/reader.h"
 #include "deploy/units.h"
 #include "gtest/gtest.h"
@@ -13,6 +14,7 @@
 namespace neap::deploy {
 namespace {
 
+using core::kKiB;
 using core::kMiB;
 using core::kSecond;
 using Lines = std::vector<std::string>;
@@ -458,6 +460,25 @@ TEST(Profile, SettingsReplaceValuesInOrder) {
   expect("transports=[tcp", "--set transports: not valid YAML...");
   expect("transports=[]", "--set transports: is empty...");
   expect("name=" + std::string(64, 'n'), "--set name: ...at most 63 printable...");
+}
+
+TEST(Profile, TheBudgetMayBeAShareOfWhatTheProcessMayUse) {
+  const size_t whole = ReadMemoryLimit().bytes / kKiB;
+  for (const std::string quarter : {"25%", "25 %", "'25.0%'", "+25%", "2.5e1%", "25\u00a0%"}) {
+    EXPECT_EQ(Accept("memory:\n  budget: " + quarter).core.budget, whole / 4 * kKiB) << quarter;
+  }
+  EXPECT_EQ(Accept("memory: {budget: 12.5%}").core.budget, whole / 8 * kKiB);
+  const Settings all = Accept("name: a", {"memory.budget=100%"});
+  EXPECT_EQ(all.core.budget, whole * kKiB);
+  EXPECT_EQ(ParseShare("1%", 1000 * kMiB).value(), 10 * kMiB);
+  for (const std::string bad : {"0%", "101%", "-5%", "25%%", "'%25'", "25MiB%", "12,5%", "x%"}) {
+    ExpectRefused("name: a", {"--set memory.budget: ...is not a share...such as 25%"},
+                  {"memory.budget=" + bad});
+  }
+  ExpectRefused("name: a", {"--set memory.budget: ...does not cover the reserves..."},
+                {"memory.budget=0.0001%"});
+  ExpectRefused("name: a", {"--set limits.flow_window: ...has an unknown unit..."},
+                {"limits.flow_window=1%"});
 }
 
 TEST(Profile, TheShippedOnesLoadAndStayOnLoopback) {

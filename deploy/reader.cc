@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/base/address.h"
+#include "deploy/machine.h"
 #include "deploy/units.h"
 #include "yaml-cpp/emitter.h"
 
@@ -166,9 +167,9 @@ class Reader {
     const Key& key = KeyOf(field);
     const auto& access = *message.GetReflection();
     if (const std::optional<Quantity> quantity = QuantityOf(key.type())) {
-      const std::optional<uint64_t> number =
-          ReadNumber(value, name, *quantity, Limit(*quantity, key.min(), 0),
-                     Limit(*quantity, key.max(), std::numeric_limits<uint64_t>::max()));
+      const std::optional<uint64_t> number = ReadNumber(
+          value, name, *quantity, Limit(*quantity, key.min(), 0),
+          Limit(*quantity, key.max(), std::numeric_limits<uint64_t>::max()), key.share());
       if (!number) return std::nullopt;
       if (key.type() == Key::FLAG) {
         access.SetBool(&message, &field, *number != 0);
@@ -197,9 +198,11 @@ class Reader {
   }
 
   std::optional<uint64_t> ReadNumber(const Value& value, const std::string& name, Quantity quantity,
-                                     uint64_t min, uint64_t max) {
+                                     uint64_t min, uint64_t max, bool share = false) {
     if (!ExpectScalar(value, name)) return std::nullopt;
-    const absl::StatusOr<uint64_t> number = ParseQuantity(quantity, value.text);
+    const absl::StatusOr<uint64_t> number = share && IsShare(value.text)
+                                                ? ParseShare(value.text, ReadMemoryLimit().bytes)
+                                                : ParseQuantity(quantity, value.text);
     if (number.ok() && *number >= min && *number <= max) return *number;
     std::string text(number.status().message());
     if (number.ok()) {

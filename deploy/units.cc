@@ -161,13 +161,29 @@ const char* ExampleOf(Quantity quantity) {
   return quantity == Quantity::kFlag ? "true or false" : "a whole number such as 256";
 }
 
+// Text pasted from a web page has no-break spaces.
+std::string Plain(const std::string& text) {
+  return std::string(absl::StripAsciiWhitespace(
+      absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"\u00a0", " "}, {"\u202f", " "}})));
+}
+
 }  // namespace
 
+bool IsShare(const std::string& text) { return absl::StrContains(text, '%'); }
+
+absl::StatusOr<uint64_t> ParseShare(const std::string& text, uint64_t whole) {
+  const std::string plain = Plain(text);
+  absl::string_view rest = absl::StripPrefix(plain, "+");
+  const absl::StatusOr<Decimal> share = TakeDecimal(rest);
+  if (share.ok() && absl::StripAsciiWhitespace(rest) == "%" && share->digits != 0 &&
+      share->digits <= 100 * share->divisor) {
+    return static_cast<uint64_t>(share->digits * whole / (100 * share->divisor)) / 1024 * 1024;
+  }
+  return Refuse(Quote(text) + " is not a share; write one above 0% and up to 100%, such as 25%");
+}
+
 absl::StatusOr<uint64_t> ParseQuantity(Quantity quantity, const std::string& text) {
-  // Text pasted from a web page has no-break spaces.
-  const std::string plain =
-      absl::StrReplaceAll(absl::AsciiStrToLower(text), {{"\u00a0", " "}, {"\u202f", " "}});
-  absl::StatusOr<uint64_t> value = Parse(quantity, absl::StripAsciiWhitespace(plain));
+  absl::StatusOr<uint64_t> value = Parse(quantity, Plain(text));
   if (value.ok()) return value;
   return Refuse(
       absl::StrCat(Quote(text), " ", value.status().message(), "; write ", ExampleOf(quantity)));

@@ -56,6 +56,24 @@ typedef struct neap_plugin_host {
   void (*give_pages)(void* context, void* const* pages, size_t count);
   void* (*take_block)(void* context, size_t length);
   void (*give_block)(void* context, void* block, size_t length);
+
+  /* The first release's host ends here. The rest is for pages, records and chunks.
+   *
+   * discard() gives the system the free pages of a region that stays mapped. They lose their
+   * contents and their charge, though pinned ones only later. Name the whole free run each time,
+   * since the system's pages may be larger. False only for the region of an attach_region() that
+   * is still needed. */
+  bool (*discard)(void* context, const neap_plugin_region* region, size_t offset, size_t length);
+  /* Must succeed before a discarded page is touched or handed out. Pages that are there stay as
+   * they are. False, with nothing changed, if the budget or the system refuses. */
+  bool (*populate)(void* context, const neap_plugin_region* region, size_t offset, size_t length);
+
+  /* For a plugin that aligns by itself. reserve() finds address space, which costs no memory, in
+   * place of any that it found before. It returns the address, or 0 if only map() will do. */
+  uint64_t (*reserve)(void* context, size_t length);
+  /* As map(), for a part of that space; the rest is given up, also after a failure. `huge` asks
+   * for huge pages, and needs multiples of the config's `huge_page_size`. */
+  const neap_plugin_region* (*map_at)(void* context, uint64_t address, size_t length, bool huge);
 } neap_plugin_host;
 
 /* ---- Attachments ----------------------------------------------------------------------------- */
@@ -110,7 +128,7 @@ typedef struct neap_plugin_attachment {
    * forge the status word but not this, so test both before reclaiming. */
   int64_t idle_since;
 
-  /* The plugin's to set; both are NULL while detached. */
+  /* The plugin's to set; both are NULL while detached. attach_region() sets only the second. */
   void** pages;
   void* handle;
 } neap_plugin_attachment;
@@ -169,6 +187,9 @@ typedef struct neap_plugin_config {
   size_t header_size; /* rings: from 0 to a page */
   size_t max_block_size;
   uint32_t max_segments; /* for one receive, the header's included */
+
+  /* The first release's config ends here. */
+  size_t huge_page_size; /* chunks: if not 0, the system has these and the budget allows them */
 } neap_plugin_config;
 
 /* What an instance says of itself. The host zeroes it and sets `size`. */
@@ -190,7 +211,7 @@ typedef struct neap_plugin_usage {
   size_t in_use;   /* handed out, but not to attachments; and padding */
   size_t padding;  /* lost to alignment */
   size_t hot;      /* freed, and waiting for a fence */
-  size_t stranded; /* free, in regions that something else keeps alive */
+  size_t stranded; /* free, in regions that something else keeps alive; discarded or not */
 } neap_plugin_usage;
 
 /* Leave the functions of other roles NULL. */
@@ -254,6 +275,24 @@ typedef struct neap_plugin {
   void (*retune)(void* self, const neap_plugin_config* config);
 
   const char* version; /* optional: the plugin's own, for `neap doctor` to show */
+
+  /* The first release's table ends here. Each of the rest is optional. */
+
+  /* As allocate_pages() and allocate_chunk(), for messages that the application may keep. Placed
+   * apart, they do not hold on to the regions of what only passes through. */
+  size_t (*allocate_kept_pages)(void* self, void** pages, size_t count);
+  const neap_plugin_region* (*allocate_kept_chunk)(void* self, size_t length, uint64_t* offset);
+
+  /* Pages, with attach(). As that, but the pages have a fixed place: `region`, a ring that another
+   * process shares, as it does the status word. The host owns it. Get them with populate(), and
+   * reclaim them with discard(), under the lock. If that refuses, leave the word as it was, and
+   * try later. detach() only forgets the region. */
+  bool (*attach_region)(void* self, neap_plugin_attachment* attachment,
+                        const neap_plugin_region* region);
+
+  /* Rings whose fragments are pages from take_pages(). The host keeps the page of that segment, in
+   * a receive that is not trimmed, and gives the ring `page` for it. */
+  void (*swap_page)(void* self, neap_plugin_receive* receive, uint32_t segment, void* page);
 } neap_plugin;
 
 /* The one symbol that a plugin exports. The table lives as long as the plugin is loaded. */

@@ -97,6 +97,9 @@ std::vector<Definition> Definitions() {
      {{&PoolStats::shrink_released_bytes}}},
     {"neap_shrink_seconds_total", kCounter, "Time spent shrinking.",
      {{&PoolStats::shrink_nanos}}},
+    {"neap_shrink_pressure_total", kCounter,
+     "Times that all cached memory was given back because the kernel reported memory pressure.",
+     {{&Stats::pressure_releases}}},
 
     {"neap_peers", kGauge, "Open connections.",
      {{&Stats::peers}}},

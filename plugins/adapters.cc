@@ -105,9 +105,61 @@ class PageAdapter::Attachment final : public core::Attachment {
   std::vector<std::byte*> borrowed_;
 };
 
-size_t PageAdapter::Allocate(std::span<std::byte*> pages) {
-  const size_t taken =
-      table().allocate_pages(self(), reinterpret_cast<void**>(pages.data()), pages.size());
+// For a plugin without attach_region(), this stands in with a fixed idle time.
+class PageAdapter::SharedAttachment final : public core::SharedAttachment {
+ public:
+  SharedAttachment(PageAdapter& pool, const core::Region& region, uint64_t* status)
+      : pool_(pool),
+        mapping_(region),
+        shared_{.page_count = region.size / core::kPageSize, .idle_since = NEAP_PLUGIN_NEVER} {
+    shared_.status = status;
+  }
+  SharedAttachment(const SharedAttachment&) = delete;
+  SharedAttachment& operator=(const SharedAttachment&) = delete;
+  ~SharedAttachment() override { Detach(); }
+
+  bool Attach() {
+    if (pool_.table().attach_region != nullptr)
+      return pool_.table().attach_region(pool_.self(), &shared_, &mapping_);
+    return standing_in_ = arena().Populate(mapping_.region, 0, mapping_.length);
+  }
+
+  core::Time Review(core::Time now, core::Time idle_since, core::Urgency urgency) override {
+    constexpr core::Duration kIdleTime = 500 * core::kMillisecond;
+    shared_.idle_since = core::NanosOf(idle_since);
+    if (!standing_in_) return core::kNever;
+    const core::Time due = std::min(idle_since, now) + kIdleTime;
+    if (now < due && urgency == core::Urgency::kRoutine) return due;
+    Reclaim();
+    return standing_in_ ? now + kIdleTime : core::kNever;
+  }
+
+  void Reclaim() override {
+    if (shared_.idle_since == NEAP_PLUGIN_NEVER) return;
+    const int seen = neap_attach_lock(shared_.status, 1);
+    if (seen == NEAP_ATTACH_LOCKED) return;
+    const bool idle = arena().Discard(mapping_.region, 0, mapping_.length);
+    if (idle) Detach();
+    neap_attach_unlock(shared_.status, !idle && seen == NEAP_ATTACH_ATTACHED);
+  }
+
+ private:
+  core::Arena& arena() { return pool_.instance().arena(); }
+  void Detach() {
+    standing_in_ = false;
+    if (shared_.handle != nullptr) pool_.table().detach(pool_.self(), &shared_);
+  }
+
+  PageAdapter& pool_;
+  const PoolInstance::Mapping mapping_;
+  neap_plugin_attachment shared_;
+  bool standing_in_ = false;
+};
+
+size_t PageAdapter::Allocate(std::span<std::byte*> pages, core::Lifetime lifetime) {
+  const bool apart = lifetime == core::Lifetime::kKept && table().allocate_kept_pages != nullptr;
+  const size_t taken = (apart ? table().allocate_kept_pages : table().allocate_pages)(
+      self(), reinterpret_cast<void**>(pages.data()), pages.size());
   instance().CountGrowth(taken >= pages.size());
   return std::min(taken, pages.size());
 }
@@ -124,9 +176,18 @@ std::unique_ptr<core::Attachment> PageAdapter::NewAttachment(size_t page_count, 
   return std::make_unique<Attachment>(*this, page_count, status);
 }
 
-bool ChunkAdapter::Allocate(size_t size, core::Chunk& chunk) {
+std::unique_ptr<core::SharedAttachment> PageAdapter::AttachShared(const core::Region& region,
+                                                                  uint64_t* status) {
+  std::unique_ptr<SharedAttachment> attachment;
+  core::TryHeap([&] { attachment = std::make_unique<SharedAttachment>(*this, region, status); });
+  return attachment && attachment->Attach() ? std::move(attachment) : nullptr;
+}
+
+bool ChunkAdapter::Allocate(size_t size, core::Lifetime lifetime, core::Chunk& chunk) {
+  const bool apart = lifetime == core::Lifetime::kKept && table().allocate_kept_chunk != nullptr;
   uint64_t offset = 0;
-  const neap_plugin_region* found = table().allocate_chunk(self(), size, &offset);
+  const neap_plugin_region* found =
+      (apart ? table().allocate_kept_chunk : table().allocate_chunk)(self(), size, &offset);
   instance().CountGrowth(found != nullptr);
   if (found == nullptr) return false;
   const core::Region& region = PoolInstance::RegionOf(found);
@@ -216,6 +277,9 @@ absl::Status RingAdapter::Create(const Choice& choice, size_t header_size, uint3
   geometry_ = {.header_size = header_size,
                .fragment_size = instance_.info().fragment_size,
                .max_segments = instance_.info().segment_count};
+  const size_t pieces = geometry_.max_segments - (header_size != 0 ? 1 : 0);
+  geometry_.swaps_pages =
+      instance_.table().swap_page != nullptr && pieces * core::kPageSize == geometry_.fragment_size;
   return status;
 }
 
@@ -227,6 +291,11 @@ size_t RingAdapter::Acquire(std::span<core::Receive> receives) {
 
 void RingAdapter::Trim(core::Receive& receive, size_t bytes) {
   instance_.table().trim(instance_.self(), reinterpret_cast<neap_plugin_receive*>(&receive), bytes);
+}
+
+void RingAdapter::SwapPage(core::Receive& receive, uint32_t segment, std::byte* page) {
+  instance_.table().swap_page(instance_.self(), reinterpret_cast<neap_plugin_receive*>(&receive),
+                              segment, page);
 }
 
 void RingAdapter::Release(std::span<const core::Receive> receives) {

@@ -31,6 +31,7 @@ class PoolAdapter : public Interface {
   }
   core::Footprint footprint() const override { return instance_.Footprint(0); }
   size_t unit_size() const override { return instance_.info().unit_size; }
+  void Retune(const core::PoolFactory& factory) override { factory.Retune(*this); }
 
  protected:
   const neap_plugin& table() const { return instance_.table(); }
@@ -44,16 +45,20 @@ class PageAdapter final : public PoolAdapter<core::PagePool> {
  public:
   using PoolAdapter::PoolAdapter;
 
-  size_t Allocate(std::span<std::byte*> pages) override;
+  using PagePool::Allocate;
+  size_t Allocate(std::span<std::byte*> pages, core::Lifetime lifetime) override;
   void Free(std::span<std::byte* const> pages) override;
   // With a null `status`, each Acquire() takes fresh pages.
   std::unique_ptr<core::Attachment> NewAttachment(size_t page_count, uint64_t* status) override;
+  std::unique_ptr<core::SharedAttachment> AttachShared(const core::Region& region,
+                                                       uint64_t* status) override;
   core::Footprint footprint() const override {
     return instance().Footprint(posting_pages_ * core::kPageSize);
   }
 
  private:
   class Attachment;
+  class SharedAttachment;
 
   size_t posting_pages_ = 0;  // Attached, and acquired.
 };
@@ -62,7 +67,8 @@ class ChunkAdapter final : public PoolAdapter<core::ChunkPool> {
  public:
   using PoolAdapter::PoolAdapter;
 
-  bool Allocate(size_t size, core::Chunk& chunk) override;
+  using ChunkPool::Allocate;
+  bool Allocate(size_t size, core::Lifetime lifetime, core::Chunk& chunk) override;
   void Free(uint64_t address, size_t size, uint64_t fence) override;
   size_t min_size() const override { return instance().info().min_chunk_size; }
   size_t max_size() const override { return unit_size(); }
@@ -94,6 +100,7 @@ class RingAdapter final : public core::Ring {
   size_t Acquire(std::span<core::Receive> receives) override;
   // Afterwards the segments cover exactly `bytes`.
   void Trim(core::Receive& receive, size_t bytes) override;
+  void SwapPage(core::Receive& receive, uint32_t segment, std::byte* page) override;
   void Release(std::span<const core::Receive> receives) override;
   size_t RefillCount(size_t posted, size_t depth) const override;
   void DropCache() override { instance_.table().drop_cache(instance_.self()); }

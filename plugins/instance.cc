@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <new>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "core/base/try_heap.h"
 
 namespace neap::plugins {
 namespace {
@@ -73,6 +73,21 @@ absl::Status PoolInstance::Create(const Choice& choice, const neap_plugin_config
           },
       .now =
           [](void* self) { return core::NanosOf(static_cast<PoolInstance*>(self)->clock_.Now()); },
+      .discard =
+          [](void* self, const neap_plugin_region* region, size_t offset, size_t length) {
+            return static_cast<PoolInstance*>(self)->Discard(region, offset, length);
+          },
+      .populate =
+          [](void* self, const neap_plugin_region* region, size_t offset, size_t length) {
+            return static_cast<PoolInstance*>(self)->arena_.Populate(RegionOf(region), offset,
+                                                                     length);
+          },
+      .reserve = [](void* self,
+                    size_t length) { return static_cast<PoolInstance*>(self)->Reserve(length); },
+      .map_at =
+          [](void* self, uint64_t address, size_t length, bool huge) {
+            return static_cast<PoolInstance*>(self)->MapAt(address, length, huge);
+          },
   };
   return Instance::Create(choice, host, config);
 }
@@ -80,21 +95,45 @@ absl::Status PoolInstance::Create(const Choice& choice, const neap_plugin_config
 const neap_plugin_region* PoolInstance::Map(size_t length, size_t alignment) {
   if (length == 0 || !std::has_single_bit(alignment)) return nullptr;
   core::Region region;
-  try {
-    if (arena_.Map(length, alignment, region) != NEAP_OK) return nullptr;
-    if (region.data != nullptr || table().role == NEAP_PLUGIN_CHUNKS) {
-      const Mapping mapping{{region.data, region.address, region.size}, region};
-      const auto [position, added] = mappings_.emplace(region.address, mapping);
+  neap_status status = NEAP_NO_MEMORY;
+  core::TryHeap([&] { status = arena_.Map(length, alignment, region); });
+  if (status != NEAP_OK) return nullptr;
+  if (region.address % alignment != 0) stats_.alignment_fallbacks.Add();
+  return Adopt(region);
+}
+
+uint64_t PoolInstance::Reserve(size_t length) {
+  if (reserved_) stats_.alignment_fallbacks.Add();
+  const uint64_t address = arena_.Reserve(length);
+  reserved_ = address != 0;
+  return address;
+}
+
+const neap_plugin_region* PoolInstance::MapAt(uint64_t address, size_t length, bool huge) {
+  reserved_ = false;
+  core::Region region;
+  return arena_.MapAt(address, length, huge, region) == NEAP_OK ? Adopt(region) : nullptr;
+}
+
+const neap_plugin_region* PoolInstance::Adopt(const core::Region& region) {
+  const Mapping* mapping = nullptr;
+  if (region.data != nullptr || table().role == NEAP_PLUGIN_CHUNKS) {
+    core::TryHeap([&] {
+      const auto [position, added] = mappings_.emplace(region.address, region);
       NEAP_ASSERT(added);
+      mapping = &position->second;
       mapped_ += region.size;
-      if (region.address % alignment != 0) stats_.alignment_fallbacks.Add();
-      return &position->second;
-    }
-  } catch (const std::bad_alloc&) {
-    if (region.size == 0) return nullptr;
+    });
   }
-  arena_.Unmap(region);
-  return nullptr;
+  if (mapping == nullptr) arena_.Unmap(region);
+  return mapping;
+}
+
+bool PoolInstance::Discard(const neap_plugin_region* region, size_t offset, size_t length) {
+  if (first_unmap_at_ == core::kNever) first_unmap_at_ = clock_.Now();
+  const bool done = arena_.Discard(RegionOf(region), offset, length);
+  counted_ = std::min(counted_, resident());
+  return done;
 }
 
 bool PoolInstance::Unmap(const neap_plugin_region* region) {
@@ -103,13 +142,13 @@ bool PoolInstance::Unmap(const neap_plugin_region* region) {
   if (first_unmap_at_ == core::kNever) first_unmap_at_ = clock_.Now();
   if (arena_.Unmap(found->second.region) != NEAP_OK) return false;
   mapped_ -= found->second.region.size;
-  counted_ = std::min(counted_, mapped_);
+  counted_ = std::min(counted_, resident());
   mappings_.erase(found);
   return true;
 }
 
 void PoolInstance::CountGrownBytes() {
-  const size_t grown = mapped_ - std::exchange(counted_, mapped_);
+  const size_t grown = resident() - std::exchange(counted_, resident());
   stats_.grown_bytes.Add(grown);
   if (recently_released_ == 0) return;
   if (clock_.Now() - last_shrink_at_ > kRegrowthWindow) recently_released_ = 0;
@@ -119,17 +158,17 @@ void PoolInstance::CountGrownBytes() {
 }
 
 core::Time PoolInstance::Shrink(core::Time now, core::Urgency urgency) {
-  const size_t before = mapped_;
+  const size_t before = resident();
   first_unmap_at_ = core::kNever;
   const core::Time next =
       core::TimeAt(table().shrink(self(), core::NanosOf(now), urgency == core::Urgency::kNow));
-  if (mapped_ < before) {
+  if (const size_t released = core::Less(before, resident()); released != 0) {
     const core::Time end = clock_.Now();
     stats_.shrink_runs.Add();
-    stats_.shrink_released_bytes.Add(before - mapped_);
+    stats_.shrink_released_bytes.Add(released);
     stats_.shrink_nanos.Add((end - first_unmap_at_).count());
     if (end - last_shrink_at_ > kRegrowthWindow) recently_released_ = 0;
-    recently_released_ += before - mapped_;
+    recently_released_ += released;
     last_shrink_at_ = end;
   }
   // Whatever a plugin answers, the node must not spin on it.
@@ -139,12 +178,12 @@ core::Time PoolInstance::Shrink(core::Time now, core::Urgency urgency) {
 core::Footprint PoolInstance::Footprint(size_t also_in_use) const {
   neap_plugin_usage usage{.size = sizeof(usage)};
   table().usage(self(), &usage);
-  // The states add up to what is really mapped, even if the plugin miscounts.
+  // The states add up to what is really resident, even if the plugin miscounts.
   core::Footprint footprint;
-  footprint.in_use = std::min(usage.in_use + also_in_use, mapped_);
-  footprint.hot = std::min(usage.hot, mapped_ - footprint.in_use);
-  footprint.cached = mapped_ - footprint.in_use - footprint.hot;
-  footprint.stranded = std::min(usage.stranded, footprint.cached);
+  footprint.in_use = std::min(usage.in_use + also_in_use, resident());
+  footprint.hot = std::min(usage.hot, resident() - footprint.in_use);
+  footprint.cached = resident() - footprint.in_use - footprint.hot;
+  footprint.stranded = std::min(core::Less(usage.stranded, arena_.absent()), footprint.cached);
   footprint.padding = std::min(usage.padding, footprint.in_use);
   return footprint;
 }

@@ -45,6 +45,14 @@ class Instance {
 // trusted to, and it unmaps whatever the plugin leaves behind.
 class PoolInstance : public Instance {
  public:
+  // Every region that a plugin is shown is one of these.
+  struct Mapping : neap_plugin_region {
+    explicit Mapping(const core::Region& of)
+        : neap_plugin_region{of.data, of.address, of.size}, region(of) {}
+
+    core::Region region;
+  };
+
   // All three must outlive it.
   PoolInstance(core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats)
       : arena_(arena), clock_(clock), stats_(stats) {}
@@ -56,24 +64,27 @@ class PoolInstance : public Instance {
 
   // Follows each call that allocates.
   void CountGrowth(bool satisfied) {
-    if (mapped_ > counted_) CountGrownBytes();
+    if (resident() > counted_) CountGrownBytes();
     if (!satisfied) stats_.grow_failures.Add();
   }
   core::Time Shrink(core::Time now, core::Urgency urgency);
   // `also_in_use` is what the plugin takes for cached.
   core::Footprint Footprint(size_t also_in_use) const;
 
+  core::Arena& arena() { return arena_; }
   core::PoolCounters& stats() { return stats_; }
   static const core::Region& RegionOf(const neap_plugin_region* region) {
     return static_cast<const Mapping*>(region)->region;
   }
 
  private:
-  struct Mapping : neap_plugin_region {
-    core::Region region;
-  };
+  size_t resident() const { return core::Less(mapped_, arena_.absent()); }
 
   const neap_plugin_region* Map(size_t length, size_t alignment);
+  uint64_t Reserve(size_t length);
+  const neap_plugin_region* MapAt(uint64_t address, size_t length, bool huge);
+  const neap_plugin_region* Adopt(const core::Region& region);
+  bool Discard(const neap_plugin_region* region, size_t offset, size_t length);
   bool Unmap(const neap_plugin_region* region);
   void CountGrownBytes();
 
@@ -82,7 +93,8 @@ class PoolInstance : public Instance {
   core::PoolCounters& stats_;
   std::map<uint64_t, Mapping> mappings_;  // By address.
   size_t mapped_ = 0;
-  size_t counted_ = 0;  // How much of that grown_bytes has seen.
+  size_t counted_ = 0;  // How much of what is resident grown_bytes has seen.
+  bool reserved_ = false;
 
   core::Time first_unmap_at_ = core::kNever;  // In the current Shrink().
   core::Time last_shrink_at_{};

@@ -91,7 +91,7 @@ std::vector<const char*> MissingFunctions(const neap_plugin& table) {
       need(table.allocate_pages, "allocate_pages");
       need(table.free_pages, "free_pages");
       if (table.detach != nullptr) need(table.attach, "attach");
-      if (table.attach != nullptr) need(table.detach, "detach");
+      if (table.attach != nullptr || table.attach_region != nullptr) need(table.detach, "detach");
       break;
     case NEAP_PLUGIN_RECORDS:
       need(table.allocate_record, "allocate_record");

@@ -23,7 +23,9 @@ class Factory final : public core::PoolFactory {
       core::Arena& arena, const core::Clock& clock, core::PoolCounters& stats,
       core::ChunkLimits limits) const override {
     return Start(std::make_unique<ChunkAdapter>(arena, clock, stats), Role::kChunks,
-                 {.unit_size = limits.region_size, .min_chunk_size = limits.min_size});
+                 {.unit_size = limits.region_size,
+                  .min_chunk_size = limits.min_size,
+                  .huge_page_size = limits.huge_page_size});
   }
 
   absl::StatusOr<std::unique_ptr<core::RecordPool>> NewRecordPool(

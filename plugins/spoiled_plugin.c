@@ -86,6 +86,33 @@ static void* hide_unit(const neap_plugin_host* host, const neap_plugin_config* c
   return self;
 }
 
+/* The instance takes its discarded pages for populated. */
+static bool pretend_to_populate(void* context, const neap_plugin_region* region, size_t offset,
+                                size_t length) {
+  (void)context;
+  return offset + length <= region->length;
+}
+
+static void* never_populate(const neap_plugin_host* host, const neap_plugin_config* config,
+                            neap_plugin_info* info) {
+  leaky_host = *host;
+  leaky_host.populate = pretend_to_populate;
+  return real.create(&leaky_host, config, info);
+}
+
+static void* assume_later_host(const neap_plugin_host* host, const neap_plugin_config* config,
+                               neap_plugin_info* info) {
+  leaky_host = *host;
+  leaky_host.size = sizeof(leaky_host);
+  return real.create(&leaky_host, config, info);
+}
+
+static void swap_segment_only(void* self, neap_plugin_receive* receive, uint32_t segment,
+                              void* page) {
+  (void)self;
+  receive->segments[segment].data = page;
+}
+
 static bool by(const char* fault) {
   const char* wanted = getenv("SPOILED_BY");
   return wanted != NULL && strcmp(wanted, fault) == 0;
@@ -126,5 +153,8 @@ const neap_plugin* neap_plugin_entry(void) {
   if (by("ignore_fence")) table->free_chunk = ignore_fence;
   if (by("trim_too_much")) table->trim = trim_too_much;
   if (by("keep_cache")) table->drop_cache = keep_cache;
+  if (by("never_populate")) table->create = never_populate;
+  if (by("assume_later_host")) table->create = assume_later_host;
+  if (by("swap_segment_only")) table->swap_page = swap_segment_only;
   return table;
 }

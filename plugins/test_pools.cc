@@ -21,12 +21,14 @@ std::string TestPluginDirectory() {
 }
 
 std::shared_ptr<const core::PoolFactory> TestPools(const std::string& ring,
-                                                   const std::map<Role, OptionValues>& options) {
-  const core::ByEnum<Role, std::string> names{{"hns-dca", "mlx5-dbr", "mlx5-icm", ring}};
+                                                   const std::map<Role, OptionValues>& options,
+                                                   const std::string& pages) {
+  const core::ByEnum<Role, std::string> names{{pages, "mlx5-dbr", "mlx5-icm", ring}};
   core::ByEnum<Role, Choice> choices;
   for (const Role role : {Role::kPages, Role::kRecords, Role::kChunks, Role::kRing}) {
-    // The second is for a test that was started by hand, from the top of the source tree.
-    auto plugin = Plugin::Load(names[role], role, {TestPluginDirectory(), "bazel-bin/api/neap"});
+    // The last is for a test that was started by hand, from the top of the source tree.
+    auto plugin = Plugin::Load(names[role], role,
+                               {TestPluginDirectory(), "examples/plugin", "bazel-bin/api/neap"});
     if (!plugin.ok()) Die(plugin.status().ToString());
     choices[role] = {*plugin, options.contains(role) ? options.at(role) : OptionValues()};
     for (const OptionError& error : (*plugin)->Check(choices[role].options)) {

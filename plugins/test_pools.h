@@ -14,9 +14,10 @@ namespace neap::plugins {
 // Where a test finds the bundled plugins.
 std::string TestPluginDirectory();
 
-// hns-dca, mlx5-dbr, mlx5-icm and that ring. Aborts if a plugin or an option is wrong.
-std::shared_ptr<const core::PoolFactory> TestPools(
-    const std::string& ring = "nsge", const std::map<Role, OptionValues>& options = {});
+// Those two, mlx5-dbr and mlx5-icm. Aborts if a plugin or an option is wrong.
+std::shared_ptr<const core::PoolFactory> TestPools(const std::string& ring = "nsge",
+                                                   const std::map<Role, OptionValues>& options = {},
+                                                   const std::string& pages = "hns-dca");
 
 }  // namespace neap::plugins
 

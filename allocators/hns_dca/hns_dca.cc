@@ -1,6 +1,6 @@
 // hns-dca: an elastic pool of pages, after the Dynamic Context Attachment of HiSilicon's adapters.
 // It grows by units, attaches pages to a connection while that posts, detaches them once it is
-// idle, and gives empty units back. This is the algorithm in software; it needs no adapter.
+// idle, and gives back what stays free. This is the algorithm in software; it needs no adapter.
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -62,12 +62,15 @@ class DcaPool {
   }
 
   DcaPool(const neap_plugin_host& host, const neap_plugin_config& config)
-      : idle_time_(static_cast<int64_t>(config.options[kIdleTime])),
+      : host_(host),
+        idle_time_(static_cast<int64_t>(config.options[kIdleTime])),
+        shrinks_(config.options[kShrink] != 0),
         lock_tries_(config.options[kLockTries]),
         pages_(host, SizesOf(config), PolicyOf(config)) {}
 
   void Retune(const neap_plugin_config* config) {
     idle_time_ = static_cast<int64_t>(config->options[kIdleTime]);
+    shrinks_ = config->options[kShrink] != 0;
     // The next Shrink() dates the leases anew.
     while (!leases_.empty() && std::prev(leases_.end())->first != 0) {
       auto node = leases_.extract(std::prev(leases_.end()));
@@ -85,10 +88,11 @@ class DcaPool {
 
   // If the pool cannot grow, idle connections give up their pages early. Each retry has one
   // attachment fewer to take from, which bounds them.
+  template <Lifetime For>
   size_t Allocate(void** pages, size_t count) {
-    size_t taken = pages_.Allocate(pages, count);
+    size_t taken = pages_.Allocate(pages, count, For);
     for (auto next = leases_.begin(); taken < count && next != leases_.end();) {
-      if (TryReclaim((next++)->second)) taken += pages_.Allocate(pages + taken, count - taken);
+      if (TryReclaim((next++)->second)) taken += pages_.Allocate(pages + taken, count - taken, For);
     }
     return taken;
   }
@@ -100,7 +104,7 @@ class DcaPool {
     // All that can throw comes before any page is taken. The next Shrink() dates the lease.
     Leases fresh;
     Lease& lease = fresh.emplace(0, Lease{attachment, std::vector<void*>(count)})->second;
-    const size_t taken = Allocate(lease.pages.data(), count);
+    const size_t taken = Allocate<kPassing>(lease.pages.data(), count);
     if (taken < count) {
       pages_.Free(lease.pages.data(), taken);
       return false;
@@ -108,6 +112,15 @@ class DcaPool {
     lease.position = leases_.insert(fresh.extract(fresh.begin()));
     attached_pages_ += count;
     attachment->pages = lease.pages.data();
+    attachment->handle = &lease;
+    return true;
+  }
+
+  bool AttachRegion(neap_plugin_attachment* attachment, const neap_plugin_region* region) {
+    Leases fresh;
+    Lease& lease = fresh.emplace(0, Lease{attachment, {}, region})->second;
+    if (!host_.populate(host_.context, region, 0, region->length)) return false;
+    lease.position = leases_.insert(fresh.extract(fresh.begin()));
     attachment->handle = &lease;
     return true;
   }
@@ -144,11 +157,12 @@ class DcaPool {
   using Leases = std::multimap<int64_t, Lease>;
   struct Lease {
     neap_plugin_attachment* attachment;
-    std::vector<void*> pages;
+    std::vector<void*> pages;  // From the pool, unless the host has given their place.
+    const neap_plugin_region* region = nullptr;
     Leases::iterator position{};
   };
 
-  static constexpr size_t kLeasesPerStep = 2048;  // Some hundreds of microseconds.
+  static constexpr size_t kPagesPerStep = 2048;  // A millisecond at most.
   static constexpr int64_t kMinBusyInterval = 50 * kMillisecond;
 
   static ShrinkPolicy PolicyOf(const neap_plugin_config& config) {
@@ -164,31 +178,40 @@ class DcaPool {
     return {.slot = kPageSize, .unit = config.options[kUnitSize], .max = max != 0 ? max : SIZE_MAX};
   }
 
-  // False if its poster or another reclaimer has it.
+  // False if its poster or another reclaimer has it, or another process still needs its pages.
   bool TryReclaim(Lease& lease) {
     neap_plugin_attachment* attachment = lease.attachment;
     if (attachment->idle_since == NEAP_PLUGIN_NEVER) return false;
-    if (neap_attach_lock(attachment->status, 1) == NEAP_ATTACH_LOCKED) return false;
-    Detach(attachment);
-    neap_attach_unlock(attachment->status, false);
-    return true;
+    const int seen = neap_attach_lock(attachment->status, 1);
+    if (seen == NEAP_ATTACH_LOCKED) return false;
+    const bool idle = lease.region == nullptr ||
+                      host_.discard(host_.context, lease.region, 0, lease.region->length);
+    if (idle) Detach(attachment);
+    neap_attach_unlock(attachment->status, !idle && seen == NEAP_ATTACH_ATTACHED);
+    return idle;
   }
 
   void Age(int64_t now) {
-    for (size_t i = 0; i < kLeasesPerStep && !leases_.empty(); ++i) {
+    for (size_t work = 0; work < kPagesPerStep && !leases_.empty();) {
       if (leases_.begin()->first > now) return;
       Lease& lease = leases_.begin()->second;
       const int64_t since = lease.attachment->idle_since;
-      const bool expired = since <= now - idle_time_;
+      // A region's pages go straight back to the system.
+      const bool stays = lease.region != nullptr && !shrinks_;
+      const bool expired = !stays && since <= now - idle_time_;
+      work += expired ? lease.attachment->page_count : 1;
       if (expired && TryReclaim(lease)) continue;
       const bool busy = expired || since == NEAP_PLUGIN_NEVER;
       auto node = leases_.extract(lease.position);
       node.key() = busy ? now + std::max(idle_time_, kMinBusyInterval) : since + idle_time_;
+      if (stays) node.key() = NEAP_PLUGIN_NEVER;
       lease.position = leases_.insert(std::move(node));
     }
   }
 
+  const neap_plugin_host& host_;
   int64_t idle_time_;
+  bool shrinks_;
   const uint32_t lock_tries_;
   SlotPool pages_;
   Leases leases_;
@@ -197,9 +220,11 @@ class DcaPool {
 
 constexpr neap_plugin kTable = [] {
   neap_plugin table = PoolTableOf<DcaPool>(NEAP_PLUGIN_PAGES);
-  table.allocate_pages = Thunk<DcaPool, &DcaPool::Allocate>::Call;
+  table.allocate_pages = Thunk<DcaPool, &DcaPool::Allocate<kPassing>>::Call;
+  table.allocate_kept_pages = Thunk<DcaPool, &DcaPool::Allocate<kKept>>::Call;
   table.free_pages = Thunk<DcaPool, &DcaPool::Free>::Call;
   table.attach = Thunk<DcaPool, &DcaPool::Attach>::Call;
+  table.attach_region = Thunk<DcaPool, &DcaPool::AttachRegion>::Call;
   table.detach = Thunk<DcaPool, &DcaPool::Detach>::Call;
   return table;
 }();

@@ -49,7 +49,7 @@ class Buddy {
     return true;
   }
 
-  // Frees a retired block, and merges it with its free neighbours.
+  // Frees a taken or retired block, and merges it with its free neighbours.
   void Give(size_t leaf, unsigned order) {
     const size_t node = (leaves() + leaf) >> order;
     nodes_[node] = order + 1;

@@ -18,13 +18,15 @@ namespace {
 
 class IcmPool {
  public:
-  enum Option : uint8_t { kRegionSize, kShrink, kHysteresis, kShrinkStep };
+  enum Option : uint8_t { kRegionSize, kShrink, kHysteresis, kShrinkStep, kHugePages };
   static constexpr auto kOptions = std::to_array<neap_plugin_option>({
       {"region_size", NEAP_OPTION_BYTES, kMiB, kPageSize, kGiB,
        "The step by which the pool grows and shrinks, and the largest chunk: a power of two."},
       kShrinkOption,
       kHysteresisOption,
       kShrinkStepOption,
+      {"huge_pages", NEAP_OPTION_FLAG, 1, 0, 1,
+       "Put regions on huge pages, where the system has them and the budget is large enough."},
   });
 
   static const char* Check(const uint64_t* options, uint32_t* blamed) {
@@ -48,7 +50,8 @@ class IcmPool {
       : host_(host),
         region_size_(RegionSizeOf(config)),
         min_shift_(std::countr_zero(MinSizeOf(config))),
-        regions_(host, PolicyOf(config)) {}
+        huge_size_(HugeSizeOf(config)),
+        regions_(host, PolicyOf(config), MinSizeOf(config)) {}
   IcmPool(const IcmPool&) = delete;
   IcmPool& operator=(const IcmPool&) = delete;
   ~IcmPool() { DropRejected(); }
@@ -60,6 +63,7 @@ class IcmPool {
     info.min_chunk_size = min_size();
   }
 
+  template <Lifetime For>
   const neap_plugin_region* Allocate(size_t length, uint64_t* offset) {
     if (!IsChunkSize(length)) return nullptr;
     // Room for every chunk to turn hot, so that a free cannot fail.
@@ -67,13 +71,18 @@ class IcmPool {
 
     const unsigned order = OrderOf(length);
     Cool();
-    Regions::Entry* entry = regions_.Best(order + 1);
-    if (entry == nullptr) entry = Grow();
+    Regions::Entry* entry = regions_.Choose(order + 1, For, [this] { return Grow(); });
     if (entry == nullptr) return nullptr;
 
     Arena& arena = entry->state;
-    if (arena.buddy.all_free()) active_ += region_size_;
-    *offset = arena.start + (arena.buddy.Take(order) << min_shift_);
+    const bool was_empty = arena.buddy.all_free();
+    const size_t leaf = arena.buddy.Take(order);
+    *offset = arena.start + (leaf << min_shift_);
+    if (!regions_.Use(*entry, *offset, length)) {
+      arena.buddy.Give(leaf, order);
+      return nullptr;
+    }
+    if (was_empty) active_ += SizeOf(*entry);
     Rank(*entry);
     used_ += length;
     ++chunk_count_;
@@ -150,6 +159,17 @@ class IcmPool {
     return config.min_chunk_size != 0 ? config.min_chunk_size
                                       : std::min(kPageSize, RegionSizeOf(config));
   }
+  // A region of half a huge page grows to a whole one. Whoever asks for less wants finer steps.
+  static size_t HugeSizeOf(const neap_plugin_config& config) {
+    const bool stated =
+        config.size >= offsetof(neap_plugin_config, huge_page_size) + sizeof(size_t);
+    const size_t page = stated && config.options[kHugePages] != 0 ? config.huge_page_size : 0;
+    const size_t region = RegionSizeOf(config);
+    return page != 0 && region >= page / 2 ? std::max(region, page) : 0;
+  }
+  static size_t SizeOf(const Regions::Entry& entry) {
+    return entry.region->length - entry.state.padding;
+  }
   static bool PassesLater(const Hot& a, const Hot& b) { return a.fence > b.fence; }
 
   size_t min_size() const { return size_t{1} << min_shift_; }
@@ -166,7 +186,9 @@ class IcmPool {
   void Give(const Hot& chunk) {
     Buddy& buddy = chunk.entry->state.buddy;
     buddy.Give(chunk.leaf, chunk.order);
-    if (buddy.all_free()) active_ -= region_size_;
+    regions_.OnFreed(*chunk.entry, chunk.entry->state.start + (chunk.leaf << min_shift_),
+                     min_size() << chunk.order);
+    if (buddy.all_free()) active_ -= SizeOf(*chunk.entry);
     Rank(*chunk.entry);
     --chunk_count_;
   }
@@ -181,12 +203,34 @@ class IcmPool {
     }
   }
 
-  // Asks for the exact size, and for more only if that comes back misaligned.
   Regions::Entry* Grow() {
     if (!DropRejected()) return nullptr;
+    for (const size_t size : {huge_size_, region_size_}) {
+      const uint64_t address = size != 0 ? FindAligned(size) : 0;
+      if (address == 0) continue;
+      const bool huge = size == huge_size_;
+      const neap_plugin_region* region = host_.map_at(host_.context, address, size, huge);
+      if (region != nullptr) return Adopt(region, size);
+      if (size == region_size_) return nullptr;
+    }
+    return MapAligned();
+  }
+
+  // Asks for the exact size, and for more only if that comes back misaligned. This is address space
+  // alone, so the padding costs nothing. Returns 0 if the host has none to offer.
+  uint64_t FindAligned(size_t size) const {
+    if (!IsExtended(host_) || size < kPageSize) return 0;
+    const uint64_t exact = host_.reserve(host_.context, size);
+    if (exact % size == 0) return exact;
+    const uint64_t padded = host_.reserve(host_.context, 2 * size - kPageSize);
+    return padded + Skip(padded, size);
+  }
+
+  // The same with real memory, such as a device's, where the padding stays.
+  Regions::Entry* MapAligned() {
     const neap_plugin_region* exact = host_.map(host_.context, region_size_, region_size_);
     if (exact == nullptr) return nullptr;
-    if (Fits(*exact)) return Adopt(exact);
+    if (Fits(*exact)) return Adopt(exact, region_size_);
 
     // Expect no better alignment than the host has just shown, and than it always gives.
     const size_t granule = std::min(size_t{1} << std::countr_zero(exact->address),
@@ -196,23 +240,24 @@ class IcmPool {
     const neap_plugin_region* padded =
         host_.map(host_.context, 2 * region_size_ - granule, granule);
     if (padded == nullptr) return nullptr;
-    if (Fits(*padded)) return Adopt(padded);
+    if (Fits(*padded)) return Adopt(padded, region_size_);
     rejected_ = padded;
     DropRejected();
     return nullptr;
   }
 
-  size_t StartOf(const neap_plugin_region& region) const {
-    return -region.address & (region_size_ - 1);
-  }
+  static size_t Skip(uint64_t address, size_t alignment) { return -address & (alignment - 1); }
   bool Fits(const neap_plugin_region& region) const {
-    return StartOf(region) + region_size_ <= region.length;
+    return Skip(region.address, region_size_) + region_size_ <= region.length;
   }
 
-  Regions::Entry* Adopt(const neap_plugin_region* region) {
-    const size_t padding = region->length - region_size_;
-    Regions::Entry* entry = regions_.Add(region, OrderOf(region_size_), StartOf(*region), padding);
-    if (entry != nullptr) padding_ += padding;
+  Regions::Entry* Adopt(const neap_plugin_region* region, size_t size) {
+    const size_t start = Skip(region->address, size);
+    const size_t padding = region->length - size;
+    Regions::Entry* entry = regions_.Add(region, OrderOf(size), start, padding);
+    if (entry == nullptr) return nullptr;
+    regions_.OnFreed(*entry, start, size);
+    padding_ += padding;
     return entry;
   }
 
@@ -225,6 +270,7 @@ class IcmPool {
   const neap_plugin_host& host_;
   const size_t region_size_;
   const int min_shift_;
+  const size_t huge_size_;  // Of a region on huge pages, or 0.
   Regions regions_;
   std::vector<Hot> hot_;                          // A heap, with the lowest fence on top.
   const neap_plugin_region* rejected_ = nullptr;  // Misaligned, and still mapped.
@@ -239,7 +285,8 @@ class IcmPool {
 
 constexpr neap_plugin kTable = [] {
   neap_plugin table = PoolTableOf<IcmPool>(NEAP_PLUGIN_CHUNKS);
-  table.allocate_chunk = Thunk<IcmPool, &IcmPool::Allocate>::Call;
+  table.allocate_chunk = Thunk<IcmPool, &IcmPool::Allocate<kPassing>>::Call;
+  table.allocate_kept_chunk = Thunk<IcmPool, &IcmPool::Allocate<kKept>>::Call;
   table.free_chunk = Thunk<IcmPool, &IcmPool::Free>::Call;
   return table;
 }();

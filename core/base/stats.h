@@ -100,6 +100,7 @@ struct Stats : LinkStats {
   Counter memory_bytes;
   Counter peak_bytes;
   Counter registered_bytes;
+  Counter pressure_releases;
   ByEnum<PoolKind, PoolStats> pools;
 
   Counter peers;

@@ -98,7 +98,8 @@ TEST_F(StallTest, TheGaugesAndTheReportsAgreeOnWhoWaitsAndForHowLong) {
   EXPECT_THAT(Reported(asker, "oldest_held_flow_ms"), twenty_seconds);
   EXPECT_THAT(Reported(asker, "held_ms"), twenty_seconds);
   EXPECT_EQ(Reported(asker, "waiting_flows"), 1);
-  EXPECT_EQ(Reported(asker, "bytes"), port.held_bytes.get());
+  // The port also holds the rest of the page in which the last record lies.
+  EXPECT_EQ(RoundUp(Reported(asker, "bytes"), kPageSize), port.held_bytes.get());
   EXPECT_EQ(Reported(asker, "oldest_blocked_send_ms"), 0);
   server_.keeps = false;
   EXPECT_THAT(Reported(server_, "oldest_blocked_send_ms"), twenty_seconds);

@@ -45,8 +45,10 @@ class Batch {  // NOLINT(*-member-init)
   // Takes the caller's reference.
   void Add(Body* body) {
     Add(body->event);
-    bodies_[body_count_++] = body;
+    Hold(body);
   }
+  // The same for the body that one of its events has become.
+  void Hold(Body* body) { bodies_[body_count_++] = body; }
 
   // For one that has waited on its port. A batch takes about as many bytes of those as it would get
   // from links that are read in place, so a backlog does not make the application's batches longer.

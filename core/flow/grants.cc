@@ -48,7 +48,8 @@ void Grants::Shared::RunTimers() {
 
 // What the batch shows in place counts as room, since it is free again with the next pass.
 Shares Grants::Reassess() {
-  const Shares shares{.held = port_.held() - receiving_,
+  // What they strand is left out of what messages hold, since more of them would only fill it.
+  const Shares shares{.held = port_.held() - port_.account->stranded() - receiving_,
                       .receiving = receiving_,
                       .room = env().memory.budget().Room(*port_.account) + port_.batch_cost,
                       .largest = BodyStore::Cost(NEAP_MAX_HEADER, port_.max_message_size)};

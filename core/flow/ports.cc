@@ -66,6 +66,13 @@ absl::Status FindKeys(const Keyring& keyring, const neap_port_options& options,
   return absl::OkStatus();
 }
 
+void CopyAllButPayload(const neap_event& event, Body& body) {
+  body.event.peer = event.peer;
+  body.event.port = event.port;
+  body.event.remote_port = event.remote_port;
+  if (event.header_size != 0) std::memcpy(body.header(), event.header, event.header_size);
+}
+
 }  // namespace
 
 absl::Status Ports::BindPing() {
@@ -116,7 +123,7 @@ absl::Status Ports::Add(uint16_t number, const neap_port_options& requested) {
   const size_t reserve = SizesOf(number, requested, env_.config).reserve;
   Memory& memory = env_.memory;
   std::unique_ptr<Port> port = memory.New<Port>(grants_);
-  if (port) port->account = memory.New<PortAccount>();
+  if (port) port->account = memory.New<PortAccount>(memory.pools().kept_pages());
   if (!port || !port->account) {
     return Fail(NEAP_NO_MEMORY, "no memory for a port; release messages, or raise memory.budget");
   }
@@ -230,7 +237,9 @@ neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
     // A keep must not fail for the sake of knowing whose message it is.
     const bool bound = port.account->watcher != nullptr;
     Receiver* from = bound ? peers_.FindReceiver(event.peer) : nullptr;
-    body = CopyFor(port, from != nullptr ? from->MakeHolding(port) : nullptr, event);
+    Holding* holding = from != nullptr ? from->MakeHolding(port) : nullptr;
+    body = TakeOver(port, holding, event);
+    if (body == nullptr) body = CopyFor(port, holding, event);
     if (body == nullptr) return NEAP_NO_MEMORY;
     port.batch_cost -= body->cost;
     memory.budget().Refund(*port.account, body->cost);
@@ -287,11 +296,19 @@ Body* Ports::Copy(Port& port, Receiver& from, const neap_event& event) {
 Body* Ports::CopyFor(Port& port, Holding* holding, const neap_event& event) {
   Body* body = env_.memory.bodies().New(*port.account, event.header_size, event.payload_size);
   if (Adopt(port, holding, body) == nullptr) return nullptr;
-  body->event.peer = event.peer;
-  body->event.port = event.port;
-  body->event.remote_port = event.remote_port;
-  if (event.header_size != 0) std::memcpy(body->header(), event.header, event.header_size);
+  CopyAllButPayload(event, *body);
   CopySegments(body->segments(), 0, {event.payload, event.segment_count}, 0, event.payload_size);
+  return body;
+}
+
+// Null, with nothing changed, if the message is better copied.
+Body* Ports::TakeOver(Port& port, Holding* holding, const neap_event& event) {
+  Body* body = env_.memory.bodies().TakeOver(*port.account, event.header_size,
+                                             {event.payload, event.segment_count});
+  if (body == nullptr) return nullptr;
+  CopyAllButPayload(event, *Adopt(port, holding, body));
+  BodyStore::Ref(body);
+  batch_.Hold(body);
   return body;
 }
 

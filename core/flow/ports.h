@@ -93,6 +93,7 @@ class Ports {
   void NoteQueue(Port& port);
   Body* Adopt(Port& port, Holding* holding, Body* body);
   Body* CopyFor(Port& port, Holding* holding, const neap_event& event);
+  Body* TakeOver(Port& port, Holding* holding, const neap_event& event);
   void ReleaseBatchSlowly();
 
   Env& env_;

@@ -57,8 +57,8 @@ class LinkMemory {
   // The core shrinks and measures what is enrolled, until it is withdrawn.
   void Enroll(PoolKind kind, Pool& pool) const { memory_->pools().Enroll(kind, pool); }
   void Withdraw(Pool& pool) const { memory_->pools().Withdraw(pool); }
-  void Enroll(const PostedReceives& receives) const { memory_->pools().Enroll(receives); }
-  void Withdraw(const PostedReceives& receives) const { memory_->pools().Withdraw(receives); }
+  void Enroll(PostedReceives& receives) const { memory_->pools().Enroll(receives); }
+  void Withdraw(PostedReceives& receives) const { memory_->pools().Withdraw(receives); }
 
   // For a device that sends from the node's chunks and the application's buffers where they lie.
   // A node has at most one. Nulls detach it.
@@ -66,6 +66,10 @@ class LinkMemory {
   // The region of chunks that holds this byte, or null.
   const Region* FindChunkRegion(const void* data) const {
     return memory_->pools().chunk_arena().Find(data);
+  }
+  // Before such a region is pinned. False if there is no memory for its holes.
+  [[nodiscard]] bool MakeWhole(const Region& region) const {
+    return memory_->pools().chunk_arena().MakeWhole(region);
   }
   // The application's buffer that holds this byte, or an empty segment.
   Segment FindBuffer(const void* data) const { return memory_->buffers().Find(data); }

@@ -43,6 +43,7 @@ class Body {
     kPooled,    // Pages and chunks; each segment starts on a page boundary.
     kGrown,     // The same, but taken a step at a time.
     kBorrowed,  // The application's buffers.
+    kTaken,     // Where it arrived, in pages that a receive ring has given up.
   };
 
   Segments segments() const { return {event.payload, event.segment_count}; }
@@ -62,14 +63,14 @@ class Body {
   Account* account = nullptr;  // Which `cost` is charged to.
   uint64_t fence = kNoFence;   // Its chunks stay hot until this has passed.
   uint32_t cost = 0;
-  Storage storage : 2 = Storage::kInline;
+  Storage storage : 3 = Storage::kInline;
 
  private:
   friend class BodyStore;
 
   static constexpr size_t kGrowthStep = kMiB;
 
-  uint16_t steps_ : 14 = 0;
+  uint16_t steps_ : 13 = 0;
   uint16_t references_ = 1;
   // A short table of segments, the header and an inline payload follow.
 };

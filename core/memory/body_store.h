@@ -10,12 +10,11 @@
 #include "core/memory/body.h"
 #include "core/memory/budget.h"
 #include "core/memory/pool_set.h"
+#include "core/memory/port_account.h"
 #include "core/memory/slab.h"
+#include "core/memory/taken_pages.h"
 
 namespace neap::core {
-
-// The account of a bound port. It lives on after the port while messages are kept against it.
-struct PortAccount : Account, SlabObject {};
 
 class BodyStore {
  public:
@@ -31,6 +30,10 @@ class BodyStore {
   // These return null if a plugin or the system refuses. The bytes are not initialised.
   Body* New(Account& account, size_t header_size, size_t payload_size);
   Body* NewBorrowed(Account& account, size_t header_size, Segments payload);
+  // For a payload that the batch shows in a receive ring. It stays where it is, and the ring gets
+  // other pages. Null unless that takes no more than a copy, whose cost it has. The batch needs a
+  // reference, since other events may lie in those pages.
+  Body* TakeOver(PortAccount& account, size_t header_size, Segments payload);
 
   // For a payload that is still to come. It is charged whole, but has memory only as far as Grow()
   // has asked, so that neither a huge message nor one that never comes costs much at once.
@@ -53,16 +56,19 @@ class BodyStore {
   }
 
  private:
-  Body* NewShell(size_t header_size, Segments payload, size_t inline_size);
+  Body* NewShell(Account& account, size_t header_size, Segments payload, size_t inline_size);
   Body* Charged(Body* body, Account& account, size_t cost);
-  bool TakePooled(size_t size);
+  void Settle(Account& account);
+  bool TakePooled(size_t size, Lifetime lifetime);
   bool GrowSlowly(Body& body, size_t size);
   void Free(Body* body);
 
   Memory& owner_;
   Budget& budget_;
   PoolSet& pools_;
-  Slab slab_{pools_};
+  Slab slab_{pools_};  // For bodies that are not a port's.
+  size_t waste_ = 0;   // Of that, as far as the budget knows.
+  TakenPages taken_{pools_};
   std::vector<Segment> scratch_;  // The segments of the body that is being made.
 };
 

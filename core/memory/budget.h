@@ -1,8 +1,8 @@
 // The node's one hard limit, and the accounts that share it. Owner thread only.
 //
-// Two sums are kept. `mapped` is what the kernel counts, and never passes the limit. The accounts
-// count what is handed out or promised; admission goes by them, so that a reserve is a guarantee
-// without being resident.
+// Two sums are kept. `mapped` is what the kernel counts as resident, and never passes the limit.
+// The accounts count what is handed out or promised; admission goes by them, so that a reserve is a
+// guarantee without being resident.
 #ifndef NEAP_CORE_MEMORY_BUDGET_H_
 #define NEAP_CORE_MEMORY_BUDGET_H_
 
@@ -29,6 +29,7 @@ struct Account {
   size_t limit = std::numeric_limits<size_t>::max();
   size_t used = 0;
   bool essential = false;  // May use the headroom: acks and handshakes depend on it.
+  bool of_port = false;    // It is a PortAccount.
   bool orphaned = false;   // Its port is gone, and it goes with its last message.
   // If set, this account only counts some of the bodies that are charged to that one.
   Account* whole = nullptr;
@@ -106,8 +107,8 @@ class Budget {
     Update(account, reserve, account.used);
   }
 
-  // Memory that is held but can serve no account, such as the free slots of a slab.
-  void set_waste(size_t bytes) { waste_ = bytes; }
+  // For memory that is held but charged to no account, such as the free slots of a slab.
+  void ChangeWaste(size_t before, size_t after) { waste_ += after - before; }
 
   // Arenas call these around every mapping.
   [[nodiscard]] bool TryMap(size_t bytes) {

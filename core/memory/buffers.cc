@@ -20,8 +20,9 @@ neap_status Buffers::Allocate(size_t size, void*& data) {
   if (record.source == Source::kRegion) record.held = RoundUp(size, kPageSize);
   if (record.held + kBufferCost > budget_.Room(account_)) return NEAP_NO_MEMORY;
 
+  // A device registers a buffer's whole region, so it must not lie among messages that are kept.
   std::byte* bytes = record.source == Source::kChunk
-                         ? pools_.TakeChunk(record.held)
+                         ? pools_.TakeChunk(record.held, Lifetime::kPassing)
                          : pools_.MapAlone(PoolKind::kChunks, record.held);
   if (bytes == nullptr) return NEAP_NO_MEMORY;
   if (!Add(bytes, record)) {

@@ -11,6 +11,8 @@ constexpr size_t kLinkReserve = 2 * kMiB;
 constexpr size_t kHeadroomDivisor = 32;
 // Pools leave this share unmapped, for the indexes and bookkeeping that grow with them.
 constexpr size_t kMarginDivisor = 32;
+// Huge pages are used only if one is no more than this share of the budget.
+constexpr size_t kHugeDivisor = 64;
 
 // Marks for `released_`. No body lies at these addresses.
 // NOLINTBEGIN(performance-no-int-to-ptr)
@@ -30,7 +32,9 @@ absl::StatusOr<Memory::Owner> Memory::Create(const Config& config, Parts parts) 
   // A plugin may map its minimum as it starts, before the reserves can be worked out.
   memory->budget_.SetLimit(config.budget, config.budget / kHeadroomDivisor,
                            config.budget / kMarginDivisor);
-  if (absl::Status status = memory->pools_.Open(memory->factory(), memory->parts_.records);
+  const size_t huge = memory->parts_.huge_page_size;
+  if (absl::Status status = memory->pools_.Open(memory->factory(), memory->parts_.records,
+                                                config.budget / kHugeDivisor >= huge ? huge : 0);
       !status.ok()) {
     return status;
   }

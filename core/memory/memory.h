@@ -36,6 +36,7 @@ class Memory {
     std::shared_ptr<const Clock> clock;
     std::shared_ptr<Mapper> mapper = std::make_shared<Mapper>();
     RecordCallbacks records;
+    size_t huge_page_size = 0;  // 0 if the system has none.
   };
 
   // Fails with NEAP_BUDGET_TOO_SMALL unless the budget covers the reserves and one default port.

@@ -21,19 +21,24 @@ PoolSet::PoolSet(Budget& budget, Account& state_account, Mapper& mapper, const C
       stats_(stats),
       page_arena_(budget, nullptr, mapper),
       chunk_arena_(budget, nullptr, mapper),
-      state_arena_(budget, &state_account, mapper) {}
+      state_arena_(budget, &state_account, mapper),
+      record_arena_(budget, &state_account, mapper) {}
 
-absl::Status PoolSet::Open(const PoolFactory& factory, RecordCallbacks callbacks) {
+absl::Status PoolSet::Open(const PoolFactory& factory, RecordCallbacks callbacks,
+                           size_t huge_page_size) {
+  chunk_arena_.set_huge_page_size(huge_page_size);
   auto& stats = stats_.pools;
   absl::Status status =
       MoveInto(factory.NewPagePool(page_arena_, clock_, stats[PoolKind::kPages], 0), pages_);
-  status.Update(
-      MoveInto(factory.NewChunkPool(chunk_arena_, clock_, stats[PoolKind::kChunks], {}), chunks_));
+  status.Update(MoveInto(factory.NewChunkPool(chunk_arena_, clock_, stats[PoolKind::kChunks],
+                                              {.huge_page_size = huge_page_size}),
+                         chunks_));
   status.Update(
       MoveInto(factory.NewPagePool(state_arena_, clock_, stats[PoolKind::kState], kStateUnit),
                state_pages_));
-  status.Update(MoveInto(
-      factory.NewRecordPool(state_arena_, clock_, stats[PoolKind::kRecords], callbacks), records_));
+  status.Update(
+      MoveInto(factory.NewRecordPool(record_arena_, clock_, stats[PoolKind::kRecords], callbacks),
+               records_));
   if (!status.ok()) return status;
   Enroll(PoolKind::kPages, *pages_);
   Enroll(PoolKind::kChunks, *chunks_);
@@ -43,32 +48,40 @@ absl::Status PoolSet::Open(const PoolFactory& factory, RecordCallbacks callbacks
 }
 
 void PoolSet::Retune(const PoolFactory& factory) {
-  for (const auto& [kind, pool] : pools_) factory.Retune(*pool);
+  for (const auto& [kind, pool] : pools_) pool->Retune(factory);
 }
 
-std::byte* PoolSet::TakePage() {
-  if (cached_pages_ == 0) {
-    const std::span half = std::span(page_cache_).first(page_cache_.size() / 2);
-    cached_pages_ = pages_->Allocate(half);
-    if (cached_pages_ == 0 && ReleaseCached()) cached_pages_ = pages_->Allocate(half);
+std::byte* PoolSet::TakeFromPagePool(Lifetime lifetime) {
+  auto& [pages, count] = CacheOf(lifetime);
+  if (count == 0) {
+    const std::span half = std::span(pages).first(pages.size() / 2);
+    // A pool at its maximum gains from the other cache, although nothing goes back to the system.
+    if ((count = pages_->Allocate(half, lifetime)) == 0) {
+      ReleaseCached();
+      count = pages_->Allocate(half, lifetime);
+    }
     // They are taken from the back, and neighbours in ascending order copy faster.
-    std::reverse(page_cache_.begin(), page_cache_.begin() + cached_pages_);
+    std::reverse(pages.begin(), pages.begin() + count);
   }
-  if (cached_pages_ != 0) return page_cache_[--cached_pages_];
+  return count != 0 ? pages[--count] : nullptr;
+}
 
-  // The budget's free memory may be stranded in the other pool.
+std::byte* PoolSet::TakePage(Lifetime lifetime) {
+  if (std::byte* page = TakeFromPagePool(lifetime)) return page;
+  // The budget's free memory may be stranded in the other pool, where a device has pinned it.
   Chunk chunk;
-  if (!chunks_->Allocate(kPageSize, chunk)) return nullptr;
+  if (!chunks_->Allocate(kPageSize, lifetime, chunk)) return nullptr;
   ++chunk_pages_;
   return chunk.data;
 }
 
-void PoolSet::GivePage(std::byte* page) {
+void PoolSet::GivePage(std::byte* page, Lifetime lifetime) {
   const Segment segment{page, kPageSize};
-  Free({&segment, 1}, kNoFence);
+  Free({&segment, 1}, kNoFence, lifetime);
 }
 
-void PoolSet::Free(Segments segments, uint64_t fence) {
+void PoolSet::Free(Segments segments, uint64_t fence, Lifetime lifetime) {
+  auto& [pages, count] = CacheOf(lifetime);
   for (const Segment& segment : segments) {
     auto* data = static_cast<std::byte*>(const_cast<void*>(segment.data));
     const size_t size = RoundUp(segment.size, kPageSize);
@@ -77,17 +90,33 @@ void PoolSet::Free(Segments segments, uint64_t fence) {
       chunks_->Free(reinterpret_cast<uintptr_t>(data), size, fence);
       continue;
     }
-    if (cached_pages_ == page_cache_.size()) {
-      cached_pages_ /= 2;
-      pages_->Free(std::span(page_cache_).subspan(cached_pages_));
+    if (count == pages.size()) {
+      count /= 2;
+      pages_->Free(std::span(pages).subspan(count));
     }
-    page_cache_[cached_pages_++] = data;
+    pages[count++] = data;
   }
 }
 
-void PoolSet::FlushPageCache() {
-  if (cached_pages_ == 0) return;
-  pages_->Free(std::span(page_cache_).first(std::exchange(cached_pages_, 0)));
+bool PoolSet::TakeOver(std::span<std::byte* const> pages) {
+  const auto owner = std::ranges::find_if(
+      receives_, [&](const PostedReceives* receives) { return receives->CanSpare(pages); });
+  if (owner == receives_.end()) return false;
+  std::array<std::byte*, kMostTakenOver> replacements{};
+  for (size_t index = 0; index < pages.size(); ++index) {
+    if ((replacements.at(index) = TakeFromPagePool(Lifetime::kKept)) != nullptr) continue;
+    pages_->Free(std::span(replacements).first(index));
+    return false;
+  }
+  for (size_t index = 0; index < pages.size(); ++index)
+    (*owner)->Swap(pages[index], replacements[index]);
+  return true;
+}
+
+void PoolSet::FlushPageCaches() {
+  for (auto& [pages, count] : page_caches_) {
+    if (count != 0) pages_->Free(std::span(pages).first(std::exchange(count, 0)));
+  }
 }
 
 std::byte* PoolSet::StatePages::TakePage() {
@@ -99,10 +128,10 @@ std::byte* PoolSet::StatePages::TakePage() {
 
 void PoolSet::StatePages::GivePage(std::byte* page) { pools_.state_pages_->Free({&page, 1}); }
 
-std::byte* PoolSet::TakeChunk(size_t size) {
+std::byte* PoolSet::TakeChunk(size_t size, Lifetime lifetime) {
   Chunk chunk;
-  if (chunks_->Allocate(size, chunk)) return chunk.data;
-  return ReleaseCached() && chunks_->Allocate(size, chunk) ? chunk.data : nullptr;
+  if (chunks_->Allocate(size, lifetime, chunk)) return chunk.data;
+  return ReleaseCached() && chunks_->Allocate(size, lifetime, chunk) ? chunk.data : nullptr;
 }
 
 std::byte* PoolSet::MapAlone(PoolKind pool, size_t size) {
@@ -124,20 +153,22 @@ void PoolSet::Withdraw(Pool& pool) {
 
 bool PoolSet::ReleaseCached() {
   const size_t before = budget_.mapped();
-  FlushPageCache();
+  FlushPageCaches();
   const Time now = clock_.Now();
   for (const auto& [kind, pool] : pools_) pool->Shrink(now, Urgency::kNow);
+  chunk_arena_.Loosen(Urgency::kNow);
   return budget_.mapped() < before;
 }
 
 Time PoolSet::Maintain(Time now) {
-  FlushPageCache();
+  FlushPageCaches();
   if (budget_.over_limit()) ReleaseCached();
   budget_.Descend();
   Time next = kNever;
   for (const auto& [kind, pool] : pools_) {
     next = std::min(next, pool->Shrink(now, Urgency::kRoutine));
   }
+  chunk_arena_.Loosen(Urgency::kRoutine);
   PublishGauges();
   return next;
 }

@@ -9,6 +9,7 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,12 @@ class PostedReceives {
  public:
   virtual size_t posted_bytes(PoolKind pool) const = 0;
 
+  // Whether these pages are its own, from the node's pool, and it needs nothing in them but what
+  // the current batch shows.
+  virtual bool CanSpare(std::span<std::byte* const> /*pages*/) const { return false; }
+  // Gives up one of those for another page of that pool.
+  virtual void Swap(std::byte* /*page*/, std::byte* /*replacement*/) {}
+
  protected:
   ~PostedReceives() = default;
 };
@@ -36,10 +43,10 @@ class PoolSet final : public PageSource {
   static constexpr size_t kStateUnit = 32 * kKiB;
 
   PoolSet(Budget& budget, Account& state_account, Mapper& mapper, const Clock& clock, Stats& stats);
-  ~PoolSet() { FlushPageCache(); }
+  ~PoolSet() { FlushPageCaches(); }
 
   // Call it once, before anything else. The pools map nothing yet.
-  absl::Status Open(const PoolFactory& factory, RecordCallbacks callbacks);
+  absl::Status Open(const PoolFactory& factory, RecordCallbacks callbacks, size_t huge_page_size);
   void Retune(const PoolFactory& factory);
 
   PagePool& pages() { return *pages_; }
@@ -49,12 +56,21 @@ class PoolSet final : public PageSource {
   // Long-lived objects have a pool of their own, so that they do not pin the units of messages.
   PageSource& state_pages() { return state_source_; }
 
-  std::byte* TakePage() override;
-  void GivePage(std::byte* page) override;
+  PageSource& kept_pages() { return kept_source_; }
+
+  // These two are for what passes through.
+  std::byte* TakePage() override { return TakePage(Lifetime::kPassing); }
+  void GivePage(std::byte* page) override { GivePage(page, Lifetime::kPassing); }
+  std::byte* TakePage(Lifetime lifetime);
+  void GivePage(std::byte* page, Lifetime lifetime);
   // `size` is a power of two that the chunk pool serves. Returns null if there is no memory.
-  std::byte* TakeChunk(size_t size);
+  std::byte* TakeChunk(size_t size, Lifetime lifetime);
   // Frees pages and chunks. The chunks stay hot until `fence` has passed.
-  void Free(Segments segments, uint64_t fence);
+  void Free(Segments segments, uint64_t fence, Lifetime lifetime);
+
+  // Makes all these pages of a transport's receives the caller's, as kept ones, or none of them.
+  static constexpr size_t kMostTakenOver = 32;
+  [[nodiscard]] bool TakeOver(std::span<std::byte* const> pages);
 
   // For what is too large for any pool. It counts in the gauges of `pool`, which is kPages or
   // kChunks. `size` is whole pages. Returns null if there is no memory.
@@ -64,8 +80,8 @@ class PoolSet final : public PageSource {
   // What is enrolled joins in shrinking and in the gauges, until it is withdrawn.
   void Enroll(PoolKind kind, Pool& pool) { pools_.emplace_back(kind, &pool); }
   void Withdraw(Pool& pool);
-  void Enroll(const PostedReceives& receives) { receives_.push_back(&receives); }
-  void Withdraw(const PostedReceives& receives) { std::erase(receives_, &receives); }
+  void Enroll(PostedReceives& receives) { receives_.push_back(&receives); }
+  void Withdraw(PostedReceives& receives) { std::erase(receives_, &receives); }
 
   // Makes every pool give up its cached memory now. Returns whether that freed any.
   bool ReleaseCached();
@@ -84,10 +100,28 @@ class PoolSet final : public PageSource {
     PoolSet& pools_;
   };
 
+  class KeptPages final : public PageSource {
+   public:
+    explicit KeptPages(PoolSet& pools) : pools_(pools) {}
+    std::byte* TakePage() override { return pools_.TakePage(Lifetime::kKept); }
+    void GivePage(std::byte* page) override { pools_.GivePage(page, Lifetime::kKept); }
+
+   private:
+    PoolSet& pools_;
+  };
+
+  // It lets the plugin be called once for a batch of pages.
+  struct PageCache {
+    std::array<std::byte*, 64> pages{};
+    size_t count = 0;
+  };
+
+  PageCache& CacheOf(Lifetime lifetime) { return page_caches_[static_cast<size_t>(lifetime)]; }
+  std::byte* TakeFromPagePool(Lifetime lifetime);
   HostArena& ArenaOf(PoolKind pool) {
     return pool == PoolKind::kPages ? page_arena_ : chunk_arena_;
   }
-  void FlushPageCache();
+  void FlushPageCaches();
 
   Budget& budget_;
   const Clock& clock_;
@@ -96,19 +130,19 @@ class PoolSet final : public PageSource {
   HostArena page_arena_;
   HostArena chunk_arena_;
   HostArena state_arena_;
+  HostArena record_arena_;
   std::unique_ptr<PagePool> pages_;
   std::unique_ptr<ChunkPool> chunks_;
   std::unique_ptr<PagePool> state_pages_;
   std::unique_ptr<RecordPool> records_;
   StatePages state_source_{*this};
+  KeptPages kept_source_{*this};
 
   std::vector<std::pair<PoolKind, Pool*>> pools_;
-  std::vector<const PostedReceives*> receives_;
+  std::vector<PostedReceives*> receives_;
   ByEnum<PoolKind, size_t> mapped_alone_{};
 
-  // The cache lets the plugin be called once for a batch of pages.
-  std::array<std::byte*, 64> page_cache_{};
-  size_t cached_pages_ = 0;
+  std::array<PageCache, 2> page_caches_;
   size_t chunk_pages_ = 0;  // Pages that came from the chunk pool because the page pool had none.
 };
 

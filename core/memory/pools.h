@@ -37,7 +37,32 @@ class Arena {
   virtual neap_status Unmap(const Region& region) = 0;
   // Whether everything up to `fence` is over, so that no device or peer can touch that memory.
   virtual bool FencePassed(uint64_t fence) = 0;
+
+  // The rest is as in neap_plugin_host. An arena without it keeps its regions whole, and one with
+  // it serves a single pool.
+  virtual bool Discard(const Region& /*region*/, size_t /*offset*/, size_t /*size*/) {
+    return true;
+  }
+  virtual bool Populate(const Region& /*region*/, size_t /*offset*/, size_t /*size*/) {
+    return true;
+  }
+  virtual uint64_t Reserve(size_t /*size*/) { return 0; }
+  virtual neap_status MapAt(uint64_t /*address*/, size_t /*size*/, bool /*huge*/,
+                            Region& /*region*/) {
+    return NEAP_INVALID_ARGUMENT;
+  }
+  // How much of its regions has no memory.
+  size_t absent() const { return absent_; }
+
+ protected:
+  void CountAbsent(size_t before, size_t after) { absent_ += after - before; }
+
+ private:
+  size_t absent_ = 0;
 };
+
+// Memory for messages that the application may keep is placed apart from what passes through.
+enum class Lifetime : uint8_t { kPassing, kKept };
 
 inline constexpr uint64_t kNoFence = 0;  // For memory that no device or peer was given.
 
@@ -54,6 +79,8 @@ struct Footprint {
   size_t padding = 0;   // Part of `in_use`.
 };
 
+class PoolFactory;
+
 // A pool adds to the counters in its PoolCounters as things happen. The gauges are left to the
 // PoolSet, which sums footprint() over the pools that share them.
 class Pool {
@@ -65,6 +92,8 @@ class Pool {
   virtual Time Shrink(Time now, Urgency urgency) = 0;
   virtual Footprint footprint() const = 0;  // Cheap.
   virtual size_t unit_size() const = 0;     // The step by which it grows.
+  // Takes up the options of a factory of the same plugins.
+  virtual void Retune(const PoolFactory& factory) = 0;
 };
 
 // A few pages that stay with one poster while it is active, and go back once it has been idle.
@@ -79,15 +108,32 @@ class Attachment {
   virtual void Release(Time now) = 0;
 };
 
+// The pages of a region that another process shares, as it does their status word. The pool
+// discards them through its arena, under the word's lock, once they have been idle.
+class SharedAttachment {
+ public:
+  virtual ~SharedAttachment() = default;  // Leaves the pages and the word as they are.
+
+  // Call it before each Shrink() of the pool. `idle_since` is kNever while the pages must stay.
+  // Returns when it has to be called again, beside the times that the pool asks for.
+  virtual Time Review(Time now, Time idle_since, Urgency urgency) = 0;
+  // Tries to discard them without waiting for the idle time.
+  virtual void Reclaim() = 0;
+};
+
 class PagePool : public Pool {
  public:
   // Fills a prefix of `pages` with pages of kPageSize, and returns its length.
-  virtual size_t Allocate(std::span<std::byte*> pages) = 0;
+  virtual size_t Allocate(std::span<std::byte*> pages, Lifetime lifetime) = 0;
+  size_t Allocate(std::span<std::byte*> pages) { return Allocate(pages, Lifetime::kPassing); }
   virtual void Free(std::span<std::byte* const> pages) = 0;
 
   // Takes no pages yet. `status` is a zeroed word for the lock and attached bits, which must
   // outlive the attachment. Attached pages count as cached between Release() and Acquire().
   virtual std::unique_ptr<Attachment> NewAttachment(size_t page_count, uint64_t* status) = 0;
+  // Populates `region` through the arena. Null if that, the plugin or the heap refuses.
+  virtual std::unique_ptr<SharedAttachment> AttachShared(const Region& region,
+                                                         uint64_t* status) = 0;
 };
 
 struct Chunk {
@@ -100,7 +146,10 @@ struct Chunk {
 class ChunkPool : public Pool {
  public:
   // `size` is a power of two from min_size() to max_size(), and the chunk is aligned to it.
-  [[nodiscard]] virtual bool Allocate(size_t size, Chunk& chunk) = 0;
+  [[nodiscard]] virtual bool Allocate(size_t size, Lifetime lifetime, Chunk& chunk) = 0;
+  [[nodiscard]] bool Allocate(size_t size, Chunk& chunk) {
+    return Allocate(size, Lifetime::kPassing, chunk);
+  }
   // The chunk stays hot until the arena says that `fence` has passed.
   virtual void Free(uint64_t address, size_t size, uint64_t fence) = 0;
   virtual size_t min_size() const = 0;  // At most kPageSize.
@@ -135,6 +184,7 @@ struct RingGeometry {
   size_t header_size = 0;     // If not 0, each receive starts with this many bytes...
   size_t fragment_size = 0;   // ...followed by this many, starting on a page boundary.
   uint32_t max_segments = 0;  // Per receive, the header's included.
+  bool swaps_pages = false;   // Each segment of a fragment is a page, which SwapPage() can take.
 };
 
 // The strategy that builds receive buffers. Its memory is counted by the pools that it draws on.
@@ -146,6 +196,8 @@ class Ring {
   virtual size_t Acquire(std::span<Receive> receives) = 0;
   // Only the first `bytes` were written, header included: gives the untouched pages back at once.
   virtual void Trim(Receive& receive, size_t bytes) = 0;
+  // The page of that segment becomes the caller's. `page` is from the ring's pool of pages.
+  virtual void SwapPage(Receive& receive, uint32_t segment, std::byte* page) = 0;
   virtual void Release(std::span<const Receive> receives) = 0;
   // How many receives to post now, by the ring's watermark, when `posted` of `depth` are.
   virtual size_t RefillCount(size_t posted, size_t depth) const = 0;
@@ -155,8 +207,9 @@ class Ring {
 };
 
 struct ChunkLimits {
-  size_t region_size = 0;  // Instead of the profile's, if not 0: device memory is tiny.
-  size_t min_size = 0;     // Likewise.
+  size_t region_size = 0;     // Instead of the profile's, if not 0: device memory is tiny.
+  size_t min_size = 0;        // Likewise.
+  size_t huge_page_size = 0;  // 0 if regions may not be on huge pages.
 };
 
 // Makes instances of the plugins that a profile names. Immutable, so any thread may use it.
@@ -180,7 +233,7 @@ class PoolFactory {
                                                         size_t header_size,
                                                         uint32_t max_segments) const = 0;
 
-  // Gives a pool from a factory of the same plugins this one's options. Others are left alone.
+  // For Pool::Retune() of a pool that such a factory has made.
   virtual void Retune(Pool& pool) const = 0;
 };
 

@@ -85,7 +85,8 @@ int CheckFile(const std::string& path, const OptionValues& options) {
   const std::vector<OptionError> errors = plugin.Check(options);
   if (!errors.empty()) return BadUsage(errors[0].option + " " + errors[0].text);
 
-  std::vector<Check> checks = plugin.role() == Role::kRing ? RingChecks() : PoolChecks(plugin);
+  std::vector<Check> checks =
+      plugin.role() == Role::kRing ? RingChecks(plugin) : PoolChecks(plugin);
   checks.push_back({"starts with each option at each limit that it accepts", StartsAtEveryLimit});
   std::printf("%s is a %s plugin\n", path.c_str(), NameOf(plugin.role()));
   size_t passed = 0;

@@ -28,7 +28,8 @@ class Pool : public Subject {
     const size_t before = count();
     if (table().role == NEAP_PLUGIN_PAGES) {
       std::vector<void*> pages(wanted);
-      const size_t taken = table().allocate_pages(self(), pages.data(), wanted);
+      const size_t taken =
+          Either(table().allocate_pages, table().allocate_kept_pages)(self(), pages.data(), wanted);
       Require(taken <= wanted, "it counted more pages than were asked for");
       for (size_t i = 0; i < taken; ++i) Keep({reinterpret_cast<uintptr_t>(pages[i]), kPage});
     } else {
@@ -46,7 +47,8 @@ class Pool : public Subject {
 
   bool AllocateChunk(size_t length) {
     uint64_t offset = 0;
-    const neap_plugin_region* region = table().allocate_chunk(self(), length, &offset);
+    const neap_plugin_region* region =
+        Either(table().allocate_chunk, table().allocate_kept_chunk)(self(), length, &offset);
     if (region == nullptr) return false;
     Require(Gave(region) && offset + length <= region->length,
             "a chunk lies outside the region that it names");
@@ -134,6 +136,11 @@ class Pool : public Subject {
   }
 
  private:
+  template <typename Function>
+  Function Either(Function plain, Function optional) {
+    return optional != nullptr && Random(2) == 0 ? optional : plain;
+  }
+
   size_t RandomChunkSize() {
     const size_t min = info().min_chunk_size;
     return min << Random(std::bit_width(info().unit_size / min));
@@ -325,6 +332,72 @@ void ReclaimsOnlyUnderTheLock(const Candidate& candidate) {
   Require(attachment.pages == nullptr && status == 0, "it reclaimed pages without saying so");
 }
 
+void SurvivesRefusedPages(const Candidate& candidate) {
+  Pool pool(candidate);
+  for (int round = 0; round < 5; ++round) {
+    pool.conditions().limit = SIZE_MAX;
+    pool.MustAllocate(300);
+    pool.Free(pool.count() * 9 / 10);
+    pool.Settle();
+    pool.conditions().limit = pool.resident() + round * 8 * kPage;
+    pool.Churn(20);
+  }
+  pool.RequireDrains();
+}
+
+void WorksWithTheFirstHost(const Candidate& candidate) {
+  Pool pool(candidate, {}, Subject::Release::kFirst);
+  pool.MustAllocate(1);
+  pool.Churn(100);
+  pool.RequireDrains();
+}
+
+void TakesHugePagesWhole(const Candidate& candidate) {
+  for (const size_t misalignment : {size_t{0}, 3 * kPage}) {
+    Pool pool(candidate, {.huge_page_size = 512 * kPage});
+    pool.conditions().misalignment = misalignment;
+    pool.MustAllocate(1);
+    pool.Churn(50);
+    pool.RequireDrains();
+  }
+}
+
+void ReclaimsASharedRegion(const Candidate& candidate) {
+  Pool pool(candidate, {.unit_size = kPage});
+  uint64_t status = NEAP_ATTACH_LOCKED;
+  const neap_plugin_region* region = pool.Share(&status);
+  neap_plugin_attachment attachment{.status = &status, .page_count = region->length / kPage};
+  const auto attach = [&] { return pool.table().attach_region(pool.self(), &attachment, region); };
+  pool.conditions().limit = 0;
+  Require(!attach() && attachment.handle == nullptr, "it attached a region that has no pages");
+  pool.conditions().limit = SIZE_MAX;
+  Require(attach() && pool.shared_has_pages(), "it did not populate a region that it attached");
+  Require(status == NEAP_ATTACH_LOCKED, "it changed a status word that the host had locked");
+
+  // The other process has the lock; this one is reading; the other has written since.
+  for (const int obstacle : {0, 1, 2}) {
+    const uint64_t word = NEAP_ATTACH_ATTACHED | (obstacle == 0 ? NEAP_ATTACH_LOCKED : 0);
+    status = word;
+    attachment.idle_since = obstacle == 1 ? NEAP_PLUGIN_NEVER : pool.conditions().now;
+    pool.conditions().shared_is_needed = obstacle == 2;
+    for (const bool urgent : {false, false, true}) {
+      pool.conditions().now += kYear;
+      pool.Shrink(urgent);
+    }
+    Require(attachment.handle != nullptr && pool.shared_has_pages() && status == word,
+            "it reclaimed a region that another was using");
+  }
+  pool.conditions().shared_is_needed = false;
+  pool.Shrink(true);
+  Require(attachment.handle == nullptr && !pool.shared_has_pages() && status == 0,
+          "an urgent shrink() kept an idle region, or did not say that it went");
+
+  Require(attach(), "it did not attach a region again");
+  pool.table().detach(pool.self(), &attachment);
+  Require(attachment.handle == nullptr && pool.shared_has_pages(),
+          "detach() did not just forget it");
+}
+
 }  // namespace
 
 std::vector<Check> PoolChecks(const LoadedPlugin& plugin) {
@@ -335,6 +408,8 @@ std::vector<Check> PoolChecks(const LoadedPlugin& plugin) {
       {"says truly when it can next shrink", SchedulesShrinking},
       {"keeps a region that cannot be unmapped", SurvivesFailedUnmap},
       {"detects foreign and second frees", DetectsBadFrees},
+      {"hands out no page that it has discarded, if it cannot have it back", SurvivesRefusedPages},
+      {"asks no more of the first release's host than that has", WorksWithTheFirstHost},
   };
   if (plugin.role() != Role::kRecords) {
     checks.push_back({"grows by the unit that the host asks for", TakesTheHostsUnit});
@@ -343,10 +418,14 @@ std::vector<Check> PoolChecks(const LoadedPlugin& plugin) {
     checks.push_back({"keeps chunks hot until their fences pass", HonoursFences});
     checks.push_back({"aligns chunks in misaligned regions", AlignsMisalignedRegions});
     checks.push_back({"serves device memory without touching it", ServesDeviceMemory});
+    checks.push_back({"asks only for whole huge pages", TakesHugePagesWhole});
   }
   if (plugin.role() == Role::kPages && plugin.table().attach != nullptr) {
     checks.push_back({"attaches all pages or none", AttachesAllOrNothing});
     checks.push_back({"reclaims only idle pages, under their lock", ReclaimsOnlyUnderTheLock});
+  }
+  if (plugin.role() == Role::kPages && plugin.table().attach_region != nullptr) {
+    checks.push_back({"reclaims a shared region only when nobody needs it", ReclaimsASharedRegion});
   }
   return checks;
 }

@@ -61,6 +61,17 @@ class Ring : public Subject {
     table().release(self(), &receive, 1);
   }
 
+  // Keeps a page of a receive chosen at random.
+  void Swap() {
+    neap_plugin_receive& receive = out_[Random(count())];
+    const uint32_t index = receive.segment_count - 1 - Random(info().fragment_size / kPage);
+    Forget(PieceOf(receive.segments[index]));
+    void* page = SwapPage(receive.segments[index].data);
+    table().swap_page(self(), &receive, index, page);
+    Require(receive.segments[index].data == page, "swap_page() did not put the page in its place");
+    Track(PieceOf(receive.segments[index]));
+  }
+
   void RequireDrains() {
     while (count() > 0) Complete(whole_size());
     table().drop_cache(self());
@@ -148,16 +159,36 @@ void RefillsWithinTheDepth(const Candidate& candidate) {
   }
 }
 
+void SwapsSinglePages(const Candidate& candidate) {
+  for (const size_t header_size : {size_t{0}, kHeader}) {
+    Ring ring(candidate, {.header_size = header_size});
+    // The host swaps only where each segment of a fragment is a page.
+    if ((ring.info().segment_count - (header_size != 0 ? 1 : 0)) * kPage !=
+        ring.info().fragment_size)
+      continue;
+    for (int round = 0; round < 100; ++round) {
+      Require(ring.Acquire(2) == 2, "it came up short, although the host had memory");
+      for (size_t swaps = ring.Random(6); swaps > 0; --swaps) ring.Swap();
+      ring.Complete(ring.Random(2) == 0 ? ring.whole_size() : ring.Random(ring.whole_size()));
+    }
+    ring.RequireDrains();
+  }
+}
+
 }  // namespace
 
-std::vector<Check> RingChecks() {
-  return {
+std::vector<Check> RingChecks(const LoadedPlugin& plugin) {
+  std::vector<Check> checks = {
       {"builds whole, distinct receives under a changing load", RingSurvivesChurn},
       {"fits a device with few segments, and small blocks", FitsSmallLimits},
       {"unwinds wherever the memory runs out", UnwindsAtEveryPage},
       {"trims to just what was written", TrimsToEveryBoundary},
       {"refills an empty ring, and never overfills it", RefillsWithinTheDepth},
   };
+  if (plugin.table().swap_page != nullptr) {
+    checks.push_back({"forgets a page that the host has swapped", SwapsSinglePages});
+  }
+  return checks;
 }
 
 }  // namespace neap::plugins::conformance

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "neap_plugin.h"
@@ -31,7 +32,7 @@ struct Check {
 };
 
 std::vector<Check> PoolChecks(const LoadedPlugin& plugin);
-std::vector<Check> RingChecks();
+std::vector<Check> RingChecks(const LoadedPlugin& plugin);
 
 // Memory that the plugin has handed out.
 struct Piece {
@@ -42,16 +43,20 @@ struct Piece {
 class Subject {
  public:
   struct Conditions {
-    size_t limit = SIZE_MAX;  // On held().
+    size_t limit = SIZE_MAX;  // On resident().
     size_t misalignment = 0;  // Every region starts this far past a large boundary.
     bool device = false;
     bool unmap_fails = false;
     uint64_t passed_fence = 0;
     int64_t now = core::kSecond.count();
+    bool shared_is_needed = false;  // The other process has written to shared().
   };
 
+  enum class Release : uint8_t { kFirst, kThis };
+
   // A ring's config gets defaults for the limits that are left at 0.
-  explicit Subject(const Candidate& candidate, neap_plugin_config config = {});
+  explicit Subject(const Candidate& candidate, neap_plugin_config config = {},
+                   Release host = Release::kThis);
   Subject(const Subject&) = delete;
   Subject& operator=(const Subject&) = delete;
   // Destroys the instance, which must give everything back.
@@ -63,6 +68,13 @@ class Subject {
   const neap_plugin_config& config() const { return config_; }
   Conditions& conditions() { return conditions_; }
   size_t held() const { return held_; }  // Bytes that the plugin has from the host.
+  size_t resident() const { return held_ - discarded_.size() * kPage; }
+
+  // For attach_region(). It starts without pages.
+  const neap_plugin_region* Share(uint64_t* status);
+  bool shared_has_pages() const { return shared_has_pages_; }
+  // For swap_page(): takes the plugin's page from it, and returns another.
+  void* SwapPage(void* page);
 
   // The piece must lie in what the plugin holds, and overlap no other. Until it is forgotten, it
   // must keep its contents and stay with the plugin.
@@ -78,8 +90,19 @@ class Subject {
     bool block;
   };
 
-  neap_plugin_host Host();
+  neap_plugin_host Host(Release release);
+  static void AddLaterEntries(neap_plugin_host& host);
+  Grant FindSpace(size_t length, size_t alignment);
   const neap_plugin_region* Give(size_t length, size_t alignment, bool block);
+  const neap_plugin_region* Give(Grant grant);
+  bool Fits(size_t bytes) const;
+  uint64_t Reserve(size_t length);
+  const neap_plugin_region* MapAt(uint64_t address, size_t length, bool huge);
+  void Unreserve();
+  bool Discard(const neap_plugin_region* region, size_t offset, size_t length);
+  bool Populate(const neap_plugin_region* region, size_t offset, size_t length);
+  Piece PagesOf(const neap_plugin_region* region, size_t offset, size_t length) const;
+  bool IsTracked(Piece range) const;
   void TakeBack(uint64_t address, size_t length, bool block);
 
   const neap_plugin& table_;
@@ -91,6 +114,11 @@ class Subject {
   Conditions conditions_;
   std::map<uint64_t, Grant> grants_;   // By address.
   std::map<uint64_t, size_t> pieces_;  // Lengths, by address.
+  std::set<uint64_t> discarded_;       // Pages.
+  Grant reserved_{};
+  neap_plugin_region shared_{};
+  const uint64_t* shared_status_ = nullptr;
+  bool shared_has_pages_ = false;
   size_t held_ = 0;
   uint64_t next_device_address_ = 0;
 };

@@ -94,6 +94,12 @@ class Ring {
                kept - std::min(kept, HeaderSegments(header_size_)));
   }
 
+  // Only if the pieces are pages.
+  void SwapPage(neap_plugin_receive* receive, uint32_t segment, void* page) {
+    static_cast<Buffer*>(receive->handle)->pieces[segment - HeaderSegments(header_size_)] = page;
+    receive->segments[segment].data = page;
+  }
+
   void Release(const neap_plugin_receive* receives, size_t count) {
     for (size_t i = 0; i < count; ++i) {
       Buffer& buffer = *static_cast<Buffer*>(receives[i].handle);

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "neap_plugin.h"
 #include "plugins/support/bitmap.h"
@@ -27,7 +28,7 @@ class SlotPool {
         slot_shift_(std::countr_zero(sizes.slot)),
         rank_shift_(
             std::max(std::countr_zero(std::bit_ceil(sizes.unit / sizes.slot)) - kRankBits, 0)),
-        units_(host, policy) {}
+        units_(host, policy, sizes.slot) {}
 
   const Sizes& sizes() const { return sizes_; }
   void set_policy(ShrinkPolicy policy) { units_.set_policy(policy); }
@@ -35,15 +36,21 @@ class SlotPool {
   size_t stranded_bytes() const { return (active_ - used_) << slot_shift_; }
 
   // Fills a prefix from the fullest units, growing until the host or the maximum refuses.
-  size_t Allocate(void** slots, size_t count) {
+  size_t Allocate(void** slots, size_t count, Lifetime lifetime = kPassing) {
     size_t taken = 0;
-    while (taken < count) {
-      Units::Entry* unit = units_.Best(Units::kFull + 1);
-      if (unit == nullptr) unit = Grow();
+    for (bool refused = false; taken < count && !refused;) {
+      Units::Entry* unit = units_.Choose(Units::kFull + 1, lifetime, [this] { return Grow(); });
       if (unit == nullptr) break;
       if (unit->state.all_free()) active_ += unit->state.size();
-      taken += unit->state.Take(unit->region->data, sizes_.slot, slots + taken, count - taken);
+      const std::span found(slots + taken, unit->state.Take(unit->region->data, sizes_.slot,
+                                                            slots + taken, count - taken));
+      const size_t usable = Use(*unit, found);
+      for (void* slot : found.subspan(usable))
+        unit->state.Give(OffsetOf(*unit, slot) >> slot_shift_);
+      if (unit->state.all_free()) active_ -= unit->state.size();
       Rank(*unit);
+      taken += usable;
+      refused = usable < found.size();
     }
     used_ += taken;
     return taken;
@@ -63,7 +70,9 @@ class SlotPool {
       for (; i < count; ++i) {
         const uint64_t offset = reinterpret_cast<uintptr_t>(slots[i]) - region.address;
         if (offset >= region.length) break;
-        if ((offset & (sizes_.slot - 1)) == 0 && unit->state.Give(offset >> slot_shift_)) ++freed;
+        if ((offset & (sizes_.slot - 1)) != 0 || !unit->state.Give(offset >> slot_shift_)) continue;
+        units_.OnFreed(*unit, offset, kPageSize);
+        ++freed;
       }
       if (unit->state.all_free()) active_ -= unit->state.size();
       Rank(*unit);
@@ -86,7 +95,26 @@ class SlotPool {
     const size_t length = std::min(sizes_.unit, room);
     if (length < kPageSize) return nullptr;
     const neap_plugin_region* region = host_.map(host_.context, length, kPageSize);
-    return region == nullptr ? nullptr : units_.Add(region, length >> slot_shift_);
+    Units::Entry* unit = region == nullptr ? nullptr : units_.Add(region, length >> slot_shift_);
+    if (unit != nullptr) units_.OnFreed(*unit, 0, length);
+    return unit;
+  }
+
+  static size_t OffsetOf(const Units::Entry& unit, void* slot) {
+    return reinterpret_cast<uintptr_t>(slot) - unit.region->address;
+  }
+
+  // Returns how many of the slots have memory, which it gets for each run of neighbours at once.
+  size_t Use(Units::Entry& unit, std::span<void* const> slots) {
+    size_t start = 0;
+    for (size_t end = 1; end <= slots.size(); ++end) {
+      const size_t offset = OffsetOf(unit, slots[start]);
+      const size_t length = (end - start) << slot_shift_;
+      if (end < slots.size() && OffsetOf(unit, slots[end]) == offset + length) continue;
+      if (!units_.Use(unit, offset, length)) break;
+      start = end;
+    }
+    return start;
   }
 
   void Rank(Units::Entry& unit) {

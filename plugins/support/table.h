@@ -18,6 +18,11 @@ inline constexpr int64_t kMillisecond = 1'000'000;
 inline constexpr int64_t kSecond = 1000 * kMillisecond;
 inline constexpr int64_t kHour = 3600 * kSecond;
 
+// Whether the host is later than the first release's, and so has discard() and all that follows.
+inline bool IsExtended(const neap_plugin_host& host) {
+  return host.size >= offsetof(neap_plugin_host, map_at) + sizeof(host.map_at);
+}
+
 template <typename T, auto Method>
 struct Thunk;
 

@@ -149,6 +149,15 @@ test_held_back_with_both_versions() {
   break_while_held_back
 }
 
+# Each library runs the other release's plugins. Messages of this size are ones that a ring can give up.
+test_other_plugins() {
+  begin --set memory.budget=64MiB --set "plugin_path=[$(dirname "${programs[$dialling]}")/../lib/neap]"
+  cut_within $((8 * mib))
+  launch "$dialling" 2 2500 --size 5000 --mode burst "${impatient[@]}"
+  launch "$dialling" 2 200 --size 300000 --mode burst "${impatient[@]}"
+  break_while_held_back
+}
+
 test_ping_and_info() {
   begin
   expect 0 ping "$target" --set "transports=[$transport]" --count 3 --size 1KiB

@@ -43,10 +43,35 @@ std::byte* FlakyMapper::Map(size_t size, size_t alignment) {
 
 void FlakyMapper::Unmap(std::byte* data, size_t size) {
   const Realm realm(Realm::kTest);
-  mapped -= size;
+  mapped -= size - Forget(data, size);
   if (!std::has_single_bit(size)) return Mapper::Unmap(data, size);
   ASAN_POISON_MEMORY_REGION(data, size);
   Spares(size).push_back(data);
+}
+
+bool FlakyMapper::Discard(std::byte* data, size_t size) {
+  const Realm realm(Realm::kTest);
+  ASAN_UNPOISON_MEMORY_REGION(data, size);
+  std::memset(data, 0xdd, size);
+  ASAN_POISON_MEMORY_REGION(data, size);
+  for (std::byte* page = data; page != data + size; page += core::kPageSize) {
+    if (discarded_.insert(page).second) mapped -= core::kPageSize;
+  }
+  return true;
+}
+
+bool FlakyMapper::Populate(std::byte* data, size_t size) {
+  const Realm realm(Realm::kTest);
+  if (refuses && refuses()) return false;
+  ASAN_UNPOISON_MEMORY_REGION(data, size);
+  peak = std::max(peak, mapped += Forget(data, size));
+  return true;
+}
+
+size_t FlakyMapper::Forget(std::byte* data, size_t size) {
+  const size_t before = discarded_.size();
+  discarded_.erase(discarded_.lower_bound(data), discarded_.lower_bound(data + size));
+  return (before - discarded_.size()) * core::kPageSize;
 }
 
 Node::Node(Network& network, uint16_t host, const NodeOptions& options)

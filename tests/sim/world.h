@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,10 +21,20 @@ class FlakyMapper final : public core::Mapper {
  public:
   std::byte* Map(size_t size, size_t alignment) override;
   void Unmap(std::byte* data, size_t size) override;
+  std::byte* Reserve(size_t /*size*/) override { return nullptr; }
+  // A discarded page only loses its contents, and may not be touched under a sanitizer.
+  bool Discard(std::byte* data, size_t size) override;
+  bool Populate(std::byte* data, size_t size) override;
 
   std::function<bool()> refuses;
   size_t mapped = 0;
   size_t peak = 0;
+
+ private:
+  // Returns how many of those bytes were discarded.
+  size_t Forget(std::byte* data, size_t size);
+
+  std::set<std::byte*> discarded_;
 };
 
 struct NodeOptions {

@@ -10,77 +10,15 @@
 
 #include "absl/strings/str_format.h"
 #include "neap.hpp"
+#include "tools/bench/mechanisms.h"
 #include "tools/bench/plot.h"
 #include "tools/bench/relay.h"
+#include "tools/bench/server.h"
 
 namespace neap::bench {
 namespace {
 
 using absl::StrFormat;
-
-constexpr double kSettleSeconds = 3;
-constexpr const char* kRoomyBudget = "memory.budget=1GiB";
-
-std::string Size(double bytes) {
-  if (std::abs(bytes) >= kMiB) return StrFormat("%.1f MiB", bytes / kMiB);
-  return StrFormat("%.*f KiB",
-                   std::abs(bytes) < 10 * kKiB    ? 2
-                   : std::abs(bytes) < 100 * kKiB ? 1
-                                                  : 0,
-                   bytes / kKiB);
-}
-
-// A line of the table. Without a target it only reports.
-struct Line {
-  std::string what;
-  std::string figure;
-  std::string target;
-  bool met = false;
-};
-
-void Print(const std::string& row, const Line& line, const std::string& ucx = "",
-           const std::string& zeromq = "") {
-  PrintCells({row, line.what, line.figure, ucx, zeromq, line.target,
-              line.target.empty() ? "" : Verdict(line.met)});
-}
-
-// A server that has had one peer, so that what it sets up on first use is not counted as growth.
-class Server : public Process {
- public:
-  explicit Server(const Words& program)
-      : Process(program), program_(program), address_(Ask("listen")) {
-    first_.emplace(Join(1));
-    if (neap()) Metric("neap_peers");
-    Sleep(2);
-  }
-
-  bool neap() const { return program_.front() == "neap_peer"; }
-  const std::string& address() const { return address_; }
-  double Metric(const std::string& prefix) { return Number("metric " + prefix); }
-
-  // A memfd counts in full, also the pages that only its other process has touched.
-  double Resident() {
-    const double shared = neap() ? Number("shared") : Bytes("RssShmem");
-    return Bytes("VmRSS") - Bytes("RssShmem") + shared;
-  }
-
-  // The clients run the server's program, unless given another.
-  Crowd Join(int peers, const Words& program = {}, const std::string& via = "") {
-    const double goal = Number("received") + peers;
-    Crowd crowd(program.empty() ? program_ : program, via.empty() ? address_ : via, peers);
-    AwaitReceived(goal);
-    return crowd;
-  }
-  void AwaitReceived(double count) {
-    Await(StrFormat("%.0f messages", count), [&] { return Number("received") >= count; });
-    if (Number("received") != count) throw std::runtime_error("more messages came than were sent");
-  }
-
- private:
-  const Words program_;
-  const std::string address_;
-  std::optional<Crowd> first_;
-};
 
 constexpr std::array kLibraries = {"Neap", "UCX", "ZeroMQ"};
 
@@ -134,7 +72,7 @@ std::vector<Line> IdlePeers(const std::string& transport, int peers, size_t /*li
   const auto [resident, pinned, kernel, shared] = each;
 
   Line line{StrFormat("Resident for each of %d idle peers", peers), Size(resident)};
-  if (transport == "tcp") return {{line.what, line.figure, "at most 2 KiB", resident <= 2 * kKiB}};
+  if (transport == "tcp") return {{line.what, line.figure, "at most 1 KiB", resident <= kKiB}};
   if (transport == "shm")
     return {line, {"Of that, in its memfd", Size(shared), "at most 16 KiB", shared <= 16 * kKiB}};
   // The guest holds both ends of each connection.
@@ -143,10 +81,28 @@ std::vector<Line> IdlePeers(const std::string& transport, int peers, size_t /*li
           {"The kernel's memory for each queue pair, with its mapped queue", Size(kernel / 2)}};
 }
 
+// With the command's default profile.
+void IdleClientsOfServe(const std::string& row, Words& /*failures*/) {
+  constexpr int kPeers = 1000;
+  Process server({"neap", "serve", "--set", "listen=127.0.0.1:0"});
+  const std::string line = server.Read("listening on ");
+  const std::string address = line.substr(line.rfind(' ') + 1);
+  const Crowd first(NeapPeer("tcp"), address, 1);
+  Sleep(2);
+  const double before = server.Bytes("VmRSS");
+  Crowd crowd(NeapPeer("tcp"), address, kPeers);
+  Sleep(kSettleSeconds);
+  const double each = (server.Bytes("VmRSS") - before) / kPeers;
+  crowd.Ask("pending");  // Throws if a peer has been lost.
+  Print(row, {"Resident in `neap serve` for each of 1000 idle peers", Size(each), "at most 1.5 KiB",
+              each <= 1.5 * kKiB});
+}
+
 // Every peer sends its share of `messages` at once. The server keeps them, and then frees them.
 class Burst {
  public:
   static constexpr int kSize = 4096;
+  static constexpr double kSoon = 1.5;
 
   Burst(Server& server, int peers, int messages)
       : server_(server), crowd_(server.Join(peers)), peers_(peers), messages_(messages) {
@@ -175,22 +131,23 @@ class Burst {
     const double peak = std::max(held, server_.Bytes("VmHWM") - idle);
     const double agreement = (Metric("neap_memory_bytes{") - counted) / held;
     curve.freed_at = SecondsSince(start);
-    const double after = Free(0) - idle;
+    const double after = Free(0, kSoon) - idle;
+    Sleep(kSettleSeconds - kSoon);
     const double pinned_after = server_.Bytes("VmPin") - pinned;
     ending.reset();
     recording.get();
 
     Fill();
     const double second_peak = server_.Resident() - idle;
-    const double left = Free(1000) - idle;
+    const double left = Free(1000, kSettleSeconds) - idle;
     std::vector<Line> lines = {
         {StrFormat("Peak over idle, holding %s from %d peers", Size(payload), peers_),
          StrFormat("%s, %.2f times", Size(peak), peak / payload), "at most 1.15 times",
          peak <= 1.15 * payload},
-        {"Over idle, 3 s after it is freed", Size(after), "at most 4 MiB", after <= 4 * kMiB},
-        {"The same, with one message in 1,000 kept",
-         StrFormat("%s, %.1f%% of the peak", Size(left), left / second_peak * 100), "at most 10%",
-         left <= second_peak / 10}};
+        {"Over idle, 1.5 s after it is freed", Size(after), "at most 1 MiB", after <= kMiB},
+        {"Over idle, 3 s after all but one message in 1,000 are freed",
+         StrFormat("%s, %.1f%% of the peak", Size(left), left / second_peak * 100), "at most 3 MiB",
+         left <= 3 * kMiB}};
     if (!server_.neap()) return lines;
     lines.push_back({"Of that, reported as stranded", Size(Metric("neap_memory_stranded_bytes"))});
     lines.push_back({"Growth in `neap_memory_bytes`, against the kernel's",
@@ -213,9 +170,9 @@ class Burst {
     crowd_.Ask(StrFormat("send %d %d %d", messages_ / peers_, kSize, kSize));
     server_.AwaitReceived(goal);
   }
-  double Free(int except_one_in) {
+  double Free(int except_one_in, double seconds) {
     server_.Ask(StrFormat("free %d", except_one_in));
-    Sleep(kSettleSeconds);
+    Sleep(seconds);
     return server_.Resident();
   }
 
@@ -357,26 +314,6 @@ void Swing(const std::string& row, Words& /*failures*/) {
           false);
 }
 
-void Rings(const std::string& transport, int messages, const std::string& row,
-           Words& /*failures*/) {
-  constexpr int kPeers = 8;
-  for (const std::string ring : {"nsge", "contiguous"}) {
-    Server server(NeapPeer(transport, {kRoomyBudget, "ring.plugin=" + ring}));
-    Crowd crowd = server.Join(kPeers);
-    const double idle = server.Resident();
-    const double goal = server.Number("received") + messages;
-    server.Ask("hold");
-    crowd.Ask(StrFormat("send %d 64 %d", messages / kPeers, 64 * kKiB));
-    server.AwaitReceived(goal);
-    const double peak = server.Bytes("VmHWM") - idle;
-    Sleep(2);
-    Print(row,
-          {StrFormat("`%s`, keeping %s in messages of 64 B to 64 KiB", ring,
-                     Size(server.Number("kept"))),
-           StrFormat("%s at the peak, %s at rest", Size(peak), Size(server.Resident() - idle))});
-  }
-}
-
 }  // namespace
 
 Words MemoryHeading() { return {"Row", "Case", "Neap", "UCX", "ZeroMQ", "Target", "Result"}; }
@@ -391,6 +328,7 @@ std::vector<Row> MemoryRows(const std::string& plot_path) {
   return {
       {"tcp-idle-1000", idle("tcp", 1000)},
       {"tcp-idle-10000", idle("tcp", 10'000)},
+      {"tcp-idle-serve", IdleClientsOfServe},
       {"tcp-burst", bind_front(Bursts, "tcp", 1000, 64'000, plot_path)},
       {"tcp-flood-4k", bind_front(Flood, "tcp", 4096, kObey)},
       {"tcp-flood-1", bind_front(Flood, "tcp", 1, kObey)},
@@ -399,15 +337,23 @@ std::vector<Row> MemoryRows(const std::string& plot_path) {
       {"tcp-flood-deaf-0", bind_front(Flood, "tcp", 0, kIgnoreCredit)},
       {"tcp-smallest", SmallestBudget},
       {"tcp-swing", Swing},
-      {"tcp-rings", bind_front(Rings, "tcp", 16'000)},
+      {"tcp-thinned", bind_front(Thinned, "tcp", 128 * kMiB)},
+      {"tcp-nsge", bind_front(Rings, "tcp", 16'000)},
+      {"tcp-dca", bind_front(FreePages, "tcp")},
+      {"tcp-icm", bind_front(HugePages, "tcp")},
       {"shm-idle-1000", idle("shm", 1000)},
       {"shm-burst", bind_front(Bursts, "shm", 1000, 64'000, "")},
       {"shm-flood-4k", bind_front(Flood, "shm", 4096, kObey)},
       {"shm-flood-1", bind_front(Flood, "shm", 1, kObey)},
       {"shm-flood-0", bind_front(Flood, "shm", 0, kObey)},
+      {"shm-thinned", bind_front(Thinned, "shm", 128 * kMiB)},
+      {"shm-dca", SharedRings},
+      {"shm-icm", bind_front(HugePages, "shm")},
+      {"shm-dbr", Doorbells},
       {"verbs-idle-200", idle("verbs", 200)},
       {"verbs-burst", bind_front(Bursts, "verbs", 8, 16'000, "")},
-      {"verbs-rings", bind_front(Rings, "verbs", 2000)},
+      {"verbs-thinned", bind_front(Thinned, "verbs", 32 * kMiB)},
+      {"verbs-nsge", bind_front(Rings, "verbs", 2000)},
   };
 }
 

@@ -1,6 +1,7 @@
 // Neap behind the commands of peer.h. The arguments are settings of the profile. It also knows:
 //   pause, resume    Of the port.
 //   kept             The payload bytes of the messages that it keeps.
+//   touched          The bytes of the pages in which those lie.
 //   shared           The bytes that its memfds hold.
 //   metric PREFIX    The sum of the series that start so.
 //   ping SECONDS     Pings the first peer for so long; answers with the count and the p99 in us.
@@ -82,6 +83,7 @@ class NeapPeer final : public Peer {
 
   std::string Obey(const std::string& command, std::istream& words) override {
     if (command == "kept") return std::to_string(KeptBytes());
+    if (command == "touched") return std::to_string(TouchedBytes());
     if (command == "shared") return std::to_string(MemfdBytes());
     if (command == "metric") return std::to_string(Metric(Next<std::string>(words)));
     if (command == "ping") return Ping(std::chrono::seconds(Next<int>(words)));
@@ -93,6 +95,20 @@ class NeapPeer final : public Peer {
     size_t bytes = 0;
     for (const Message& message : kept_) bytes += message->size();
     return bytes;
+  }
+
+  size_t TouchedBytes() const {
+    const auto page = static_cast<uintptr_t>(getpagesize());
+    std::vector<uintptr_t> pages;
+    for (const Message& message : kept_) {
+      for (const Segment& segment : message->payload()) {
+        const auto start = reinterpret_cast<uintptr_t>(segment.data);
+        for (uintptr_t at = start / page; at * page < start + segment.size; ++at)
+          pages.push_back(at);
+      }
+    }
+    std::ranges::sort(pages);
+    return (std::unique(pages.begin(), pages.end()) - pages.begin()) * page;
   }
 
   double Metric(const std::string& prefix) const {

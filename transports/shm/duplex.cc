@@ -16,9 +16,11 @@ namespace {
 using core::Duration;
 using core::Time;
 
-// Five periods of a load that swings every 100 ms.
-constexpr Duration kIdleTime = 500 * core::kMillisecond;
-constexpr Duration kCrowdedIdleTime = 5 * core::kMillisecond;
+// While links wait for rings, an idle one goes after this long at most, whatever the plugin's own
+// time. Attaching one costs about as much as filling it, so the short turn is only for one that has
+// carried its own size.
+constexpr Duration kShortTurn = 5 * core::kMillisecond;
+constexpr Duration kLongTurn = 500 * core::kMillisecond;
 constexpr uint32_t kLockTries = 10;
 
 // A sleeper stores and then looks for work; a waker stores work and then looks for a sleeper. With
@@ -67,15 +69,22 @@ Duplex::Duplex(RingPool& pool, SharedFile file, Side side)
       bell_(file_.record<BellRecord>(side, kBellRecord)),
       peer_bell_(file_.record<BellRecord>(Other(side), kBellRecord)),
       write_status_(file_.record<StatusRecord>(side, kStatusRecord)),
-      side_(side) {}
+      side_(side) {
+  for (const Tier tier : {kMedium, kLarge}) {
+    write_leases_[tier].written = true;
+    write_leases_[tier].tier = read_leases_[tier].tier = tier;
+    write_leases_[tier].duplex = read_leases_[tier].duplex = this;
+  }
+}
 
 // A peer that is stopped keeps the file alive, so all that it will not read is freed.
 Duplex::~Duplex() {
-  for (const Tier tier : {kMedium, kLarge}) {
-    if (read_leases_[tier].watched) Detach(read_leases_[tier], readers_[tier]);
-    if (write_leases_[tier].watched) ReclaimWritten(tier);
-    EndPromise(write_leases_[tier], writers_[tier]);
-    if (write_leases_[tier].charged) pool_.RefundElastic(writers_[tier].capacity());
+  for (Lease* lease : elastic_leases()) {
+    if (lease->watched && !lease->written) Detach(*lease);
+    if (lease->watched && neap_attach_lock(StatusOf(*lease), 1) != NEAP_ATTACH_LOCKED)
+      neap_attach_unlock(StatusOf(*lease), !Discard(*lease, core::Urgency::kRoutine));
+    EndPromise(*lease);
+    if (lease->charged) pool_.RefundElastic(RingOf(*lease).capacity());
   }
   pool_.RefundBase(file_.base_size());
 }
@@ -90,8 +99,19 @@ void Duplex::Start(size_t ring_size) {
   }
 }
 
-uint64_t* Duplex::read_status(Tier tier) const {
-  return &file_.record<StatusRecord>(Other(side_), kStatusRecord).status[tier];
+uint64_t* Duplex::StatusOf(const Lease& lease) const {
+  const Side writer = lease.written ? side_ : Other(side_);
+  return &file_.record<StatusRecord>(writer, kStatusRecord).status[lease.tier];
+}
+
+const RingEnd& Duplex::RingOf(const Lease& lease) const {
+  if (lease.written) return writers_[lease.tier];
+  return readers_[lease.tier];
+}
+
+std::array<Duplex::Lease*, 4> Duplex::elastic_leases() {
+  return {&write_leases_[kMedium], &read_leases_[kMedium], &write_leases_[kLarge],
+          &read_leases_[kLarge]};
 }
 
 Tier Duplex::Acquire(Tier best) {
@@ -115,8 +135,8 @@ bool Duplex::TryAcquire(Tier tier) {
     pool_.stats().fast_attaches.Add();
     return true;
   }
-  if (attached && Attach(lease, writers_[tier])) return true;
-  if (!attached) Detach(lease, writers_[tier]);
+  if (attached && Attach(lease)) return true;
+  if (!attached) Detach(lease);
   neap_attach_unlock(status, attached);
   return false;
 }
@@ -128,23 +148,24 @@ void Duplex::Release(Tier tier) {
 void Duplex::Ask(Tier best) {
   if (best == kLarge && (pool_.crowded() || !pool_.Affords(writers_[kLarge].capacity())))
     best = kMedium;
-  if (best == kMedium && !MayHaveMedium(write_leases_[kMedium], writers_[kMedium])) return;
+  if (best == kMedium && !MayHaveMedium(write_leases_[kMedium])) return;
   // The reader may grant less, and may stop running right after.
-  if (!write_leases_[kMedium].watched) Watch(write_leases_[kMedium]);
-  if (!write_leases_[best].watched) Watch(write_leases_[best]);
+  for (Lease* lease : {&write_leases_[kMedium], &write_leases_[best]}) {
+    if (!lease->watched && !Watch(*lease)) return;
+  }
   peer_bell_.wanted.store(best, std::memory_order_relaxed);
 }
 
 // Without the promise, the two ends of a crowd would each spend their room on different links.
-bool Duplex::MayHaveMedium(Lease& lease, const RingEnd& ring) {
+bool Duplex::MayHaveMedium(Lease& lease) {
   if (lease.charged || lease.promised) return true;
-  lease.promised = pool_.Promise(*this, ring.capacity());
-  if (lease.promised) Watch(lease);
+  lease.promised = pool_.Promise(*this, RingOf(lease).capacity());
+  if (lease.promised && !Watch(lease)) EndPromise(lease);
   return lease.promised;
 }
 
-void Duplex::EndPromise(Lease& lease, const RingEnd& ring) {
-  if (std::exchange(lease.promised, false)) pool_.EndPromise(ring.capacity());
+void Duplex::EndPromise(Lease& lease) {
+  if (std::exchange(lease.promised, false)) pool_.EndPromise(RingOf(lease).capacity());
 }
 
 bool Duplex::HasRecord() const {
@@ -164,101 +185,108 @@ void Duplex::GrantWish() {
   if (!pool_.may_attach()) return;  // The wish stands, and the next record brings it up again.
   const uint64_t wanted = bell_.wanted.exchange(0, std::memory_order_relaxed);
   if (wanted == kLarge && !pool_.crowded() && Grant(kLarge)) return;
-  if (MayHaveMedium(read_leases_[kMedium], readers_[kMedium])) Grant(kMedium);
+  if (MayHaveMedium(read_leases_[kMedium])) Grant(kMedium);
 }
 
 bool Duplex::Grant(Tier tier) {
   Lease& lease = read_leases_[tier];
-  uint64_t* status = read_status(tier);
+  uint64_t* status = StatusOf(lease);
   if (lease.charged && LooksAttached(status)) return true;
   if (neap_attach_lock(status, kLockTries) == NEAP_ATTACH_LOCKED) return false;
   // If it is still charged, the writer has taken the pages away since.
-  const bool attached = Attach(lease, readers_[tier]);
+  const bool attached = Attach(lease);
   neap_attach_unlock(status, attached);
   return attached;
 }
 
-void Duplex::Watch(Lease& lease) {
+// Starts its idle time anew, and gives it pages if it is charged. A failure changes nothing.
+bool Duplex::Watch(Lease& lease) {
+  auto attachment = pool_.Attach(*this, lease, RingOf(lease).bytes(), StatusOf(lease));
+  if (!attachment) return false;
+  lease.attachment = std::move(attachment);
   lease.watched = true;
   lease.since = core::kNever;
-  pool_.Watch(*this);
+  return true;
 }
 
-bool Duplex::Attach(Lease& lease, const RingEnd& ring) {
-  EndPromise(lease, ring);
+bool Duplex::Attach(Lease& lease) {
+  const RingEnd& ring = RingOf(lease);
+  EndPromise(lease);
   if (!lease.charged && !pool_.ChargeElastic(ring.capacity())) return false;
   lease.charged = true;
-  if (!Populate(ring.bytes())) {
-    Detach(lease, ring);
+  if (!Watch(lease)) {
+    Detach(lease);
     return false;
   }
   pool_.OnAttached(ring.capacity());
   lease.start = ring.position();
-  Watch(lease);
   pool_.stats().slow_attaches.Add();
   return true;
 }
 
+void Duplex::Detach(Lease& lease) {
+  lease.attachment.reset();
+  Free(lease);
+}
+
 // Positions go on from where they are: a ring of zeroes is an empty ring at any position. The hole
 // is punched even if the peer says that it has done so, since the refund depends on it.
-void Duplex::Detach(Lease& lease, const RingEnd& ring) {
-  Punch(ring.bytes());
-  EndPromise(lease, ring);
-  if (lease.charged) pool_.RefundElastic(ring.capacity());
-  lease = {};
+void Duplex::Free(Lease& lease) {
+  Punch(RingOf(lease).bytes());
+  EndPromise(lease);
+  if (std::exchange(lease.charged, false)) pool_.RefundElastic(RingOf(lease).capacity());
+  lease.watched = false;
 }
 
-// In a crowd, rings go round. But attaching one costs about as much as filling it, so one that has
-// carried less stays, or short turns would be all overhead.
-Duration Duplex::IdleTime(const Lease& lease, const RingEnd& ring) const {
-  const bool has_paid = lease.charged && ring.position() - lease.start >= ring.capacity();
-  return has_paid && ring.held() == 0 && pool_.crowded() ? kCrowdedIdleTime : kIdleTime;
+bool Duplex::has_rings() const {
+  const auto attached = [](const Lease& lease) { return lease.attachment != nullptr; };
+  return std::ranges::any_of(write_leases_, attached) ||
+         std::ranges::any_of(read_leases_, attached);
 }
 
-Time Duplex::Reclaim(Time now, core::Urgency urgency) {
+Time Duplex::Review(Time now, core::Urgency urgency) {
   Time next = core::kNever;
-  const auto age = [&](Lease& lease, const RingEnd& ring, auto reclaim) {
-    if (!lease.watched) return;
-    if (lease.since == core::kNever || lease.position != ring.position()) {
-      lease.position = ring.position();
-      lease.since = now;
-    }
-    const Duration idle_time = IdleTime(lease, ring);
-    if (now >= lease.since + idle_time || (urgency == core::Urgency::kNow && ring.held() == 0)) {
-      lease.since = now;
-      reclaim();
-    }
-    if (lease.watched) next = std::min(next, lease.since + idle_time);
-  };
-  for (const Tier tier : {kMedium, kLarge}) {
-    if (write_leases_[tier].charged) writers_[tier].Refresh();
-    age(write_leases_[tier], writers_[tier], [&] { ReclaimWritten(tier); });
-    age(read_leases_[tier], readers_[tier], [&] { ReclaimRead(tier); });
+  for (Lease* lease : elastic_leases()) {
+    if (lease->watched) next = std::min(next, Review(*lease, now, urgency));
+    if (!lease->watched) lease->attachment.reset();
   }
   return next;
 }
 
-void Duplex::ReclaimWritten(Tier tier) {
-  const int seen = neap_attach_lock(write_status(tier), 1);
-  if (seen == NEAP_ATTACH_LOCKED) return;
-  const bool needed = seen == NEAP_ATTACH_ATTACHED && writers_[tier].Refresh() != 0;
-  if (needed) {
-    PunchFreePart(writers_[tier]);  // The reader has stopped, with records unread or in use.
-  } else {
-    peer_bell_.wanted.store(0, std::memory_order_relaxed);
-    Detach(write_leases_[tier], writers_[tier]);
+Time Duplex::Review(Lease& lease, Time now, core::Urgency urgency) {
+  const RingEnd& ring = RingOf(lease);
+  if (lease.written && lease.charged) writers_[lease.tier].Refresh();
+  if (lease.since == core::kNever || lease.position != ring.position()) {
+    lease.position = ring.position();
+    lease.since = now;
   }
-  neap_attach_unlock(write_status(tier), needed);
+  const bool in_use = !lease.written && ring.held() != 0;
+  const Time next = lease.attachment->Review(now, in_use ? core::kNever : lease.since, urgency);
+  if (!lease.watched || !pool_.crowded()) return next;
+
+  const bool has_paid = lease.charged && ring.position() - lease.start >= ring.capacity();
+  const Duration turn = has_paid && ring.held() == 0 ? kShortTurn : kLongTurn;
+  if (now >= lease.since + turn) {
+    lease.since = now;
+    lease.attachment->Reclaim();
+  }
+  return lease.watched ? std::min(next, lease.since + turn) : core::kNever;
 }
 
-void Duplex::ReclaimRead(Tier tier) {
-  const RingReader& reader = readers_[tier];
-  if (reader.held() != 0) return;
-  const int seen = neap_attach_lock(read_status(tier), 1);
-  if (seen == NEAP_ATTACH_LOCKED) return;
-  const bool needed = seen == NEAP_ATTACH_ATTACHED && !reader.empty();
-  if (!needed) Detach(read_leases_[tier], reader);
-  neap_attach_unlock(read_status(tier), needed);
+bool Duplex::Discard(Lease& lease, core::Urgency urgency) {
+  const bool attached = LooksAttached(StatusOf(lease));
+  if (!lease.written) {
+    const RingReader& reader = readers_[lease.tier];
+    if (reader.held() != 0 || (attached && !reader.empty())) return false;
+  } else if (RingWriter& writer = writers_[lease.tier]; attached && writer.Refresh() != 0) {
+    // After a whole idle time, the reader has stopped, with records unread or in use.
+    if (urgency == core::Urgency::kRoutine) PunchFreePart(writer);
+    return false;
+  } else {
+    peer_bell_.wanted.store(0, std::memory_order_relaxed);
+  }
+  Free(lease);
+  return true;
 }
 
 void Duplex::Await(uint64_t awaited) {

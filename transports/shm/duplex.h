@@ -2,9 +2,9 @@
 //
 // Records are numbered across the rings of a direction, so the writer may change rings at any
 // record. A medium or large ring has pages while its status word says "attached". The writer asks
-// for it, the reader attaches it, and either may take the pages of an empty one away. Each of
-// these, and writing, happens under the word's lock. Nobody ever waits for that lock, since the
-// small ring needs none.
+// for it, the reader attaches it, and the plugin of either may take the pages of an empty one away.
+// Each of these, and writing, happens under the word's lock. Nobody ever waits for that lock, since
+// the small ring needs none.
 //
 // Ownership: it owns its file, and what that is charged. Threading: owner thread only.
 #ifndef NEAP_TRANSPORTS_SHM_DUPLEX_H_
@@ -75,32 +75,43 @@ class Duplex final : public core::SlabObject, private RingHolder {
 
  private:
   // This side's own account of an elastic ring. The shared word could be forged.
-  struct Lease {
+  struct Lease final : RingPages {
+    // A ring that has only been asked for is watched too, but not touched.
+    bool Populate() override { return !charged || shm::Populate(duplex->RingOf(*this).bytes()); }
+    bool Discard(core::Urgency urgency) override { return duplex->Discard(*this, urgency); }
+
+    Duplex* duplex = nullptr;
+    std::unique_ptr<core::SharedAttachment> attachment;
+    uint64_t start = 0;  // The ring's position when it was attached.
+    uint64_t position = 0;
+    core::Time since = core::kNever;  // When it was first seen there.
+    Tier tier = kSmall;
+    bool written = false;
     bool watched = false;   // It has pages, or may get them.
     bool promised = false;  // The pool keeps room for them.
     bool charged = false;   // This process may touch them.
-    uint64_t start = 0;     // The ring's position when it was attached.
-    uint64_t position = 0;
-    core::Time since = core::kNever;  // When it was first seen there.
   };
 
   bool readable(Tier tier) const { return tier == kSmall || read_leases_[tier].charged; }
   uint64_t* write_status(Tier tier) const { return &write_status_.status[tier]; }
-  uint64_t* read_status(Tier tier) const;
+  uint64_t* StatusOf(const Lease& lease) const;
+  const RingEnd& RingOf(const Lease& lease) const;
+  std::array<Lease*, 4> elastic_leases();
 
-  core::Duration IdleTime(const Lease& lease, const RingEnd& ring) const;
   bool TryAcquire(Tier tier);
-  bool MayHaveMedium(Lease& lease, const RingEnd& ring);
-  void EndPromise(Lease& lease, const RingEnd& ring);
+  bool MayHaveMedium(Lease& lease);
+  void EndPromise(Lease& lease);
   void GrantWish();
   bool Grant(Tier tier);
-  void Watch(Lease& lease);
-  bool Attach(Lease& lease, const RingEnd& ring);
-  void Detach(Lease& lease, const RingEnd& ring);
+  bool Watch(Lease& lease);
+  bool Attach(Lease& lease);
+  void Detach(Lease& lease);
+  void Free(Lease& lease);
 
-  core::Time Reclaim(core::Time now, core::Urgency urgency) override;
-  void ReclaimWritten(Tier tier);
-  void ReclaimRead(Tier tier);
+  core::Time Review(core::Time now, core::Urgency urgency) override;
+  bool has_rings() const override;
+  core::Time Review(Lease& lease, core::Time now, core::Urgency urgency);
+  bool Discard(Lease& lease, core::Urgency urgency);
 
   RingPool& pool_;
   const SharedFile file_;

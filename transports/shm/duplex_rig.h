@@ -7,25 +7,28 @@
 
 #include "plugins/test_pools.h"
 #include "transports/shm/duplex.h"
+#include "transports/shm/records.h"
 
 namespace neap::transports::shm {
 
 class DuplexRig {
  public:
-  explicit DuplexRig(size_t budget = 8 * core::kMiB)
+  explicit DuplexRig(size_t budget = 8 * core::kMiB,
+                     const std::shared_ptr<const core::PoolFactory>& pools = Pools())
       : memory_(core::Memory::Create({.budget = budget, .max_message_size = core::kKiB},
-                                     {.factory = Pools(), .clock = clock_})
+                                     {.factory = pools, .clock = clock_})
                     .value()),
-        pool_(core::LinkMemory(*memory_)) {}
+        pool_(core::LinkMemory(*memory_)) {
+    NEAP_ASSERT(pool_.Open().ok());
+  }
   ~DuplexRig() {
     duplex_.reset();
     NEAP_ASSERT(pool_.footprint().in_use == 0);
   }
 
   Setup Dial(Descriptor& memfd) {
-    SharedFile file = SharedFile::Create(kMinRingSize, *Pools(), *clock_, memfd).value();
-    const Setup offer = file.setup();
-    Start(std::move(file), kDialler);
+    const Setup offer = MakeOffer(kMinRingSize, memory_->factory(), *clock_).value();
+    Start(SharedFile::Create(offer, memfd).value(), kDialler);
     return offer;
   }
   void Accept(const Descriptor& memfd, const Setup& offer) {

@@ -138,7 +138,8 @@ class Crowd : public ::testing::Test {
  protected:
   static constexpr size_t kRing = TierSize(kMedium, kMinRingSize);
   struct Other final : RingHolder {
-    core::Time Reclaim(core::Time, core::Urgency) override { return core::kNever; }
+    core::Time Review(core::Time, core::Urgency) override { return core::kNever; }
+    bool has_rings() const override { return false; }
   };
 
   Crowd() { reader_.Accept(memfd_, writer_.Dial(memfd_)); }
@@ -195,6 +196,56 @@ TEST_F(Crowd, RoomGoesToTheLinkThatAskedFirst) {
   writer_.Shrink({}, core::Urgency::kRoutine);
   EXPECT_FALSE(pool.Promise(others_[1], kRing));
   EXPECT_TRUE(pool.Promise(others_[0], kRing));
+}
+
+// How long a ring that has carried a record keeps its pages, to the next tenth of a second.
+core::Duration RingLifetime(const std::shared_ptr<const core::PoolFactory>& pools) {
+  constexpr core::Duration kStep = 100 * core::kMillisecond;
+  Descriptor memfd;
+  DuplexRig writer(8 * core::kMiB, pools);
+  DuplexRig reader(8 * core::kMiB, pools);
+  reader.Accept(memfd, writer.Dial(memfd));
+  const size_t idle = reader.charged();
+  for (int count = 0; count < 2; ++count) {
+    EXPECT_TRUE(writer.Push(kMedium, Marked("text", 100)));
+    reader.duplex().Serve();
+  }
+  // A record that is unread or in use holds it, however long that takes.
+  Record record;
+  for (int count = 0; count < 3; ++count) {
+    reader.Shrink(100 * core::kSecond, core::Urgency::kRoutine);
+    reader.Shrink(100 * core::kSecond, core::Urgency::kNow);
+    EXPECT_GT(reader.charged(), idle);
+    EXPECT_EQ(reader.duplex().Pop(record), count < 2 ? Found::kRecord : Found::kNothing);
+    if (count == 1) continue;
+    EXPECT_EQ(DuplexRig::BytesOf(record), Marked("text", 100));
+  }
+  reader.duplex().ReleaseAllRead();
+  EXPECT_TRUE(writer.Push(kMedium, Marked("last", 100)));
+  EXPECT_EQ(reader.duplex().Pop(record), Found::kRecord);
+  reader.duplex().ReleaseAllRead();
+
+  reader.Shrink({}, core::Urgency::kRoutine);
+  core::Duration time{};
+  for (; reader.charged() != idle && time < 10 * core::kSecond; time += kStep)
+    reader.Shrink(kStep, core::Urgency::kRoutine);
+  reader.Shrink({}, core::Urgency::kNow);
+  EXPECT_EQ(reader.charged(), idle);
+  return time;
+}
+
+TEST(RingPool, ThePagesPluginDecidesWhenARingGoes) {
+  const auto with = [](const plugins::OptionValues& options) {
+    return RingLifetime(plugins::TestPools("nsge", {{plugins::Role::kPages, options}}));
+  };
+  EXPECT_EQ(with({}), 500 * core::kMillisecond);
+  EXPECT_EQ(with({{"idle_time", 100'000'000}}), 100 * core::kMillisecond);
+  EXPECT_EQ(with({{"idle_time", 3'000'000'000}}), 3 * core::kSecond);
+  EXPECT_EQ(with({{"shrink", 0}}), 10 * core::kSecond);
+}
+
+TEST(RingPool, APluginWithoutSharedRegionsGetsHalfASecond) {
+  EXPECT_EQ(RingLifetime(plugins::TestPools("nsge", {}, "simple-pages")), 500 * core::kMillisecond);
 }
 
 TEST(RingPool, OneVeryLargeRingIsNoCrowd) {

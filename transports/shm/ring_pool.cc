@@ -22,14 +22,26 @@ constexpr size_t kMaxElastic = 16 * core::kMiB;
 constexpr Duration kFrugalTime = 250 * core::kMillisecond;
 constexpr Duration kCrowdedTime = 500 * core::kMillisecond;
 constexpr Duration kRegrowthWindow = core::kSecond;
-// About a millisecond of work, after which traffic has its turn.
-constexpr size_t kShrinkStep = 8 * core::kMiB;
 constexpr Duration kStepInterval = 5 * core::kMillisecond;
 
 }  // namespace
 
 RingPool::RingPool(core::LinkMemory memory) : memory_(memory), stats_(memory.counters(kShmPool)) {
   memory.Enroll(kShmPool, *this);
+}
+
+absl::Status RingPool::Open() {
+  auto plugin = memory_.factory().NewPagePool(*this, memory_.clock(), stats_, core::kPageSize);
+  if (plugin.ok()) plugin_ = *std::move(plugin);
+  return plugin.status();
+}
+
+std::unique_ptr<core::SharedAttachment> RingPool::Attach(RingHolder& holder, RingPages& pages,
+                                                         std::span<std::byte> bytes,
+                                                         uint64_t* status) {
+  holders_.PushBack(holder.pool_hook_);
+  return plugin_->AttachShared(
+      {bytes.data(), reinterpret_cast<uintptr_t>(bytes.data()), bytes.size(), &pages}, status);
 }
 
 bool RingPool::Charge(size_t bytes) {
@@ -109,15 +121,12 @@ Time RingPool::ReclaimIdle(Time now, core::Urgency urgency) {
   const Time start = memory_.clock().Now();
   const size_t before = elastic_;
   Time next = core::kNever;
+  urgency_ = urgency;
   for (RingHolder& holder : holders_) {
-    if (urgency == core::Urgency::kRoutine && before - elastic_ >= kShrinkStep) {
-      next = now + kStepInterval;
-      break;
-    }
-    const Time again = holder.Reclaim(now, urgency);
-    if (again == core::kNever) holder.pool_hook_.Unlink();
-    next = std::min(next, again);
+    next = std::min(next, holder.Review(now, urgency));
+    if (!holder.has_rings()) holder.pool_hook_.Unlink();
   }
+  next = std::min(next, plugin_->Shrink(now, urgency));
   if (const size_t released = before - elastic_; released != 0) {
     if (start - shrunk_at_ > kRegrowthWindow) recently_released_ = 0;
     recently_released_ += released;

@@ -1,10 +1,13 @@
-// Charges a node's rings to its budget, and takes back those that are idle. Both processes of a
-// link charge for a ring, because the kernel counts it in both. Owner thread only.
+// Charges a node's rings to its budget, and shares out the room for the larger ones. Those get
+// their pages through one instance of the pages plugin, which also takes them back once they are
+// idle. Both processes of a link charge for a ring, because the kernel counts it in both.
+// Owner thread only.
 #ifndef NEAP_TRANSPORTS_SHM_RING_POOL_H_
 #define NEAP_TRANSPORTS_SHM_RING_POOL_H_
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "core/base/list.h"
 #include "core/link/link_memory.h"
@@ -12,12 +15,24 @@
 
 namespace neap::transports::shm {
 
-// A holder of medium or large rings.
+// The pages of a medium or large ring, as the plugin gets at them.
+class RingPages {
+ public:
+  virtual bool Populate() = 0;
+  // Under the ring's lock. False if it holds records.
+  virtual bool Discard(core::Urgency urgency) = 0;
+
+ protected:
+  ~RingPages() = default;
+};
+
+// A holder of such rings.
 class RingHolder {
  public:
-  // Gives back the rings that have been idle, or with kNow all that are empty. Returns when to call
-  // again, or kNever if it has none left.
-  virtual core::Time Reclaim(core::Time now, core::Urgency urgency) = 0;
+  // Tells the plugin for how long each has been idle. Returns when to call again, beside the times
+  // that the plugin asks for.
+  virtual core::Time Review(core::Time now, core::Urgency urgency) = 0;
+  virtual bool has_rings() const = 0;
 
  protected:
   ~RingHolder() = default;
@@ -31,11 +46,12 @@ class RingHolder {
   bool has_turn_ = false;
 };
 
-class RingPool final : public core::Pool {
+class RingPool final : public core::Pool, private core::Arena {
  public:
   // `memory` must outlive the pool, and the pool all that it has charged for.
   explicit RingPool(core::LinkMemory memory);
   ~RingPool() override { memory_.Withdraw(*this); }
+  absl::Status Open();  // Once, before anything else.
 
   core::PoolCounters& stats() { return stats_; }
 
@@ -57,15 +73,31 @@ class RingPool final : public core::Pool {
   void OnAttached(size_t bytes) { attached_in_pass_ += bytes; }
   void BeginPass() { attached_in_pass_ = 0; }
 
-  // Calls the holder's Reclaim() from now on, until that has no more to do.
-  void Watch(RingHolder& holder) { holders_.PushBack(holder.pool_hook_); }
+  // Has the plugin populate a ring and watch it, and reviews the holder from now on. Null if that
+  // fails. `pages` must outlive the result.
+  std::unique_ptr<core::SharedAttachment> Attach(RingHolder& holder, RingPages& pages,
+                                                 std::span<std::byte> bytes, uint64_t* status);
 
   core::Time Shrink(core::Time now, core::Urgency urgency) override;
   core::Footprint footprint() const override { return {.in_use = base_ + elastic_}; }
   size_t unit_size() const override { return core::kPageSize; }
+  void Retune(const core::PoolFactory& factory) override { plugin_->Retune(factory); }
 
  private:
   static constexpr size_t kMostPerPass = core::kMiB;
+
+  // The layout fixes the place of each ring, so the plugin has nothing to map.
+  neap_status Map(size_t /*size*/, size_t /*alignment*/, core::Region& /*region*/) override {
+    return NEAP_NO_MEMORY;
+  }
+  neap_status Unmap(const core::Region& /*region*/) override { return NEAP_INVALID_ARGUMENT; }
+  bool FencePassed(uint64_t /*fence*/) override { return true; }
+  bool Populate(const core::Region& region, size_t /*offset*/, size_t /*size*/) override {
+    return static_cast<RingPages*>(region.handle)->Populate();
+  }
+  bool Discard(const core::Region& region, size_t /*offset*/, size_t /*size*/) override {
+    return static_cast<RingPages*>(region.handle)->Discard(urgency_);
+  }
 
   bool Charge(size_t bytes);
   core::Time ReclaimIdle(core::Time now, core::Urgency urgency);
@@ -73,6 +105,8 @@ class RingPool final : public core::Pool {
 
   core::LinkMemory memory_;
   core::PoolCounters& stats_;
+  std::unique_ptr<core::PagePool> plugin_;
+  core::Urgency urgency_ = core::Urgency::kRoutine;  // Of the latest Shrink().
   core::List<RingHolder> holders_;
   core::List<RingHolder> line_;
   size_t base_ = 0;

@@ -7,27 +7,16 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include <bitset>
 #include <cerrno>
 
 #include "absl/strings/str_format.h"
+#include "transports/shm/records.h"
 
 namespace neap::transports::shm {
 namespace {
 
 // A file that cannot shrink cannot cause SIGBUS.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-
-bool HasPlacedRecords(const Setup& setup) {
-  std::bitset<kRecordAreaSize / kLine> taken;
-  for (const auto& side : setup.records) {
-    for (const uint32_t offset : side) {
-      if (offset >= kRecordAreaSize || offset % kLine != 0 || taken[offset / kLine]) return false;
-      taken.set(offset / kLine);
-    }
-  }
-  return true;
-}
 
 const char* FindFault(const Descriptor& memfd, const Setup& offer) {
   if (!IsRingSize(offer.ring_size)) return "its ring size is not allowed";
@@ -54,54 +43,12 @@ const char* FindFault(const Descriptor& memfd, const Setup& offer) {
 
 }  // namespace
 
-// The record area as the arena of a pool of its own. The pages go with the file.
-class SharedFile::Records final : public core::Arena {
- public:
-  explicit Records(std::byte* area) : area_(area) {}
-
-  absl::Status Place(const core::PoolFactory& factory, const core::Clock& clock, Setup& setup) {
-    auto pool = factory.NewRecordPool(*this, clock, stats_, {});
-    if (!pool.ok()) return pool.status();
-    pool_ = *std::move(pool);
-    for (auto& side : setup.records) {
-      for (uint32_t& offset : side) {
-        const auto* record =
-            static_cast<std::byte*>(pool_->Allocate(NEAP_RECORD_CONNECTION_STATUS));
-        offset = record != nullptr ? record - area_ : UINT32_MAX;
-      }
-    }
-    if (HasPlacedRecords(setup)) return absl::OkStatus();
-    return core::Fail(NEAP_BAD_PLUGIN,
-                      "the records plugin cannot place six records in 32 KiB of shared memory; "
-                      "change allocators.records");
-  }
-
-  neap_status Map(size_t size, size_t /*alignment*/, core::Region& region) override {
-    if (size > kRecordAreaSize - used_) return NEAP_NO_MEMORY;
-    std::byte* data = area_ + used_;
-    region = {data, reinterpret_cast<uintptr_t>(data), core::RoundUp(size, core::kPageSize)};
-    used_ += region.size;
-    return NEAP_OK;
-  }
-  neap_status Unmap(const core::Region& /*region*/) override { return NEAP_OK; }
-  bool FencePassed(uint64_t /*fence*/) override { return true; }
-
- private:
-  std::byte* const area_;
-  size_t used_ = 0;
-  core::PoolStats stats_;  // Not published: these pages are counted with the rings.
-  std::unique_ptr<core::RecordPool> pool_;
-};
-
 SharedFile::SharedFile(std::byte* data, const Setup& setup) : data_(data), setup_(setup) {}
 
 SharedFile::SharedFile(SharedFile&& other) noexcept
-    : data_(std::exchange(other.data_, nullptr)),
-      setup_(other.setup_),
-      records_(std::move(other.records_)) {}
+    : data_(std::exchange(other.data_, nullptr)), setup_(other.setup_) {}
 
 SharedFile::~SharedFile() {
-  records_.reset();
   if (data_ != nullptr) munmap(data_, FileSize(setup_.ring_size));
 }
 
@@ -118,17 +65,11 @@ absl::StatusOr<SharedFile> SharedFile::Map(const Descriptor& memfd, const Setup&
   return file;
 }
 
-absl::StatusOr<SharedFile> SharedFile::Create(size_t ring_size, const core::PoolFactory& factory,
-                                              const core::Clock& clock, Descriptor& memfd) {
-  absl::StatusOr<Descriptor> created = NewMemfd(ring_size);
+absl::StatusOr<SharedFile> SharedFile::Create(const Setup& offer, Descriptor& memfd) {
+  absl::StatusOr<Descriptor> created = NewMemfd(offer.ring_size);
   if (!created.ok()) return created.status();
   memfd = *std::move(created);
-  absl::StatusOr<SharedFile> file = Map(memfd, {.ring_size = static_cast<uint32_t>(ring_size)});
-  if (!file.ok()) return file;
-  file->records_ = std::make_unique<Records>(file->data_);
-  const absl::Status status = file->records_->Place(factory, clock, file->setup_);
-  if (!status.ok()) return status;
-  return file;
+  return Map(memfd, offer);
 }
 
 absl::StatusOr<SharedFile> SharedFile::Open(const Descriptor& memfd, const Setup& offer) {

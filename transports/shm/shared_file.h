@@ -3,10 +3,8 @@
 #define NEAP_TRANSPORTS_SHM_SHARED_FILE_H_
 
 #include <cstddef>
-#include <memory>
 #include <span>
 
-#include "core/memory/pools.h"
 #include "transports/event_loop.h"
 #include "transports/shm/layout.h"
 
@@ -14,9 +12,8 @@ namespace neap::transports::shm {
 
 class SharedFile {
  public:
-  // Makes and seals a file, and has the records plugin place the records in it.
-  static absl::StatusOr<SharedFile> Create(size_t ring_size, const core::PoolFactory& factory,
-                                           const core::Clock& clock, Descriptor& memfd);
+  // Makes and seals a file with that layout.
+  static absl::StatusOr<SharedFile> Create(const Setup& offer, Descriptor& memfd);
   // Believes nothing of either argument. NEAP_INVALID_ARGUMENT says that the peer is at fault.
   static absl::StatusOr<SharedFile> Open(const Descriptor& memfd, const Setup& offer);
 
@@ -40,14 +37,11 @@ class SharedFile {
   size_t base_size() const { return record_pages().size() + small_ring_pages().size(); }
 
  private:
-  class Records;
-
   SharedFile(std::byte* data, const Setup& setup);
   static absl::StatusOr<SharedFile> Map(const Descriptor& memfd, const Setup& setup);
 
   std::byte* data_;
   Setup setup_;
-  std::unique_ptr<Records> records_;  // The dialler's only.
 };
 
 // The sealed file that a dialler needs, still without pages. A sandbox may forbid that.

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/base/try_heap.h"
+#include "transports/shm/records.h"
 
 namespace neap::transports::shm {
 namespace {
@@ -53,11 +54,16 @@ absl::Status ShmLink::Start() {
 
 absl::Status ShmLink::Offer() {
   const core::LinkMemory memory = context_.memory;
+  if (!context_.offer) {
+    const absl::StatusOr<Setup> made =
+        MakeOffer(context_.ring_size, memory.factory(), memory.clock());
+    if (!made.ok()) return made.status();
+    context_.offer = *made;
+  }
+  const Setup offer = *context_.offer;
   Descriptor memfd;
-  absl::StatusOr<SharedFile> file =
-      SharedFile::Create(context_.ring_size, memory.factory(), memory.clock(), memfd);
+  absl::StatusOr<SharedFile> file = SharedFile::Create(offer, memfd);
   if (!file.ok()) return file.status();
-  const Setup offer = file->setup();
   duplex_ = Duplex::Create(memory, context_.pool, *std::move(file), side_);
   if (duplex_) return SendSetup(socket_, offer, memfd);
   memory.stats().links_dropped_for_memory.Add();

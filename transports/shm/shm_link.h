@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "core/base/list.h"
 #include "core/base/logger.h"
@@ -28,6 +29,7 @@ struct ShmContext {
   core::TransportStats& stats;
   const size_t ring_size;
   RingPool pool{memory};
+  std::optional<Setup> offer;  // From the first dial on.
 
   core::List<ShmLink> polled;   // The others have asked their peers to wake them.
   core::List<ShmLink> holding;  // The batch points into their rings...

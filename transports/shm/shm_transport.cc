@@ -29,6 +29,8 @@ class ShmTransport final : public core::Transport {
   }
   ~ShmTransport() override { FreeOrphans(); }
 
+  absl::Status Open() { return context_.pool.Open(); }
+
   core::TransportKind kind() const override { return kShm; }
   const char* name() const override { return NameOf(kind()); }
 
@@ -161,7 +163,9 @@ absl::StatusOr<std::unique_ptr<core::Transport>> NewShmTransport(ShmOptions opti
   if (core::SystemPageSize() > shm::kMaxPageSize) {
     return core::Fail(NEAP_NO_DEVICE, "this machine's pages are larger than 64 KiB; use tcp");
   }
-  return std::make_unique<shm::ShmTransport>(std::move(options), memory, loop, logger);
+  auto transport = std::make_unique<shm::ShmTransport>(std::move(options), memory, loop, logger);
+  if (absl::Status status = transport->Open(); !status.ok()) return status;
+  return transport;
 }
 
 }  // namespace neap::transports

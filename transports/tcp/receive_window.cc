@@ -1,6 +1,7 @@
 #include "transports/tcp/receive_window.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/try_heap.h"
 
@@ -44,6 +45,30 @@ size_t ReceiveWindow::posted_bytes(core::PoolKind pool) const {
   return pool == (in_chunks ? core::PoolKind::kChunks : core::PoolKind::kPages) ? capacity_ : 0;
 }
 
+size_t ReceiveWindow::IndexOf(const std::byte* page) const {
+  size_t index = 0;
+  for (const core::Receive& receive : receives_) {
+    for (const Segment& segment : std::span(receive.segments, receive.segment_count)) {
+      if (segment.data == page) return index;
+      ++index;
+    }
+  }
+  return index;
+}
+
+bool ReceiveWindow::CanSpare(std::span<std::byte* const> pages) const {
+  return ring_->geometry().swaps_pages && !undecoded_ &&
+         std::ranges::all_of(
+             pages, [&](const std::byte* page) { return IndexOf(page) * core::kPageSize < used_; });
+}
+
+void ReceiveWindow::Swap(std::byte* page, std::byte* replacement) {
+  const size_t index = IndexOf(page);
+  const uint32_t each = ring_->geometry().max_segments;
+  ring_->SwapPage(receives_[index / each], index % each, replacement);
+  swapped_ = true;
+}
+
 void ReceiveWindow::Resize(size_t depth) {
   const size_t before = receives_.size();
   if (depth > before) {
@@ -66,7 +91,10 @@ void ReceiveWindow::Resize(size_t depth) {
   }
   receives_.resize(depth);
   capacity_ = depth * fragment_size();
+  ListSegments();
+}
 
+void ReceiveWindow::ListSegments() {
   segments_.clear();
   for (const core::Receive& receive : receives_) {
     for (const Segment& segment : std::span(receive.segments, receive.segment_count)) {
@@ -91,6 +119,8 @@ Input ReceiveWindow::Claim(size_t size) {
 }
 
 void ReceiveWindow::Rewind() {
+  if (std::exchange(swapped_, false)) ListSegments();
+  undecoded_ = false;
   most_used_ = std::max(most_used_, used_);
   if (used_ == capacity_ && capacity_ < kMaxCapacity) {
     Resize(std::min(4 * receives_.size(), std::max<size_t>(kMaxCapacity / fragment_size(), 1)));

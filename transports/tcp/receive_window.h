@@ -1,7 +1,8 @@
 // The ring's pages that all of a node's sockets are read into, one read behind the other.
 //
 // Every pass starts at the front again, so the pages stay in the cache. The window deepens while
-// passes fill it, and goes back to one receive once they have stopped to. Owner thread only.
+// passes fill it, and goes back to one receive once they have stopped to. A message that is kept
+// may take its pages with it, if the ring can replace them singly. Owner thread only.
 #ifndef NEAP_TRANSPORTS_TCP_RECEIVE_WINDOW_H_
 #define NEAP_TRANSPORTS_TCP_RECEIVE_WINDOW_H_
 
@@ -33,6 +34,9 @@ class ReceiveWindow final : private core::PostedReceives {
   // The first `size` of the offered bytes were written. They stay as they are until Rewind().
   Input Claim(size_t size);
 
+  // While some of the bytes are still to be decoded, no page may go.
+  void set_undecoded(bool undecoded) { undecoded_ = undecoded; }
+
   void Rewind();
   // Only after Rewind(). Returns when to call again.
   core::Time Maintain(core::Time now);
@@ -42,7 +46,12 @@ class ReceiveWindow final : private core::PostedReceives {
       : memory_(memory), ring_(std::move(ring)) {}
 
   size_t posted_bytes(core::PoolKind pool) const override;
+  bool CanSpare(std::span<std::byte* const> pages) const override;
+  void Swap(std::byte* page, std::byte* replacement) override;
+  // Counts through all the receives. It is past their end if the page is not in them.
+  size_t IndexOf(const std::byte* page) const;
   void Resize(size_t depth);
+  void ListSegments();
 
   core::LinkMemory memory_;
   const std::unique_ptr<core::Ring> ring_;
@@ -52,6 +61,8 @@ class ReceiveWindow final : private core::PostedReceives {
   size_t used_ = 0;
   size_t most_used_ = 0;  // In one pass, since `period_end_` was set.
   core::Time period_end_{};
+  bool undecoded_ = false;
+  bool swapped_ = false;  // So `segments_` is out of date.
 };
 
 }  // namespace neap::transports

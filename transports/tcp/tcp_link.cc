@@ -65,7 +65,7 @@ bool IsConnectedToItself(int socket) {
   socklen_t size = sizeof near;
   return getsockname(socket, reinterpret_cast<sockaddr*>(&near), &size) == 0 &&
          getpeername(socket, reinterpret_cast<sockaddr*>(&far), &size) == 0 &&
-         near.sin6_port == far.sin6_port && std::memcmp(&near, &far, size) == 0;
+         std::memcmp(&near, &far, size) == 0;
 }
 
 }  // namespace
@@ -290,6 +290,7 @@ void TcpLink::Decode() {
   decoder_.Feed(context_.input, *handler());
   const bool more = socket_.valid() && (context_.input.size() != 0 || decoder_.wants_feed());
   context_.unfinished = more ? this : nullptr;
+  context_.window->set_undecoded(more);
 }
 
 // Returns the number of bytes that the socket took. An error is left for OnReady() to report.

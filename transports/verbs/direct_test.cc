@@ -458,6 +458,33 @@ TEST_F(Direct, ABufferIsRegisteredWithALaterDeviceAtFirstUseAndGoesWithIt) {
   late.memory->buffers().Release(buffer.data());
 }
 
+TEST_F(Direct, ARegionWithHolesIsPinnedWholeAndLosesThemAgainAfterwards) {
+  const Bytes remote = Noise(64 * kKiB, 1);
+  const RemoteKey key = Grant(All(remote));
+  core::PoolSet& pools = mover->memory->pools();
+  const auto resident = [&] { return kMiB - pools.chunk_arena().absent(); };
+  const Segment first{pools.TakeChunk(remote.size(), core::Lifetime::kKept), remote.size()};
+  pools.ReleaseCached();
+  ASSERT_EQ(resident(), remote.size());
+
+  EXPECT_EQ(Move(false, {first}, key), Moved::kAll);
+  EXPECT_EQ(Extra(mover), kMiB);
+  EXPECT_EQ(resident(), kMiB);
+  // The device has to see the same pages as the processor, where a hole was too.
+  std::byte* second = pools.TakeChunk(remote.size(), core::Lifetime::kKept);
+  EXPECT_EQ(Move(false, {{second, remote.size()}}, key), Moved::kAll);
+  EXPECT_TRUE(Same({second, remote.size()}, remote));
+  EXPECT_TRUE(Until([&] { return Extra(mover) == 0 && resident() == 2 * remote.size(); }));
+
+  // A short budget does not wait for the registration to be idle.
+  EXPECT_EQ(Move(false, {first}, key), Moved::kAll);
+  pools.ReleaseCached();
+  EXPECT_EQ(Extra(mover), 0U);
+  EXPECT_EQ(resident(), 2 * remote.size());
+  const std::array<Segment, 2> both = {first, {second, remote.size()}};
+  pools.Free(both, core::kNoFence, core::Lifetime::kKept);
+}
+
 TEST_F(Direct, AForwardedMessageUsesItsRegionsRegistration) {
   core::Body* kept = mover->memory->bodies().New(mover->memory->send_account(), 0, 64 * kKiB);
   const Segment chunk = kept->segments()[0];

@@ -102,10 +102,15 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   bool FencePassed(uint64_t fence) override {
     return fences_.empty() || fences_.front()->number_ > fence;
   }
+  bool Pins(const core::Region& region) const override {
+    const auto entry = entries_.lower_bound({region.address, nullptr});
+    return entry != entries_.end() && entry->first.first == region.address;
+  }
   void OnBufferAdded(core::Segment buffer) override;
   void OnBufferRemoved(core::Segment buffer) override;
 
   core::Region HomeOf(const void* data) const;
+  bool MayPin(const core::Region& region) const;
   std::unique_ptr<Entry> NewEntry(ibv_pd* pd, const core::Region& region, unsigned access);
   ibv_mr* CountedPin(ibv_pd* pd, const core::Region& region, unsigned access);
   bool CountedUnpin(ibv_mr* mr);

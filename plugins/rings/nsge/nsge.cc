@@ -1,5 +1,6 @@
 // nsge: each receive is a header and N separate pages, as in RDS over InfiniBand. One pool of pages
-// then serves every size, and a short message gives back the pages that it did not reach.
+// then serves every size, a short message gives back the pages that it did not reach, and one that
+// is kept can take its pages with it.
 #include <algorithm>
 #include <cstddef>
 
@@ -28,7 +29,11 @@ class Pages {
   const size_t count_;
 };
 
-constexpr neap_plugin kTable = Ring<Pages>::Table();
+constexpr neap_plugin kTable = [] {
+  neap_plugin table = Ring<Pages>::Table();
+  table.swap_page = Thunk<Ring<Pages>, &Ring<Pages>::SwapPage>::Call;
+  return table;
+}();
 
 }  // namespace
 }  // namespace neap::support

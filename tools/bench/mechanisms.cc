@@ -144,7 +144,7 @@ void SharedRings(const std::string& row, Words& /*failures*/) {
 }
 
 void HugePages(const std::string& transport, const std::string& row, Words& /*failures*/) {
-  constexpr int kMessages = 768;
+  constexpr int kMessages = 512;
   std::array<std::vector<double>, 2> rates;
   for (int run = 0; run < 10; ++run) {
     const bool huge = run % 2 != 0;

@@ -1,5 +1,7 @@
 #include "tools/bench/mechanisms.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -72,6 +74,13 @@ class Keeper : public Server {
   const double idle_;
 };
 
+// A hypervisor may have taken the machine's free memory, and getting it back would take far longer
+// than what is measured. So that much is touched and freed just before.
+void WarmFreeMemory(size_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  if (data != MAP_FAILED) munmap(data, bytes);  // NOLINT(performance-no-int-to-ptr)
+}
+
 }  // namespace
 
 void Thinned(const std::string& transport, size_t bytes, const std::string& row,
@@ -99,20 +108,27 @@ void Thinned(const std::string& transport, size_t bytes, const std::string& row,
 
 void Rings(const std::string& transport, int messages, const std::string& row,
            Words& /*failures*/) {
-  for (const Sizes sizes : {Sizes{4 * kKiB, 8 * kKiB}, {4 * kKiB, 16 * kKiB}, {64, 64 * kKiB}}) {
+  struct Mix {
+    Sizes sizes;
+    int peers;
+  };
+  for (const Mix& load : std::array<Mix, 4>{{{{4 * kKiB, 8 * kKiB}, 1},
+                                             {{4 * kKiB, 8 * kKiB}, kClients},
+                                             {{4 * kKiB, 16 * kKiB}, 1},
+                                             {{64, 64 * kKiB}, 1}}}) {
     double payload = 0;
     const auto hold = [&](const std::string& ring) {
-      Keeper server(transport, {"ring.plugin=" + ring});
-      server.Keep(messages, sizes);
+      Keeper server(transport, {"ring.plugin=" + ring}, load.peers);
+      server.Keep(messages, load.sizes);
       Sleep(kSettleSeconds);
       payload = server.Number("kept");
       return server.Growth();
     };
     const double paged = hold("nsge");
     const double whole = hold("contiguous");
-    const bool judged = transport == "tcp" && sizes.most == 8 * kKiB;
-    Print(row, {StrFormat("`nsge` against `contiguous`, keeping %s in messages of %s",
-                          Size(payload), sizes.Name()),
+    const bool judged = transport == "tcp" && load.sizes.most == 8 * kKiB;
+    Print(row, {StrFormat("`nsge` against `contiguous`, keeping %s in messages of %s from %s",
+                          Size(payload), load.sizes.Name(), load.peers == 1 ? "a peer" : "8 peers"),
                 StrFormat("%s against %s, %.2f times", Size(paged), Size(whole), paged / whole),
                 judged ? "a fifth less" : "", paged <= 0.8 * whole});
   }
@@ -146,17 +162,21 @@ void SharedRings(const std::string& row, Words& /*failures*/) {
 void HugePages(const std::string& transport, const std::string& row, Words& /*failures*/) {
   constexpr int kMessages = 512;
   std::array<std::vector<double>, 2> rates;
-  for (int run = 0; run < 10; ++run) {
+  for (int run = 0; run < 14; ++run) {
     const bool huge = run % 2 != 0;
     Keeper server(transport, {StrFormat("allocators.chunks.huge_pages=%d", huge)}, 1);
+    WarmFreeMemory(kMiB * kMessages * 2);
     const Clock::time_point start = Clock::now();
     server.Keep(kMessages, {kMiB, kMiB});
     rates.at(run % 2).push_back(kMessages / SecondsSince(start) / 1024);
   }
-  const double huge = Median(rates[1]);
-  const double small = Median(rates[0]);
+  const auto spread = [](const std::vector<double>& runs) {
+    return StrFormat("%.2f (%.2f to %.2f)", Median(runs), std::ranges::min(runs),
+                     std::ranges::max(runs));
+  };
   Print(row, {"`mlx5-icm` with huge pages against without: keeping messages of 1 MiB in new memory",
-              StrFormat("%.2f against %.2f GiB/s, %.2f times", huge, small, huge / small)});
+              StrFormat("%s against %s GiB/s, %.2f times", spread(rates[1]), spread(rates[0]),
+                        Median(rates[1]) / Median(rates[0]))});
 }
 
 void Doorbells(const std::string& row, Words& /*failures*/) {

@@ -158,7 +158,8 @@ typedef struct neap_node_options {
   void (*log)(void* context, int level, const char* line);
 
   /* Set both or neither. Answer with memory, NEAP_RECORD_USE_DEFAULT, or NULL for failure. The
-   * memory lies outside the budget; Neap zeroes it, and returns it before the node is destroyed. */
+   * memory lies outside the budget; Neap zeroes it, and returns it before the node is destroyed.
+   * Shared memory's records are not asked for, since they have to lie in its file. */
   void* (*allocate_record)(void* context, size_t size, size_t alignment, uint64_t resource);
   void (*free_record)(void* context, void* record, uint64_t resource);
 
@@ -277,7 +278,7 @@ NEAP_API neap_status neap_port_drain(neap_node* node, uint16_t port, int drainin
 typedef struct neap_port_stats {
   uint32_t size;
   uint32_t congested;  /* nonzero while senders are held back until messages are released */
-  uint64_t held_bytes; /* by queued, kept and partly received messages */
+  uint64_t held_bytes; /* by queued, kept and partly received messages, in whole pages */
 } neap_port_stats;
 
 /* Owner. */

@@ -7,8 +7,8 @@ listen: 127.0.0.1:18700
 transports: [shm, verbs, tcp]
 
 # Memory stays once it is taken, so that no message waits for the system to supply pages. It still
-# goes back when the budget is short, or when the program asks. Shared memory is apart from this:
-# an idle link keeps only its small ring.
+# goes back when the budget is short, or when the program asks. A shared-memory link keeps its
+# larger rings too, if its peer's profile is the same and no other link waits for one.
 allocators:
   pages: {plugin: hns-dca, shrink: off, idle_time: 1m}
   records: {plugin: mlx5-dbr, shrink: off}

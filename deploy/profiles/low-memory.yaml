@@ -16,7 +16,7 @@ limits:
   flow_window: 512KiB
   peer_window: 1MiB
 
-# Small units strand little, and go back soon. A load that swings pays for that with page faults.
+# Pools grow by small steps, and shrink soon. A load that swings pays for that with page faults.
 allocators:
   pages: {plugin: hns-dca, unit_size: 64KiB, idle_time: 100ms, hysteresis: 200ms}
   records: {plugin: mlx5-dbr, hysteresis: 200ms}

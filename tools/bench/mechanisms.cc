@@ -163,12 +163,12 @@ void HugePages(const std::string& transport, const std::string& row, Words& /*fa
   constexpr int kMessages = 512;
   std::array<std::vector<double>, 2> rates;
   for (int run = 0; run < 14; ++run) {
-    const bool huge = run % 2 != 0;
+    const bool huge = (run + 1) / 2 % 2 != 0;  // So that neither always follows the other.
     Keeper server(transport, {StrFormat("allocators.chunks.huge_pages=%d", huge)}, 1);
     WarmFreeMemory(kMiB * kMessages * 2);
     const Clock::time_point start = Clock::now();
     server.Keep(kMessages, {kMiB, kMiB});
-    rates.at(run % 2).push_back(kMessages / SecondsSince(start) / 1024);
+    rates.at(huge ? 1 : 0).push_back(kMessages / SecondsSince(start) / 1024);
   }
   const auto spread = [](const std::vector<double>& runs) {
     return StrFormat("%.2f (%.2f to %.2f)", Median(runs), std::ranges::min(runs),

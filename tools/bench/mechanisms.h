@@ -1,4 +1,4 @@
-// Rows of the memory benchmark that show what each plugin buys. docs/plugins.md describes them.
+// Rows of the memory benchmark that show what each plugin buys. docs/memory.md describes them.
 #ifndef NEAP_TOOLS_BENCH_MECHANISMS_H_
 #define NEAP_TOOLS_BENCH_MECHANISMS_H_
 

@@ -57,9 +57,16 @@ class Doctor {
     const deploy::MemoryLimit memory = deploy::ReadMemoryLimit();
     const size_t budget = settings_.core.budget;
     Say(budget <= memory.bytes ? NEAP_LOG_INFO : NEAP_LOG_WARNING, memory.Judge(budget));
-    const absl::StatusOr<PressureTrigger> trigger = PressureTrigger::Open(memory.cgroup);
-    Say(NEAP_LOG_INFO, "memory pressure: ",
-        trigger.ok() ? "watched in " + trigger->path : std::string(trigger.status().message()));
+    if (!memory.doubt.empty()) Say(NEAP_LOG_INFO, "cgroup: ", memory.doubt);
+    if (const absl::StatusOr<PressureFiles> files = PressureFiles::Open(memory.cgroup);
+        files.ok()) {
+      Say(NEAP_LOG_INFO, "memory pressure: watched in ", files->path,
+          files->trigger.valid() ? ""
+                                 : ", but only while the node is busy; to wake an idle one, let "
+                                   "the process write that file");
+    } else {
+      Say(NEAP_LOG_INFO, "memory pressure: not watched: ", files.status().message());
+    }
 
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);

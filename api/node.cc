@@ -213,7 +213,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
       loop_->Dispatch();
     }
     pass.End(loop_->spinning());
-    pressure_->Tend(pass.now(), /*nested=*/fd_state_ != FdState::kUnused);
+    pressure_->Tend(pass.now(), fd_state_ != FdState::kUnused && pass.events().empty());
     if (woken_.load(std::memory_order_relaxed)) interrupted = woken_.exchange(false);
     if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
     pass.Begin();

@@ -23,77 +23,93 @@ using core::Time;
 constexpr Duration kStall = 100 * core::kMillisecond;
 constexpr Duration kWindow = 2 * core::kSecond;
 constexpr std::string_view kRequest = "some 100000 2000000\n";
-constexpr Duration kLookInterval = 100 * core::kMillisecond;
+// A node that is polled anyway reads the sums this often. That takes microseconds.
+constexpr Duration kLookInterval = 250 * core::kMillisecond;
+constexpr Duration kStartInterval = 10 * core::kSecond;  // Descriptors may be short only now.
+
+constexpr const char* kMachine = "/proc/pressure/memory";
+
+transports::Descriptor OpenTrigger(const std::string& path) {
+  transports::Descriptor file(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+  if (file.valid() && write(file.get(), kRequest.data(), kRequest.size()) > 0) return file;
+  return {};
+}
 
 }  // namespace
 
-absl::StatusOr<PressureTrigger> PressureTrigger::Open(const std::string& cgroup) {
-  const std::string machine = "/proc/pressure/memory";
-  int error = 0;
-  for (const std::string& path :
-       {cgroup.empty() ? machine : cgroup + "/memory.pressure", machine}) {
-    transports::Descriptor file(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
-    if (file.valid() && write(file.get(), kRequest.data(), kRequest.size()) > 0)
-      return PressureTrigger{std::move(file), path};
-    error = errno;
+absl::StatusOr<PressureFiles> PressureFiles::Open(const std::string& cgroup) {
+  PressureFiles files{.path = cgroup + "/memory.pressure"};
+  // Version 1 of cgroups has no such file.
+  if (cgroup.empty() || access(files.path.c_str(), F_OK) != 0) files.path = kMachine;
+  files.sums = transports::Descriptor(open(files.path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (char first = 0; !files.sums.valid() || pread(files.sums.get(), &first, 1, 0) != 1) {
+    return core::Fail(NEAP_SYSTEM_ERROR, "cannot read " + files.path + ": " +
+                                             core::ErrnoText(errno) +
+                                             "; the kernel needs to be started with psi=1");
   }
-  return core::Fail(NEAP_SYSTEM_ERROR,
-                    "cannot watch " + machine + ": " + core::ErrnoText(error) +
-                        "; the kernel needs psi=1, and the process has to be able to write that "
-                        "file or its cgroup's memory.pressure");
+  files.trigger = OpenTrigger(files.path);
+  files.trigger_is_own = files.trigger.valid();
+  if (!files.trigger_is_own && files.path != kMachine) files.trigger = OpenTrigger(kMachine);
+  return files;
 }
 
-PressureWatch::~PressureWatch() { Stop(); }
+void PressureWatch::TendSlowly(Time now, bool for_nothing) {
+  if (now < looked_at_ + core::kMillisecond) return;
+  looked_at_ = now;
+  next_look_ = now + kLookInterval;
+  if (files_.sums.valid()) return Look(now, for_nothing);
+  if (now < next_start_) return;
+  next_start_ = now + kStartInterval;
+  core::TryHeap([&] { Start(now); });
+}
 
 // A node that cannot watch still gives memory back in the usual time. `neap doctor` says why.
-void PressureWatch::Start() {
-  started_ = core::TryHeap([&] {
-    absl::StatusOr<PressureTrigger> trigger = PressureTrigger::Open(cgroup_);
-    if (!trigger.ok() || !loop_.Add(trigger->descriptor.get(), EPOLLPRI, *this).ok()) return;
-    trigger_ = std::move(trigger->descriptor);
-    stalled_ = Stalled();
-    next_look_ = stalled_at_ = memory_.clock().Now();
-  });
+void PressureWatch::Start(Time now) {
+  absl::StatusOr<PressureFiles> files = PressureFiles::Open(cgroup_);
+  if (!files.ok()) return;
+  if (files->trigger.valid() && !loop_.Add(files->trigger.get(), EPOLLPRI, *this).ok()) return;
+  files_ = *std::move(files);
+  samples_.fill(Take(now));
 }
 
-void PressureWatch::Stop() {
-  if (trigger_.valid()) loop_.Remove(trigger_.get(), *this);
-  trigger_ = {};
-  next_look_ = core::kNever;
+void PressureWatch::DropTrigger() {
+  if (files_.trigger.valid()) loop_.Remove(files_.trigger.get(), *this);
+  files_.trigger = {};
 }
 
 void PressureWatch::OnReady(uint32_t events) {
-  if ((events & EPOLLERR) != 0) return Stop();  // The cgroup is gone.
-  Relieve(memory_.clock().Now());
+  if ((events & EPOLLERR) != 0) return DropTrigger();  // The cgroup is gone.
+  const Time now = memory_.clock().Now();
+  // The machine's pressure may be that of another cgroup, which this node cannot ease.
+  files_.trigger_is_own ? Relieve(now) : Look(now, /*woken=*/true);
 }
 
-// A trigger is ready only for the first who asks. If the application watches the loop, that is its
-// own wait, and the poll that follows finds nothing. So the kernel's sum is read instead.
-void PressureWatch::Look(Time now) {
-  next_look_ = now + kLookInterval;
-  const Duration stalled = Stalled();
-  if (stalled - stalled_ >= kStall) return Relieve(now);
-  if (now - stalled_at_ < kWindow) return;
-  stalled_ = stalled;
-  stalled_at_ = now;
+void PressureWatch::Look(Time now, bool woken) {
+  const Sample sample = Take(now);
+  // Old stalls count only if a trigger may just have fired, since nothing tells how old they are.
+  const bool recent = woken || now - samples_[0].time <= 2 * kWindow + kLookInterval;
+  if (recent && now >= calm_until_ && sample.stalled - samples_[0].stalled >= kStall)
+    return Relieve(now);
+  const Duration age = now - samples_[1].time;
+  if (age >= kWindow) samples_ = {age < 2 * kWindow ? samples_[1] : sample, sample};
 }
 
 void PressureWatch::Relieve(Time now) {
-  stalled_ = Stalled();
-  stalled_at_ = now;
-  next_look_ = now + kWindow - kLookInterval;  // The trigger fires once in a window, too.
+  samples_.fill(Take(now));
+  if (now < calm_until_) return;
+  calm_until_ = now + kWindow / 2;
   memory_.pools().ReleaseCached();
   memory_.pools().PublishGauges();
   memory_.stats().pressure_releases.Add();
 }
 
-Duration PressureWatch::Stalled() const {
+PressureWatch::Sample PressureWatch::Take(Time now) const {
   constexpr std::string_view kSum = "total=";
   std::array<char, 128> text{};
-  const bool read = pread(trigger_.get(), text.data(), text.size() - 1, 0) > 0;
+  const bool read = pread(files_.sums.get(), text.data(), text.size() - 1, 0) > 0;
   const char* sum = read ? std::strstr(text.data(), kSum.data()) : nullptr;
-  return sum == nullptr ? stalled_
-                        : std::chrono::microseconds(std::strtoll(sum + kSum.size(), nullptr, 10));
+  if (sum == nullptr) return {now, samples_[1].stalled};
+  return {now, std::chrono::microseconds(std::strtoll(sum + kSum.size(), nullptr, 10))};
 }
 
 }  // namespace neap::api

@@ -1,10 +1,11 @@
 // Has a node give back all that it has cached when the kernel reports that tasks stall for memory.
-// The kernel makes a descriptor ready, so this needs no thread and no timer.
+// A trigger makes a descriptor ready, so this needs no thread and no timer.
 //
 // Ownership: the memory and the loop must outlive it. Threading: owner thread only.
 #ifndef NEAP_API_PRESSURE_H_
 #define NEAP_API_PRESSURE_H_
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -13,12 +14,16 @@
 
 namespace neap::api {
 
-struct PressureTrigger {
-  // In the cgroup that sets the limit, or else for the whole machine. The error has the fix.
-  static absl::StatusOr<PressureTrigger> Open(const std::string& cgroup);
+// The kernel's pressure stall information for the cgroup that sets the limit, or else the machine.
+struct PressureFiles {
+  // The error has the fix.
+  static absl::StatusOr<PressureFiles> Open(const std::string& cgroup);
 
-  transports::Descriptor descriptor;
   std::string path;
+  transports::Descriptor sums;
+  // A container can seldom write its own file. This is then the machine's, or there is none.
+  transports::Descriptor trigger;
+  bool trigger_is_own = false;
 };
 
 class PressureWatch final : private transports::Watcher {
@@ -27,36 +32,43 @@ class PressureWatch final : private transports::Watcher {
       : memory_(memory), loop_(loop), cgroup_(std::move(cgroup)) {}
   PressureWatch(const PressureWatch&) = delete;
   PressureWatch& operator=(const PressureWatch&) = delete;
-  ~PressureWatch();
+  ~PressureWatch() { DropTrigger(); }
 
-  // Follows each pass. `nested` says that the application watches the loop's descriptor.
-  void Tend(core::Time now, bool nested) {
-    if (!started_ && memory_.budget().mapped() >= kWorthWatching) [[unlikely]]
-      Start();
-    if (nested && now >= next_look_) [[unlikely]]
-      Look(now);
+  // Follows each pass. A trigger is ready only for the first who asks. If the application waits on
+  // the loop's descriptor, that is its wait, and the pass that follows is `for_nothing`.
+  void Tend(core::Time now, bool for_nothing) {
+    if ((now >= next_look_ || for_nothing) && memory_.budget().mapped() >= kWorthWatching)
+        [[unlikely]]
+      TendSlowly(now, for_nothing);
   }
 
  private:
   // Closing a trigger takes the kernel milliseconds, so a node with little to give has none.
   static constexpr size_t kWorthWatching = 4 * core::kMiB;
 
-  void Start();
-  void Look(core::Time now);
+  // The kernel's sum of stalls.
+  struct Sample {
+    core::Time time;
+    core::Duration stalled;
+  };
+
+  void TendSlowly(core::Time now, bool for_nothing);
+  void Start(core::Time now);
   void OnReady(uint32_t events) override;
+  void Look(core::Time now, bool woken);
   void Relieve(core::Time now);
-  void Stop();
-  core::Duration Stalled() const;
+  void DropTrigger();
+  Sample Take(core::Time now) const;
 
   core::Memory& memory_;
   transports::EventLoop& loop_;
   const std::string cgroup_;
-  transports::Descriptor trigger_;
-  bool started_ = false;
-  core::Time next_look_ = core::kNever;
-  // The kernel's sum of stalls at some recent time.
-  core::Duration stalled_{};
-  core::Time stalled_at_{};
+  PressureFiles files_;
+  core::Time next_look_{};
+  core::Time looked_at_{};
+  core::Time next_start_{};
+  core::Time calm_until_{};
+  std::array<Sample, 2> samples_{};  // The older is the base. They are about a window apart.
 };
 
 }  // namespace neap::api

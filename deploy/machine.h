@@ -15,6 +15,7 @@ struct MemoryLimit {
 
   size_t bytes = 0;
   std::string cgroup;  // The directory of the one that sets it, or empty if it is the machine's.
+  std::string doubt;   // If not empty, why there may be a lower limit.
 };
 
 // The lowest limit of the process's cgroup and those above it, of version 2 or 1, or else the

@@ -22,6 +22,7 @@ class Machine : public ::testing::Test {
   void ExpectLimit(size_t bytes, const std::string& cgroup) {
     const MemoryLimit limit = ReadMemoryLimit(root_);
     EXPECT_EQ(limit.bytes, bytes);
+    EXPECT_EQ(limit.doubt, "");
     EXPECT_EQ(limit.cgroup, cgroup.empty() ? "" : root_ + cgroup);
   }
 
@@ -30,7 +31,19 @@ class Machine : public ::testing::Test {
   const size_t whole_ = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * core::SystemPageSize();
 };
 
-TEST_F(Machine, WithoutCgroupsTheLimitIsItsMemory) { ExpectLimit(whole_, ""); }
+TEST_F(Machine, WithoutCgroupsTheLimitIsItsMemory) {
+  Write("/proc/self/mountinfo", "21 1 8:1 / / rw - ext4 /dev/sda1 rw");
+  ExpectLimit(whole_, "");
+}
+
+TEST_F(Machine, AFileThatCannotBeReadIsNotTakenForNoLimit) {
+  EXPECT_EQ(ReadMemoryLimit(root_).doubt,
+            "cannot read /proc/self/mountinfo: No such file or directory");
+  Write("/proc/self/cgroup", "0::/");
+  Write("/proc/self/mountinfo", "30 21 0:26 / /cgroup rw - cgroup2 cgroup2 rw");
+  Write("/cgroup/memory.max/other", "");
+  EXPECT_EQ(ReadMemoryLimit(root_).doubt, "cannot read /cgroup/memory.max: Is a directory");
+}
 
 TEST_F(Machine, TheLowestLimitOnTheWayUpCounts) {
   Write("/proc/self/cgroup", "0::/pods/one:a/server");

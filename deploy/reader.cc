@@ -59,6 +59,14 @@ uint64_t Limit(Quantity quantity, const std::string& text, uint64_t otherwise) {
   return text.empty() ? otherwise : ParseQuantity(quantity, text).value();
 }
 
+// A share of the wrong whole could get the process killed.
+absl::StatusOr<uint64_t> ShareOfMemory(const std::string& text) {
+  const MemoryLimit limit = ReadMemoryLimit();
+  if (limit.doubt.empty()) return ParseShare(text, limit.bytes);
+  return absl::InvalidArgumentError(Quote(text) + " is a share of an unknown limit, since Neap " +
+                                    limit.doubt + "; allow that, or write a size");
+}
+
 Value DefaultOf(const Key& key) {
   Value list{.shape = Shape::kList};
   for (const std::string& text : key.default_()) {
@@ -201,7 +209,7 @@ class Reader {
                                      uint64_t min, uint64_t max, bool share = false) {
     if (!ExpectScalar(value, name)) return std::nullopt;
     const absl::StatusOr<uint64_t> number = share && IsShare(value.text)
-                                                ? ParseShare(value.text, ReadMemoryLimit().bytes)
+                                                ? ShareOfMemory(value.text)
                                                 : ParseQuantity(quantity, value.text);
     if (number.ok() && *number >= min && *number <= max) return *number;
     std::string text(number.status().message());

@@ -60,9 +60,8 @@ typedef struct neap_plugin_host {
   /* The first release's host ends here. The rest is for pages, records and chunks.
    *
    * discard() gives the system the free pages of a region that stays mapped. They lose their
-   * contents and their charge, though pinned ones only later. Name the whole free run each time,
-   * since the system's pages may be larger. False only for the region of an attach_region() that
-   * is still needed. */
+   * contents, and their charge as soon as the host can free them. Name the whole free run each
+   * time. False only for the region of an attach_region() that is still needed. */
   bool (*discard)(void* context, const neap_plugin_region* region, size_t offset, size_t length);
   /* Must succeed before a discarded page is touched or handed out. Pages that are there stay as
    * they are. False, with nothing changed, if the budget or the system refuses. */
@@ -284,9 +283,10 @@ typedef struct neap_plugin {
   const neap_plugin_region* (*allocate_kept_chunk)(void* self, size_t length, uint64_t* offset);
 
   /* Pages, with attach(). As that, but the pages have a fixed place: `region`, a ring that another
-   * process shares, as it does the status word. The host owns it. Get them with populate(), and
-   * reclaim them with discard(), under the lock. If that refuses, leave the word as it was, and
-   * try later. detach() only forgets the region. */
+   * process shares, as it does the status word. The host owns the region, and need not hold the
+   * lock. Get the pages with populate(), and reclaim them with discard() under the lock, both for
+   * the whole region. If that refuses, leave the word as it was, and try later. detach() only
+   * forgets the region. */
   bool (*attach_region)(void* self, neap_plugin_attachment* attachment,
                         const neap_plugin_region* region);
 

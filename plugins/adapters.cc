@@ -128,8 +128,9 @@ class PageAdapter::SharedAttachment final : public core::SharedAttachment {
     constexpr core::Duration kIdleTime = 500 * core::kMillisecond;
     shared_.idle_since = core::NanosOf(idle_since);
     if (!standing_in_) return core::kNever;
-    const core::Time due = std::min(idle_since, now) + kIdleTime;
+    const core::Time due = std::max(std::min(idle_since, now), tried_at_) + kIdleTime;
     if (now < due && urgency == core::Urgency::kRoutine) return due;
+    tried_at_ = now;
     Reclaim();
     return standing_in_ ? now + kIdleTime : core::kNever;
   }
@@ -154,6 +155,7 @@ class PageAdapter::SharedAttachment final : public core::SharedAttachment {
   const PoolInstance::Mapping mapping_;
   neap_plugin_attachment shared_;
   bool standing_in_ = false;
+  core::Time tried_at_{};
 };
 
 size_t PageAdapter::Allocate(std::span<std::byte*> pages, core::Lifetime lifetime) {

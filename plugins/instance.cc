@@ -16,6 +16,7 @@ static_assert(core::NanosOf(core::kNever) == NEAP_PLUGIN_NEVER);
 
 // Growth this soon after a shrink shows that the shrink was a mistake.
 constexpr core::Duration kRegrowthWindow = core::kSecond;
+constexpr core::Duration kStepInterval = 5 * core::kMillisecond;  // For traffic.
 
 }  // namespace
 
@@ -75,7 +76,8 @@ absl::Status PoolInstance::Create(const Choice& choice, const neap_plugin_config
           [](void* self) { return core::NanosOf(static_cast<PoolInstance*>(self)->clock_.Now()); },
       .discard =
           [](void* self, const neap_plugin_region* region, size_t offset, size_t length) {
-            return static_cast<PoolInstance*>(self)->Discard(region, offset, length);
+            return static_cast<PoolInstance*>(self)->arena_.Discard(RegionOf(region), offset,
+                                                                    length);
           },
       .populate =
           [](void* self, const neap_plugin_region* region, size_t offset, size_t length) {
@@ -129,13 +131,6 @@ const neap_plugin_region* PoolInstance::Adopt(const core::Region& region) {
   return mapping;
 }
 
-bool PoolInstance::Discard(const neap_plugin_region* region, size_t offset, size_t length) {
-  if (first_unmap_at_ == core::kNever) first_unmap_at_ = clock_.Now();
-  const bool done = arena_.Discard(RegionOf(region), offset, length);
-  counted_ = std::min(counted_, resident());
-  return done;
-}
-
 bool PoolInstance::Unmap(const neap_plugin_region* region) {
   const auto found = region == nullptr ? mappings_.end() : mappings_.find(region->address);
   if (found == mappings_.end()) return false;
@@ -160,8 +155,13 @@ void PoolInstance::CountGrownBytes() {
 core::Time PoolInstance::Shrink(core::Time now, core::Urgency urgency) {
   const size_t before = resident();
   first_unmap_at_ = core::kNever;
-  const core::Time next =
+  core::Time next =
       core::TimeAt(table().shrink(self(), core::NanosOf(now), urgency == core::Urgency::kNow));
+  if (arena_.has_put_off()) {
+    first_unmap_at_ = std::min(first_unmap_at_, clock_.Now());
+    if (arena_.Flush(urgency)) next = std::min(next, now + kStepInterval);
+    counted_ = std::min(counted_, resident());
+  }
   if (const size_t released = core::Less(before, resident()); released != 0) {
     const core::Time end = clock_.Now();
     stats_.shrink_runs.Add();

@@ -84,7 +84,6 @@ class PoolInstance : public Instance {
   uint64_t Reserve(size_t length);
   const neap_plugin_region* MapAt(uint64_t address, size_t length, bool huge);
   const neap_plugin_region* Adopt(const core::Region& region);
-  bool Discard(const neap_plugin_region* region, size_t offset, size_t length);
   bool Unmap(const neap_plugin_region* region);
   void CountGrownBytes();
 

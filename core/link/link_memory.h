@@ -45,8 +45,8 @@ class LinkMemory {
   // Whether that much could be mapped without touching any reserve, or the room kept for new peers.
   bool CanSpare(size_t bytes) const;
   size_t limit() const { return memory_->budget().limit(); }  // The node's whole budget.
-  // Makes every pool give up its cached memory now. Returns whether that freed any.
-  bool ReleaseCached() const { return memory_->pools().ReleaseCached(); }
+  // Makes the pools give up cached memory now, if they have any, and some megabytes at least.
+  bool ReleaseCached() const { return memory_->pools().ReleaseSome(); }
 
   // For pools of a transport's own. Each region of such an arena is charged as it is mapped.
   const PoolFactory& factory() const { return memory_->factory(); }

@@ -112,7 +112,7 @@ class Budget {
 
   // Arenas call these around every mapping.
   [[nodiscard]] bool TryMap(size_t bytes) {
-    if (bytes > ceiling_ - std::min(ceiling_, mapped_)) return false;
+    if (bytes > unmapped()) return false;
     SetMapped(mapped_ + bytes);
     return true;
   }
@@ -125,6 +125,7 @@ class Budget {
 
   size_t limit() const { return limit_; }
   size_t mapped() const { return mapped_; }
+  size_t unmapped() const { return Less(ceiling_, mapped_); }
   size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
 
   // Whether anything has been charged, refunded, mapped or unmapped.

@@ -36,7 +36,7 @@ neap_status HostArena::Add(size_t size, Region& region, Make make) {
   TryHeap([&] {
     if (data == nullptr) return;
     // The entry comes first, since a registration cannot always be taken back.
-    regions_[mapped.address].unwanted.resize(charge / page_size_);
+    regions_[mapped.address].pages.resize(size / kPageSize);
     status = registrar_ != nullptr ? registrar_->Register(mapped) : neap_status{NEAP_OK};
   });
   if (status != NEAP_OK) {
@@ -57,7 +57,8 @@ neap_status HostArena::Map(size_t size, size_t alignment, Region& region) {
 
 uint64_t HostArena::Reserve(size_t size) {
   Unreserve();
-  if (size == 0 || size / 2 > budget_.limit()) return 0;
+  // At least half is going to be mapped, so a full budget is refused without a call to the system.
+  if (size == 0 || size / 2 >= budget_.unmapped()) return 0;
   size = RoundUp(size, page_size_);
   std::byte* data = mapper_.Reserve(size);
   if (data != nullptr) reserved_ = {data, size};
@@ -73,7 +74,12 @@ neap_status HostArena::MapAt(uint64_t address, size_t size, bool huge, Region& r
   const size_t offset = address - reinterpret_cast<uintptr_t>(reserved_.data());
   huge = huge && huge_page_size_ != 0 && (address | size) % huge_page_size_ == 0;
   neap_status status = NEAP_INVALID_ARGUMENT;
-  if (offset % page_size_ == 0 && offset < reserved_.size() && size <= reserved_.size() - offset) {
+  // A device pins whole regions, so under a low limit on locked memory it needs small ones.
+  constexpr size_t kLeastPinned = 16;
+  if (huge && registrar_ != nullptr && registrar_->most_pinned() / kLeastPinned < size) {
+    status = NEAP_LOCKED_MEMORY;
+  } else if (offset % page_size_ == 0 && offset < reserved_.size() &&
+             size <= reserved_.size() - offset) {
     status = Add(size, region, [&](size_t rounded) -> std::byte* {
       std::byte* data = reserved_.data() + offset;
       if (!mapper_.MapAt(data, rounded, huge)) return nullptr;
@@ -113,65 +119,88 @@ HostArena::Mapping* HostArena::MappingOf(const Region& region, size_t offset, si
   return offset <= whole && size <= whole - offset ? &found->second : nullptr;
 }
 
+std::span<HostArena::Page> HostArena::PagesOf(Mapping& mapping, size_t first, size_t end) {
+  return std::span(mapping.pages).subspan(first, Less(end, first));
+}
+
+// Calls `visit(pages, data, size)` for each run of that kind.
 template <typename Visit>
-void HostArena::ForEachRun(Mapping& mapping, Run within, bool unwanted, Visit visit) {
-  for (size_t first = within.first; first < within.end; ++first) {
-    size_t end = first;
-    while (end < within.end && mapping.unwanted[end] == unwanted) ++end;
-    if (end != first) visit(Run{first, end});
-    first = end;
+void HostArena::ForEachRun(Mapping& mapping, std::span<Page> within, Page kind, Visit visit) {
+  for (auto end = within.begin(); end != within.end();) {
+    const auto first = std::find(end, within.end(), kind);
+    end = std::find_if(first, within.end(), [kind](Page page) { return page != kind; });
+    const std::span run(first, end);
+    if (run.empty()) return;
+    visit(run, mapping.region.data + (run.data() - mapping.pages.data()) * kPageSize,
+          run.size() * kPageSize);
   }
 }
 
 bool HostArena::Discard(const Region& region, size_t offset, size_t size) {
-  Mapping* mapping = MappingOf(region, offset, size);
+  Mapping* mapping = page_size_ == kPageSize ? MappingOf(region, offset, size) : nullptr;
   if (mapping == nullptr) return true;
-  if (registrar_ != nullptr && registrar_->Pins(mapping->region))
-    whole_.PushBack(mapping->whole_hook);
-  ForEachRun(*mapping, {RoundUp(offset, page_size_) / page_size_, (offset + size) / page_size_},
-             /*unwanted=*/false, [&](Run run) {
-               std::fill_n(mapping->unwanted.begin() + static_cast<ptrdiff_t>(run.first),
-                           run.end - run.first, true);
-               if (!mapping->whole_hook.linked()) Empty(*mapping, run);
-             });
+  std::ranges::replace(
+      PagesOf(*mapping, RoundUp(offset, kPageSize) / kPageSize, (offset + size) / kPageSize),
+      Page::kWanted, Page::kUnwanted);
+  put_off_.PushBack(mapping->hook);
   return true;
 }
 
-void HostArena::Empty(Mapping& mapping, Run run) {
-  const Region& region = mapping.region;
-  if (std::exchange(mapping.huge, false)) Mapper::Split(region.data, region.size, huge_page_size_);
-  const size_t size = (run.end - run.first) * page_size_;
-  if (mapper_.Discard(region.data + run.first * page_size_, size)) {
-    Refund(size);
-    SetAbsent(mapping, mapping.absent + size);
-  } else {
-    for (size_t page = run.first; page < run.end; ++page) mapping.unwanted[page] = false;
+bool HostArena::Flush(Urgency urgency) {
+  constexpr size_t kStep = 8 * kMiB;
+  size_t work = 0;
+  for (const bool unpin : {false, true}) {
+    if (unpin && (urgency == Urgency::kRoutine || work != 0)) break;
+    for (Mapping& mapping : put_off_) {
+      if (work >= kStep) return true;
+      const bool pinned = registrar_ != nullptr && registrar_->Pins(mapping.region);
+      if (!pinned || (unpin && registrar_->Deregister(mapping.region) == NEAP_OK))
+        work += Empty(mapping);
+    }
   }
+  return false;
+}
+
+// Frees its unwanted pages, and returns the work that this was, in bytes.
+size_t HostArena::Empty(Mapping& mapping) {
+  constexpr size_t kCallCost = 16 * kKiB;
+  size_t work = 0;
+  mapping.hook.Unlink();
+  ForEachRun(mapping, mapping.pages, Page::kUnwanted,
+             [&](std::span<Page> run, std::byte* data, size_t size) {
+               if (std::exchange(mapping.huge, false))
+                 Mapper::Split(mapping.region.data, mapping.region.size, huge_page_size_);
+               if (!mapper_.Discard(data, size)) return;
+               std::ranges::fill(run, Page::kAbsent);
+               Refund(size);
+               SetAbsent(mapping, mapping.absent + size);
+               work += kCallCost + size;
+             });
+  return work;
 }
 
 bool HostArena::Populate(const Region& region, size_t offset, size_t size) {
   Mapping* mapping = MappingOf(region, offset, size);
-  const Run pages{offset / page_size_, RoundUp(offset + size, page_size_) / page_size_};
-  if (mapping == nullptr || !Fill(*mapping, pages)) return false;
-  for (size_t page = pages.first; page < pages.end; ++page) mapping->unwanted[page] = false;
+  if (mapping == nullptr) return false;
+  const std::span pages =
+      PagesOf(*mapping, offset / kPageSize, RoundUp(offset + size, kPageSize) / kPageSize);
+  if (!Fill(*mapping, pages)) return false;
+  std::ranges::fill(pages, Page::kWanted);
   return true;
 }
 
-// Gives memory to all the absent pages among those, or to none.
-bool HostArena::Fill(Mapping& mapping, Run within) {
-  if (mapping.absent == 0) return true;
-  const auto each = [&](auto visit) {
-    ForEachRun(mapping, within, /*unwanted=*/true, [&](Run run) {
-      visit(mapping.region.data + run.first * page_size_, (run.end - run.first) * page_size_);
-    });
-  };
-  size_t missing = 0;
-  each([&](std::byte* /*data*/, size_t size) { missing += size; });
+// Gives memory to all the absent pages among those, or to none. The caller marks them.
+bool HostArena::Fill(Mapping& mapping, std::span<Page> within) {
+  const size_t missing = std::ranges::count(within, Page::kAbsent) * kPageSize;
+  if (missing == 0) return true;
   if (!TryCharge(missing)) return false;
   bool filled = true;
-  each([&](std::byte* data, size_t size) { filled = filled && mapper_.Populate(data, size); });
+  ForEachRun(mapping, within, Page::kAbsent, [&](auto /*run*/, std::byte* data, size_t size) {
+    filled = filled && mapper_.Populate(data, size);
+  });
   if (!filled) {
-    each([&](std::byte* data, size_t size) { mapper_.Discard(data, size); });
+    ForEachRun(mapping, within, Page::kAbsent,
+               [&](auto /*run*/, std::byte* data, size_t size) { mapper_.Discard(data, size); });
     Refund(missing);
     return false;
   }
@@ -187,22 +216,12 @@ void HostArena::SetAbsent(Mapping& mapping, size_t bytes) {
 
 bool HostArena::MakeWhole(const Region& region) {
   Mapping* mapping = MappingOf(region, 0, 0);
-  if (mapping == nullptr || mapping->absent == 0) return true;
-  if (!Fill(*mapping, {0, mapping->unwanted.size()})) return false;
-  whole_.PushBack(mapping->whole_hook);
+  if (mapping == nullptr || mapping->region.size != region.size || mapping->absent == 0)
+    return true;
+  if (!Fill(*mapping, mapping->pages)) return false;
+  std::ranges::replace(mapping->pages, Page::kAbsent, Page::kUnwanted);
+  put_off_.PushBack(mapping->hook);
   return true;
-}
-
-void HostArena::Loosen(Urgency urgency) {
-  for (Mapping& mapping : whole_) {
-    if (registrar_ != nullptr && registrar_->Pins(mapping.region) &&
-        (urgency == Urgency::kRoutine || registrar_->Deregister(mapping.region) != NEAP_OK)) {
-      continue;
-    }
-    mapping.whole_hook.Unlink();
-    ForEachRun(mapping, {0, mapping.unwanted.size()}, /*unwanted=*/true,
-               [&](Run run) { Empty(mapping, run); });
-  }
 }
 
 const Region* HostArena::Find(const void* data) const {

@@ -25,6 +25,7 @@ class Registrar {
   virtual bool FencePassed(uint64_t fence) = 0;
   // Whether the device has the region's pages now, and so would not see new ones in their place.
   virtual bool Pins(const Region& /*region*/) const { return true; }
+  virtual size_t most_pinned() const { return SIZE_MAX; }
 
  protected:
   ~Registrar() = default;
@@ -47,33 +48,32 @@ class HostArena final : public Arena {
   neap_status Map(size_t size, size_t alignment, Region& region) override;
   neap_status Unmap(const Region& region) override;
   bool FencePassed(uint64_t fence) override;
-  // A pinned region keeps its pages, and their charge, until a Loosen() finds that it is no longer.
+  // This only notes the pages, and Flush() frees them. So a pool that gives up everything at once
+  // does not make a poll long, and takes back for nothing what has not gone yet. Where the system's
+  // pages are larger than the pools', regions stay whole.
   bool Discard(const Region& region, size_t offset, size_t size) override;
   bool Populate(const Region& region, size_t offset, size_t size) override;
+  bool has_put_off() const override { return !put_off_.empty(); }
+  // A pinned region has to wait, but with kNow its device is asked to let go if nothing else can.
+  bool Flush(Urgency urgency) override;
   uint64_t Reserve(size_t size) override;
   neap_status MapAt(uint64_t address, size_t size, bool huge, Region& region) override;
 
-  // Comes before a region is pinned, which would otherwise fill its holes past the budget.
+  // Comes straight before a region is pinned, which would otherwise fill its holes past the budget.
+  // Anything but a whole region of this arena is left alone.
   [[nodiscard]] bool MakeWhole(const Region& region);
-  // Carries out the discards that have waited for a device. With kNow, the device is asked to let
-  // go.
-  void Loosen(Urgency urgency);
 
   // The region that holds `data`, or null. Valid until that region is unmapped.
   const Region* Find(const void* data) const;
 
  private:
+  enum class Page : uint8_t { kWanted, kUnwanted, kAbsent };
   struct Mapping {
     Region region;
-    std::vector<bool> unwanted;  // For each of the system's pages: the pool has discarded it.
-    size_t absent = 0;           // The bytes of those, unless they have had to stay.
+    std::vector<Page> pages;
+    size_t absent = 0;  // In bytes.
     bool huge = false;
-    Hook<Mapping> whole_hook{this};
-  };
-  // Of the system's pages in a mapping.
-  struct Run {
-    size_t first;
-    size_t end;
+    Hook<Mapping> hook{this};
   };
 
   template <typename Make>
@@ -81,10 +81,11 @@ class HostArena final : public Arena {
   Mapping* MappingOf(const Region& region, size_t offset, size_t size);
   void Unreserve();
 
+  static std::span<Page> PagesOf(Mapping& mapping, size_t first, size_t end);
   template <typename Visit>
-  static void ForEachRun(Mapping& mapping, Run within, bool unwanted, Visit visit);
-  void Empty(Mapping& mapping, Run run);
-  bool Fill(Mapping& mapping, Run within);
+  static void ForEachRun(Mapping& mapping, std::span<Page> within, Page kind, Visit visit);
+  size_t Empty(Mapping& mapping);
+  bool Fill(Mapping& mapping, std::span<Page> within);
   void SetAbsent(Mapping& mapping, size_t bytes);
 
   bool TryCharge(size_t bytes);
@@ -96,7 +97,7 @@ class HostArena final : public Arena {
   const size_t page_size_ = SystemPageSize();
   size_t huge_page_size_ = 0;
   Registrar* registrar_ = nullptr;
-  List<Mapping> whole_;                  // Those whose unwanted pages have had to stay.
+  List<Mapping> put_off_;                // Those that may have unwanted pages.
   std::map<uint64_t, Mapping> regions_;  // By address.
   std::span<std::byte> reserved_;
 };

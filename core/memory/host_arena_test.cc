@@ -32,8 +32,13 @@ class ArenaTest : public ::testing::Test {
     EXPECT_EQ(budget_.mapped() + account_.used + arena_.absent(), 0);
   }
 
+  void SetUp() override {
+    if (page_ != kPageSize) GTEST_SKIP() << "larger pages are never discarded";
+  }
+
   // By the kernel's count, and by each of ours.
-  void ExpectPages(size_t count) {
+  void ExpectPages(size_t count, Urgency urgency = Urgency::kRoutine) {
+    EXPECT_FALSE(arena_.Flush(urgency));
     EXPECT_EQ(ResidentBytes(region_.data, region_.size), count * page_);
     EXPECT_EQ(account_.used, count * page_);
     EXPECT_EQ(budget_.mapped(), count * page_);
@@ -74,6 +79,7 @@ TEST_F(ArenaTest, OnlyWholePagesInsideTheRegionGo) {
 
 TEST_F(ArenaTest, PagesComeBackOnlyIfAllFitTheBudget) {
   arena_.Discard(region_, 0, 8 * page_);
+  ExpectPages(8);
   Region other;
   ASSERT_EQ(arena_.Map(20 * page_, page_, other), NEAP_OK);
   EXPECT_FALSE(arena_.Populate(region_, 0, 5 * page_));
@@ -85,18 +91,24 @@ TEST_F(ArenaTest, PagesComeBackOnlyIfAllFitTheBudget) {
 
 TEST_F(ArenaTest, APinnedRegionIsWholeUntilItsDeviceLetsGo) {
   arena_.Discard(region_, 0, 4 * page_);
+  ExpectPages(12);
   ASSERT_TRUE(arena_.MakeWhole(region_));
   device_.pins = true;
   arena_.Discard(region_, 8 * page_, 4 * page_);
   ASSERT_TRUE(arena_.Populate(region_, 0, page_));
-  arena_.Loosen(Urgency::kRoutine);
   ExpectPages(16);
   device_.busy = true;
-  arena_.Loosen(Urgency::kNow);
-  ExpectPages(16);
+  ExpectPages(16, Urgency::kNow);
   device_.busy = false;
-  arena_.Loosen(Urgency::kNow);
-  ExpectPages(9);
+  ExpectPages(9, Urgency::kNow);
+}
+
+TEST_F(ArenaTest, PagesThatAreWantedAgainBeforeTheyHaveGoneStay) {
+  arena_.Discard(region_, 0, 4 * page_);
+  ASSERT_TRUE(arena_.Populate(region_, 0, 2 * page_));
+  region_.data[0] = std::byte{7};
+  ExpectPages(14);
+  EXPECT_EQ(region_.data[0], std::byte{7});
 }
 
 TEST_F(ArenaTest, AReservationCostsNothingAndServesOnce) {

@@ -51,15 +51,22 @@ void PoolSet::Retune(const PoolFactory& factory) {
   for (const auto& [kind, pool] : pools_) pool->Retune(factory);
 }
 
+template <typename Attempt>
+bool PoolSet::Insist(Attempt attempt) {
+  for (bool released = true; !attempt(); released = ReleaseSome()) {
+    // The attempt after the last release counts too: a pool at its maximum gains from the caches.
+    if (!released) return false;
+  }
+  return true;
+}
+
 std::byte* PoolSet::TakeFromPagePool(Lifetime lifetime) {
   auto& [pages, count] = CacheOf(lifetime);
   if (count == 0) {
     const std::span half = std::span(pages).first(pages.size() / 2);
-    // A pool at its maximum gains from the other cache, although nothing goes back to the system.
-    if ((count = pages_->Allocate(half, lifetime)) == 0) {
-      ReleaseCached();
-      count = pages_->Allocate(half, lifetime);
-    }
+    size_t taken = 0;
+    Insist([&] { return (taken = pages_->Allocate(half, lifetime)) != 0; });
+    count = taken;
     // They are taken from the back, and neighbours in ascending order copy faster.
     std::reverse(pages.begin(), pages.begin() + count);
   }
@@ -122,22 +129,20 @@ void PoolSet::FlushPageCaches() {
 std::byte* PoolSet::StatePages::TakePage() {
   std::byte* page = nullptr;
   PagePool& pool = *pools_.state_pages_;
-  if (pool.Allocate({&page, 1}) == 1) return page;
-  return pools_.ReleaseCached() && pool.Allocate({&page, 1}) == 1 ? page : nullptr;
+  return pools_.Insist([&] { return pool.Allocate({&page, 1}) == 1; }) ? page : nullptr;
 }
 
 void PoolSet::StatePages::GivePage(std::byte* page) { pools_.state_pages_->Free({&page, 1}); }
 
 std::byte* PoolSet::TakeChunk(size_t size, Lifetime lifetime) {
   Chunk chunk;
-  if (chunks_->Allocate(size, lifetime, chunk)) return chunk.data;
-  return ReleaseCached() && chunks_->Allocate(size, lifetime, chunk) ? chunk.data : nullptr;
+  return Insist([&] { return chunks_->Allocate(size, lifetime, chunk); }) ? chunk.data : nullptr;
 }
 
 std::byte* PoolSet::MapAlone(PoolKind pool, size_t size) {
   Region region;
-  const auto map = [&] { return ArenaOf(pool).Map(size, kPageSize, region) == NEAP_OK; };
-  if (!map() && !(ReleaseCached() && map())) return nullptr;
+  if (!Insist([&] { return ArenaOf(pool).Map(size, kPageSize, region) == NEAP_OK; }))
+    return nullptr;
   mapped_alone_[pool] += size;
   return region.data;
 }
@@ -152,11 +157,16 @@ void PoolSet::Withdraw(Pool& pool) {
 }
 
 bool PoolSet::ReleaseCached() {
+  bool any = false;
+  while (ReleaseSome()) any = true;
+  return any;
+}
+
+bool PoolSet::ReleaseSome() {
   const size_t before = budget_.mapped();
   FlushPageCaches();
   const Time now = clock_.Now();
   for (const auto& [kind, pool] : pools_) pool->Shrink(now, Urgency::kNow);
-  chunk_arena_.Loosen(Urgency::kNow);
   return budget_.mapped() < before;
 }
 
@@ -168,7 +178,6 @@ Time PoolSet::Maintain(Time now) {
   for (const auto& [kind, pool] : pools_) {
     next = std::min(next, pool->Shrink(now, Urgency::kRoutine));
   }
-  chunk_arena_.Loosen(Urgency::kRoutine);
   PublishGauges();
   return next;
 }

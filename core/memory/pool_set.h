@@ -85,6 +85,8 @@ class PoolSet final : public PageSource {
 
   // Makes every pool give up its cached memory now. Returns whether that freed any.
   bool ReleaseCached();
+  // The same, but of the pages in regions that are partly used, only some megabytes go at once.
+  bool ReleaseSome();
   // Takes one step of routine shrinking, and publishes the gauges. Returns when to call again.
   Time Maintain(Time now);
   void PublishGauges();
@@ -117,6 +119,9 @@ class PoolSet final : public PageSource {
   };
 
   PageCache& CacheOf(Lifetime lifetime) { return page_caches_[static_cast<size_t>(lifetime)]; }
+  // Calls `attempt` until it succeeds or no more can be released.
+  template <typename Attempt>
+  bool Insist(Attempt attempt);
   std::byte* TakeFromPagePool(Lifetime lifetime);
   HostArena& ArenaOf(PoolKind pool) {
     return pool == PoolKind::kPages ? page_arena_ : chunk_arena_;

@@ -113,6 +113,17 @@ TEST_F(PoolsTest, TheMinimumAndShrinkOffHoldUntilTheBudgetIsShort) {
   }
 }
 
+TEST_F(PoolsTest, AShortBudgetIsRelievedOneStepAtATime) {
+  Fragment(64 * kMiB, kPageSize);
+  while (memory_->budget().TryMap(kMiB)) {
+  }
+  const size_t full = mapped();
+  ASSERT_NE(Take(kMiB), nullptr);
+  EXPECT_GT(mapped(), full - 10 * kMiB);
+  Idle(100 * kMillisecond);
+  EXPECT_LE(mapped(), full - 55 * kMiB);
+}
+
 TEST_F(PoolsTest, WhatIsKeptSharesNoRegionWithWhatPassesThrough) {
   for (const size_t size : {kPageSize, 32 * kKiB}) {
     Start();

@@ -24,6 +24,11 @@ struct Region {
   void* handle = nullptr;  // The arena's own.
 };
 
+enum class Urgency : uint8_t {
+  kRoutine,  // Release what has been idle for long enough, in one small step.
+  kNow,      // The budget is short: release all that can go, even below a pool's minimum.
+};
+
 // Where a pool's memory comes from: private mappings, registered ones, a memfd or a device.
 // An arena maps, registers and charges, so the budget holds whatever a plugin does.
 class Arena {
@@ -46,6 +51,9 @@ class Arena {
   virtual bool Populate(const Region& /*region*/, size_t /*offset*/, size_t /*size*/) {
     return true;
   }
+  virtual bool has_put_off() const { return false; }
+  // Carries out one short step of the discards that it has put off. True if more could follow now.
+  virtual bool Flush(Urgency /*urgency*/) { return false; }
   virtual uint64_t Reserve(size_t /*size*/) { return 0; }
   virtual neap_status MapAt(uint64_t /*address*/, size_t /*size*/, bool /*huge*/,
                             Region& /*region*/) {
@@ -65,11 +73,6 @@ class Arena {
 enum class Lifetime : uint8_t { kPassing, kKept };
 
 inline constexpr uint64_t kNoFence = 0;  // For memory that no device or peer was given.
-
-enum class Urgency : uint8_t {
-  kRoutine,  // Release what has been idle for long enough, in one small step.
-  kNow,      // The budget is short: release all that can go, even below a pool's minimum.
-};
 
 struct Footprint {
   size_t in_use = 0;

@@ -34,6 +34,7 @@ passes examples/plugin/simple-pages.so
 passes api/neap/hns-dca.so --set unit_size=12288 --set min_size=65536 --set max_size=409600
 passes api/neap/hns-dca.so --set unit_size=4194304 --set idle_time=0 --set hysteresis=0
 passes api/neap/hns-dca.so --set shrink=0
+passes api/neap/hns-dca.so --set shrink=0 --set max_size=262144
 passes api/neap/mlx5-dbr.so --set cache_line=128
 passes api/neap/mlx5-icm.so --set region_size=4096
 passes api/neap/nsge.so --set fragment_size=131072 --set cache_size=0 --set refill_percent=0

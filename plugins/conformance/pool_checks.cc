@@ -336,7 +336,7 @@ void SurvivesRefusedPages(const Candidate& candidate) {
   Pool pool(candidate);
   for (int round = 0; round < 5; ++round) {
     pool.conditions().limit = SIZE_MAX;
-    pool.MustAllocate(300);
+    pool.Allocate(300);  // It may be at a maximum of its own.
     pool.Free(pool.count() * 9 / 10);
     pool.Settle();
     pool.conditions().limit = pool.resident() + round * 8 * kPage;

@@ -211,7 +211,7 @@ class RegionSet {
         if (resident() - held < policy_.floor) return NEAP_PLUGIN_NEVER;
         if (oldest.due > now || work >= policy_.step) break;
       }
-      work += std::max(held, std::min(length, kCallCost));
+      work += length;
       const uint64_t address = oldest.region->address;
       if (host_.unmap(host_.context, oldest.region)) {
         on_release(std::as_const(oldest.state));

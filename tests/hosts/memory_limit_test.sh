@@ -66,12 +66,22 @@ test_pressure_takes_all_that_is_cached() {
   metric_is neap_memory_held_bytes -le $mib || fail "memory is still cached"
 }
 
-test_an_application_with_a_loop_of_its_own_hears_of_pressure_too() {
-  inside server tests/hosts/cached_in_own_loop >"$out" &
+# hears_in_own_loop WRAPPER...
+hears_in_own_loop() {
+  : >"$out"
+  inside server "$@" tests/hosts/cached_in_own_loop >"$out" &
   local host=$!
   await grep -q cached "$out"
   press grep -q 'given back' "$out"
   wait $host
+}
+
+test_an_application_with_a_loop_of_its_own_hears_of_pressure_too() { hears_in_own_loop; }
+
+test_so_does_one_that_cannot_write_its_cgroup() {
+  # shellcheck disable=SC2016 # The inner shell expands it.
+  hears_in_own_loop unshare --mount --propagation unchanged \
+    bash -c 'mount -o remount,bind,ro /sys/fs/cgroup && exec "$0"'
 }
 
 run_tests

@@ -79,6 +79,7 @@ Duplex::Duplex(RingPool& pool, SharedFile file, Side side)
 
 // A peer that is stopped keeps the file alive, so all that it will not read is freed.
 Duplex::~Duplex() {
+  for (Lease* lease : elastic_leases()) lease->attachment.reset();
   for (Lease* lease : elastic_leases()) {
     if (lease->watched && !lease->written) Detach(*lease);
     if (lease->watched && neap_attach_lock(StatusOf(*lease), 1) != NEAP_ATTACH_LOCKED)
@@ -146,7 +147,7 @@ void Duplex::Release(Tier tier) {
 }
 
 void Duplex::Ask(Tier best) {
-  if (best == kLarge && (pool_.crowded() || !pool_.Affords(writers_[kLarge].capacity())))
+  if (best == kLarge && (pool_.crowded() || !pool_.Want(writers_[kLarge].capacity())))
     best = kMedium;
   if (best == kMedium && !MayHaveMedium(write_leases_[kMedium])) return;
   // The reader may grant less, and may stop running right after.
@@ -262,10 +263,12 @@ Time Duplex::Review(Lease& lease, Time now, core::Urgency urgency) {
   }
   const bool in_use = !lease.written && ring.held() != 0;
   const Time next = lease.attachment->Review(now, in_use ? core::kNever : lease.since, urgency);
-  if (!lease.watched || !pool_.crowded()) return next;
+  // The other process may have a shorter idle time, and so have freed the pages already.
+  if (lease.charged && !LooksAttached(StatusOf(lease))) lease.attachment->Reclaim();
+  if (!lease.watched || !pool_.wanted()) return next;
 
   const bool has_paid = lease.charged && ring.position() - lease.start >= ring.capacity();
-  const Duration turn = has_paid && ring.held() == 0 ? kShortTurn : kLongTurn;
+  const Duration turn = has_paid && ring.held() == 0 && pool_.crowded() ? kShortTurn : kLongTurn;
   if (now >= lease.since + turn) {
     lease.since = now;
     lease.attachment->Reclaim();
@@ -279,7 +282,7 @@ bool Duplex::Discard(Lease& lease, core::Urgency urgency) {
     const RingReader& reader = readers_[lease.tier];
     if (reader.held() != 0 || (attached && !reader.empty())) return false;
   } else if (RingWriter& writer = writers_[lease.tier]; attached && writer.Refresh() != 0) {
-    // After a whole idle time, the reader has stopped, with records unread or in use.
+    // A reader that has stopped, with records unread or in use, keeps only their pages.
     if (urgency == core::Urgency::kRoutine) PunchFreePart(writer);
     return false;
   } else {

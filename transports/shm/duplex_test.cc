@@ -244,6 +244,42 @@ TEST(RingPool, ThePagesPluginDecidesWhenARingGoes) {
   EXPECT_EQ(with({{"shrink", 0}}), 10 * core::kSecond);
 }
 
+class RingsThatStay : public ::testing::Test {
+ protected:
+  RingsThatStay() {
+    reader_.Accept(memfd_, writer_.Dial(memfd_));
+    idle_ = reader_.charged();
+    for (int count = 0; count < 2; ++count) {
+      EXPECT_TRUE(writer_.Push(kMedium, Marked("text", 100)));
+      reader_.duplex().Serve();
+      Record record;
+      EXPECT_EQ(reader_.duplex().Pop(record), Found::kRecord);
+      reader_.duplex().ReleaseAllRead();
+    }
+    reader_.Shrink({}, core::Urgency::kRoutine);
+    reader_.Shrink(core::kSecond, core::Urgency::kRoutine);
+    EXPECT_GT(reader_.charged(), idle_);
+  }
+
+  Descriptor memfd_;
+  DuplexRig writer_;
+  DuplexRig reader_{8 * core::kMiB,
+                    plugins::TestPools("nsge", {{plugins::Role::kPages, {{"shrink", 0}}}})};
+  size_t idle_ = 0;
+};
+
+TEST_F(RingsThatStay, AreRefundedOnceThePeerHasFreedThem) {
+  writer_.Shrink({}, core::Urgency::kNow);
+  reader_.Shrink({}, core::Urgency::kRoutine);
+  EXPECT_EQ(reader_.charged(), idle_);
+}
+
+TEST_F(RingsThatStay, GoWhenAnotherLinkIsRefusedOne) {
+  ASSERT_FALSE(reader_.pool().Want(core::kMiB));
+  reader_.Shrink({}, core::Urgency::kRoutine);
+  EXPECT_EQ(reader_.charged(), idle_);
+}
+
 TEST(RingPool, APluginWithoutSharedRegionsGetsHalfASecond) {
   EXPECT_EQ(RingLifetime(plugins::TestPools("nsge", {}, "simple-pages")), 500 * core::kMillisecond);
 }

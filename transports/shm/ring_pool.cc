@@ -22,6 +22,8 @@ constexpr size_t kMaxElastic = 16 * core::kMiB;
 constexpr Duration kFrugalTime = 250 * core::kMillisecond;
 constexpr Duration kCrowdedTime = 500 * core::kMillisecond;
 constexpr Duration kRegrowthWindow = core::kSecond;
+// About a millisecond of work, after which traffic has its turn.
+constexpr size_t kShrinkStep = 8 * core::kMiB;
 constexpr Duration kStepInterval = 5 * core::kMillisecond;
 
 }  // namespace
@@ -72,9 +74,15 @@ bool RingPool::Affords(size_t bytes) const {
          memory_.CanSpare(bytes) && memory_.clock().Now() >= frugal_until_;
 }
 
+bool RingPool::Want(size_t bytes) {
+  if (Affords(bytes)) return true;
+  wanted_until_ = memory_.clock().Now() + kCrowdedTime;
+  return false;
+}
+
 bool RingPool::Promise(RingHolder& holder, size_t bytes) {
-  if (!Affords(bytes)) {
-    crowded_until_ = memory_.clock().Now() + kCrowdedTime;
+  if (!Want(bytes)) {
+    crowded_until_ = wanted_until_;
   } else if (std::exchange(holder.has_turn_, false) || line_.empty()) {
     promised_ += bytes;
     return true;
@@ -92,7 +100,7 @@ void RingPool::GiveTurns() {
 }
 
 bool RingPool::ChargeElastic(size_t bytes) {
-  if (!Affords(bytes) || !Charge(bytes)) {
+  if (!Want(bytes) || !Charge(bytes)) {
     stats_.grow_failures.Add();
     return false;
   }
@@ -122,11 +130,16 @@ Time RingPool::ReclaimIdle(Time now, core::Urgency urgency) {
   const size_t before = elastic_;
   Time next = core::kNever;
   urgency_ = urgency;
+  const auto has_time = [&] {
+    return urgency == core::Urgency::kNow || before - elastic_ < kShrinkStep;
+  };
   for (RingHolder& holder : holders_) {
+    if (!has_time()) break;
     next = std::min(next, holder.Review(now, urgency));
     if (!holder.has_rings()) holder.pool_hook_.Unlink();
   }
-  next = std::min(next, plugin_->Shrink(now, urgency));
+  // The plugin must not go by idle times that are out of date.
+  next = has_time() ? std::min(next, plugin_->Shrink(now, urgency)) : now + kStepInterval;
   if (const size_t released = before - elastic_; released != 0) {
     if (start - shrunk_at_ > kRegrowthWindow) recently_released_ = 0;
     recently_released_ += released;

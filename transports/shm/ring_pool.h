@@ -61,6 +61,9 @@ class RingPool final : public core::Pool, private core::Arena {
 
   // For medium and large rings, which get only memory that nothing else is short of.
   bool Affords(size_t bytes) const;
+  // The same, but after a refusal idle rings are wanted back for a while.
+  [[nodiscard]] bool Want(size_t bytes);
+  bool wanted() const { return memory_.clock().Now() < wanted_until_; }
   [[nodiscard]] bool ChargeElastic(size_t bytes);
   void RefundElastic(size_t bytes);
   // Keeps room among the larger rings for a link that has only its small one. If there is none, the
@@ -115,6 +118,7 @@ class RingPool final : public core::Pool, private core::Arena {
   size_t largest_ = 0;
   size_t attached_in_pass_ = 0;
   core::Time frugal_until_{};  // After the budget was short.
+  core::Time wanted_until_{};
   core::Time crowded_until_{};
   core::Time shrunk_at_{};
   size_t recently_released_ = 0;

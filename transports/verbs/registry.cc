@@ -52,7 +52,6 @@ Registry::Entry* Registry::Find(ibv_pd* pd, core::Segment bytes) {
   }
   auto found = entries_.find({home.address, pd});
   if (found == entries_.end()) {
-    if (!MayPin(home) || !memory_.MakeWhole(home)) return nullptr;
     std::unique_ptr<Entry> entry = NewEntry(pd, home, IBV_ACCESS_LOCAL_WRITE);
     if (!entry) return nullptr;
     ibv_mr* mr = entry->mr;
@@ -68,8 +67,8 @@ Registry::Entry* Registry::Find(ibv_pd* pd, core::Segment bytes) {
 }
 
 Registry::Entry* Registry::Borrow(ibv_pd* pd, core::Segment bytes, unsigned access) {
-  const core::Region region = RegionOf({bytes.data, std::min(bytes.size, kMaxLoan)});
-  std::unique_ptr<Entry> entry = MayPin(region) ? NewEntry(pd, region, access) : nullptr;
+  std::unique_ptr<Entry> entry =
+      NewEntry(pd, RegionOf({bytes.data, std::min(bytes.size, kMaxLoan)}), access);
   if (!entry) return nullptr;
   entry->users = 1;
   entry->lent = true;
@@ -82,18 +81,16 @@ void Registry::Release(Entry& entry) {
   delete &entry;
 }
 
-bool Registry::MayPin(const core::Region& region) const {
-  // Pinning a region costs more than copying it, so none is evicted in favour of another.
-  if (PagesUnder(region.data, region.size) > allowance_ - pinned_) return false;
-  const Time now = memory_.clock().Now();
-  if (now < paused_until_ || out_of_time()) return false;
-  return now >= refused_until_ || region.address - refused_.address >= refused_.size;
-}
-
 std::unique_ptr<Registry::Entry> Registry::NewEntry(ibv_pd* pd, const core::Region& region,
                                                     unsigned access) {
+  // Pinning a region costs more than copying it, so none is evicted in favour of another.
+  if (PagesUnder(region.data, region.size) > allowance_ - pinned_) return nullptr;
   const Time now = memory_.clock().Now();
+  if (now < paused_until_ || out_of_time()) return nullptr;
+  if (now < refused_until_ && region.address - refused_.address < refused_.size) return nullptr;
   std::unique_ptr<Entry> entry = memory_.New<Entry>();
+  // This comes last, since taking any other memory could make the holes again.
+  if (entry && !memory_.MakeWhole(region)) return nullptr;
   if (entry) entry->mr = CountedPin(pd, region, access);
   if (entry && entry->mr != nullptr) return entry;
   if (!entry || errno == ENOMEM) {

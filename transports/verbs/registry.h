@@ -106,11 +106,11 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
     const auto entry = entries_.lower_bound({region.address, nullptr});
     return entry != entries_.end() && entry->first.first == region.address;
   }
+  size_t most_pinned() const override { return allowance_; }
   void OnBufferAdded(core::Segment buffer) override;
   void OnBufferRemoved(core::Segment buffer) override;
 
   core::Region HomeOf(const void* data) const;
-  bool MayPin(const core::Region& region) const;
   std::unique_ptr<Entry> NewEntry(ibv_pd* pd, const core::Region& region, unsigned access);
   ibv_mr* CountedPin(ibv_pd* pd, const core::Region& region, unsigned access);
   bool CountedUnpin(ibv_mr* mr);

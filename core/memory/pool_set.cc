@@ -53,9 +53,10 @@ void PoolSet::Retune(const PoolFactory& factory) {
 
 template <typename Attempt>
 bool PoolSet::Insist(Attempt attempt) {
-  for (bool released = true; !attempt(); released = ReleaseSome()) {
-    // The attempt after the last release counts too: a pool at its maximum gains from the caches.
-    if (!released) return false;
+  for (size_t before = budget_.mapped(); !attempt(); before = budget_.mapped()) {
+    ReleaseSome();
+    // Even if nothing has gone back to the system, a pool at its maximum gains from the caches.
+    if (budget_.mapped() >= before) return attempt();
   }
   return true;
 }

@@ -102,12 +102,12 @@ size_t Grants::Serve(size_t most) {
     ReceiveFlow& flow = *Front(large, shares);
     if (MustPark(flow, shares)) {
       Park(flow);
-    } else if (MustPace(flow, shares)) {
-      ChangeLine(flow);
-    } else if (TryGrant(flow, shares, saving)) {
+    } else if (const bool paced = MustPace(flow, shares);
+               !paced && TryGrant(flow, shares, saving)) {
       continue;
-    } else if (flow.wait == Wait::kPaced) {
-      ChangeLine(flow);  // It is room that is short, and all take turns for that.
+    } else if (paced || flow.wait == Wait::kPaced) {
+      // In the second case it is room that is short, and all take turns for that.
+      ChangeLine(flow);
     } else {
       stuck[large] = short_of_room_ = true;
       saving = large;

@@ -112,7 +112,8 @@ bool PoolSet::TakeOver(std::span<std::byte* const> pages) {
   if (owner == receives_.end()) return false;
   std::array<std::byte*, kMostTakenOver> replacements{};
   for (size_t index = 0; index < pages.size(); ++index) {
-    if ((replacements.at(index) = TakeFromPagePool(Lifetime::kKept)) != nullptr) continue;
+    replacements.at(index) = TakeFromPagePool(Lifetime::kKept);
+    if (replacements[index] != nullptr) continue;
     pages_->Free(std::span(replacements).first(index));
     return false;
   }

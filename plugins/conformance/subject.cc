@@ -222,7 +222,7 @@ bool Subject::Populate(const neap_plugin_region* region, size_t offset, size_t l
   return true;
 }
 
-const neap_plugin_region* Subject::Share(uint64_t* status) {
+const neap_plugin_region* Subject::Share(const uint64_t* status) {
   shared_status_ = status;
   // The plugin has no reason to touch it.
   shared_ = {reinterpret_cast<void*>(kPage), kPage, 16 * kPage};

@@ -71,7 +71,7 @@ class Subject {
   size_t resident() const { return held_ - discarded_.size() * kPage; }
 
   // For attach_region(). It starts without pages.
-  const neap_plugin_region* Share(uint64_t* status);
+  const neap_plugin_region* Share(const uint64_t* status);
   bool shared_has_pages() const { return shared_has_pages_; }
   // For swap_page(): takes the plugin's page from it, and returns another.
   void* SwapPage(void* page);

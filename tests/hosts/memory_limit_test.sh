@@ -50,18 +50,17 @@ press() {
   wait $other
 }
 
+# A scrape would stall under pressure too, so this asks the kernel.
+resident() { awk '$1 == "RssAnon:" { print $2 * 1024 }' "/proc/$server/status"; }
+resident_below() { (($(resident) < $1)); }
+
 test_pressure_takes_all_that_is_cached() {
   serve_inside --set memory.budget=50% --set allocators.pages.shrink=false \
     --set allocators.chunks.shrink=false
   expect 0 perf "$address" --mode burst --size 64KiB --count 256 --set transports=tcp
   await metric_is 'neap_memory_bytes{pool="chunks",state="cached"}' -ge $((16 * mib))
   metric_is neap_shrink_pressure_total -eq 0 || fail "there has been no pressure yet"
-  # A scrape would stall too, so this asks the kernel.
-  local before
-  resident() { awk '$1 == "RssAnon:" { print $2 * 1024 }' "/proc/$server/status"; }
-  has_shrunk() { (($(resident) <= before - 15 * mib)); }
-  before=$(resident)
-  press has_shrunk
+  press resident_below $(($(resident) - 15 * mib))
   await metric_is neap_shrink_pressure_total -ge 1
   metric_is neap_memory_held_bytes -le $mib || fail "memory is still cached"
 }

@@ -34,8 +34,9 @@ RingPool::RingPool(core::LinkMemory memory) : memory_(memory), stats_(memory.cou
 
 absl::Status RingPool::Open() {
   auto plugin = memory_.factory().NewPagePool(*this, memory_.clock(), stats_, core::kPageSize);
-  if (plugin.ok()) plugin_ = *std::move(plugin);
-  return plugin.status();
+  if (!plugin.ok()) return plugin.status();
+  plugin_ = *std::move(plugin);
+  return absl::OkStatus();
 }
 
 std::unique_ptr<core::SharedAttachment> RingPool::Attach(RingHolder& holder, RingPages& pages,

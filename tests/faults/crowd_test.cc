@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <list>
 
 #include "tests/faults/actor.h"
@@ -16,10 +17,23 @@ constexpr size_t kClients = 1000;  // Opening a node and forking cost ten times 
 constexpr size_t kClients = 10000;
 #endif
 
+// A node opens up to two when it first has memory to give back, and keeps them.
+size_t PressureDescriptors() {
+  const auto count = std::ranges::count_if(OpenDescriptors(), [](int fd) {
+    const std::string path = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd));
+    return path.find("pressure") != std::string::npos;
+  });
+  return std::min<size_t>(count, 2);
+}
+
 // What an actor and its process hold.
 class Holdings {
  public:
-  explicit Holdings(Actor& actor) : actor_(actor), before_(Take()) {}
+  // What a new node has cached would go back in time, so it is left out from the start.
+  explicit Holdings(Actor& actor) : actor_(actor) {
+    EXPECT_TRUE(actor.node.Trim().ok());
+    before_ = Take();
+  }
 
   void ExpectBack() {
     actor_.ForgetEnded();
@@ -45,12 +59,12 @@ class Holdings {
             {"memory", actor_.node.stats().memory_bytes},
             {"registered", actor_.Metric("neap_memory_registered_bytes")},
             {"pinned", StatusBytes("VmPin:")},
-            {"descriptors", OpenDescriptors().size()},
+            {"descriptors", OpenDescriptors().size() - PressureDescriptors()},
             {"mappings", CountLinkMappings()}};
   }
 
   Actor& actor_;
-  const std::map<std::string, size_t> before_;
+  std::map<std::string, size_t> before_;
   const size_t heap_ = HeapBytes();
   const Clock::time_point start_ = Clock::now();
 };

@@ -42,7 +42,7 @@ refuses neap_peer_info__key 's/char key\[64\]/char key[32]/'
 refuses size_of_neap_segment 's/^\} neap_segment;/int appended; &/'
 refuses room_of_neap_node_options__size \
   '/^typedef struct neap_node_options/,/^\}/s/^  uint32_t size;/& uint32_t hidden;/'
-refuses room_of_neap_plugin_config__max_segments 's/^\} neap_plugin_config;/uint32_t hidden; &/'
+refuses room_of_neap_plugin_config__max_segments 's/^  uint32_t max_segments;/& uint32_t hidden;/'
 refuses SONAME 's/libneap.so.1/libneap.so.2/'
 refuses NEAP_1 's/^NEAP_1/NEAP_2/'
 

@@ -35,29 +35,30 @@ struct Sizes {
   size_t most;
 };
 
-// A server with a few idle peers, from which its growth counts.
+// A server with a few peers.
 class Keeper : public Server {
  public:
   Keeper(const std::string& transport, Words settings, int peers = kClients)
       : Server(NeapPeer(transport, Roomy(std::move(settings)))),
         crowd_(Join(peers, NeapPeer(transport))),
-        peers_(peers),
-        idle_(Resident()) {}
+        peers_(peers) {}
 
-  double idle() const { return idle_; }
+  // Growth counts from when all that the handshakes took has gone back.
+  void Settle() {
+    Sleep(kSettleSeconds);
+    idle_ = Resident();
+  }
   double Growth() { return Resident() - idle_; }
 
-  void Receive(int messages, Sizes sizes) {
+  void Keep(int messages, Sizes sizes) {
     const int each = messages / peers_;
     const double goal = Number("received") + each * peers_;
+    Ask("hold");
     crowd_.Ask(StrFormat("send %d %d %d", each, sizes.least, sizes.most));
     AwaitReceived(goal);
   }
-  void Keep(int messages, Sizes sizes) {
-    Ask("hold");
-    Receive(messages, sizes);
-  }
   void KeepOneIn32(size_t bytes, Sizes sizes) {
+    Settle();
     Keep(sizes.CountIn(bytes), sizes);
     Ask("free 32");
     Sleep(kSettleSeconds);
@@ -71,7 +72,7 @@ class Keeper : public Server {
 
   Crowd crowd_;
   const int peers_;
-  const double idle_;
+  double idle_ = 0;
 };
 
 // A hypervisor may have taken the machine's free memory, and getting it back would take far longer
@@ -119,6 +120,7 @@ void Rings(const std::string& transport, int messages, const std::string& row,
     double payload = 0;
     const auto hold = [&](const std::string& ring) {
       Keeper server(transport, {"ring.plugin=" + ring}, load.peers);
+      server.Settle();
       server.Keep(messages, load.sizes);
       Sleep(kSettleSeconds);
       payload = server.Number("kept");

@@ -58,8 +58,10 @@ class Doctor {
     const size_t budget = settings_.core.budget;
     Say(budget <= memory.bytes ? NEAP_LOG_INFO : NEAP_LOG_WARNING, memory.Judge(budget));
     if (!memory.doubt.empty()) Say(NEAP_LOG_INFO, "cgroup: ", memory.doubt);
-    if (const absl::StatusOr<PressureFiles> files = PressureFiles::Open(memory.cgroup);
-        files.ok()) {
+    if (!settings_.heed_pressure) {
+      Say(NEAP_LOG_INFO, "memory pressure: not watched, by memory.heed_pressure");
+    } else if (const absl::StatusOr<PressureFiles> files = PressureFiles::Open(memory.cgroup);
+               files.ok()) {
       Say(NEAP_LOG_INFO, "memory pressure: watched in ", files->path,
           files->trigger.valid() ? ""
                                  : ", but only while the node is busy; to wake an idle one, let "

@@ -83,6 +83,7 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   const deploy::MemoryLimit limit = deploy::ReadMemoryLimit();
   node->WarnOfBudget(settings.core.budget, limit);
   node->pressure_ = std::make_unique<PressureWatch>(*node->memory_, *node->loop_, limit.cgroup);
+  node->pressure_->set_enabled(settings.heed_pressure);
 
   if (absl::Status status = node->AddTransports(); !status.ok()) return status;
   std::vector<core::Transport*> transports;
@@ -152,9 +153,10 @@ absl::Status Node::ServeMetrics() {
 absl::Status Node::Reload(const deploy::Settings& settings) {
   absl::Status status = deploy::CheckReload(settings_, settings);
   if (status.ok()) status = engine_->Reload(FitToProcess(settings.core), settings.pools);
+  if (!status.ok()) return status;
+  pressure_->set_enabled(settings.heed_pressure);
   // The reload has happened, so it must not fail now.
-  if (status.ok())
-    core::TryHeap([&] { WarnOfBudget(settings.core.budget, deploy::ReadMemoryLimit()); });
+  core::TryHeap([&] { WarnOfBudget(settings.core.budget, deploy::ReadMemoryLimit()); });
   return status;
 }
 

@@ -53,6 +53,13 @@ absl::StatusOr<PressureFiles> PressureFiles::Open(const std::string& cgroup) {
   return files;
 }
 
+void PressureWatch::set_enabled(bool enabled) {
+  next_start_ = enabled ? Time() : core::kNever;
+  if (enabled) return;
+  DropTrigger();
+  files_.sums = {};
+}
+
 void PressureWatch::TendSlowly(Time now, bool for_nothing) {
   if (now < looked_at_ + core::kMillisecond) return;
   looked_at_ = now;

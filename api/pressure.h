@@ -34,6 +34,8 @@ class PressureWatch final : private transports::Watcher {
   PressureWatch& operator=(const PressureWatch&) = delete;
   ~PressureWatch() { DropTrigger(); }
 
+  void set_enabled(bool enabled);
+
   // Follows each pass. A trigger is ready only for the first who asks. If the application waits on
   // the loop's descriptor, that is its wait, and the pass that follows is `for_nothing`.
   void Tend(core::Time now, bool for_nothing) {

@@ -119,6 +119,7 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
   Settings result{.core = ConfigOf(profile),
                   .shm = OptionsOf(profile.shm()),
                   .verbs = OptionsOf(profile.verbs()),
+                  .heed_pressure = profile.memory().heed_pressure(),
                   .pools = plugins::NewPoolFactory(reading.plugins),
                   .yaml = std::move(reading.yaml),
                   .fixed = std::move(reading.fixed)};

@@ -26,6 +26,7 @@ struct Settings {
   std::vector<core::TransportKind> transports;  // Not empty; best first.
   transports::ShmOptions shm;
   transports::VerbsOptions verbs;
+  bool heed_pressure = true;
   std::optional<core::Address> metrics_listen;
   std::shared_ptr<const core::PoolFactory> pools;
   std::vector<std::string> plugins;  // A line about each.

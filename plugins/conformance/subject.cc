@@ -104,19 +104,25 @@ neap_plugin_host Subject::Host(Release release) {
     return fence <= Of(context).conditions_.passed_fence;
   };
   host.now = [](void* context) { return Of(context).conditions_.now; };
-  if (release == Release::kThis) AddLaterEntries(host);
+  AddLaterEntries(host);
   return host;
+}
+
+Subject& Subject::Later(void* context) {
+  Require(Of(context).host_.size == sizeof(neap_plugin_host),
+          "it called a function beyond the host's size");
+  return Of(context);
 }
 
 void Subject::AddLaterEntries(neap_plugin_host& host) {
   host.discard = [](void* context, const neap_plugin_region* region, size_t offset, size_t length) {
-    return Of(context).Discard(region, offset, length);
+    return Later(context).Discard(region, offset, length);
   };
   host.populate = [](void* context, const neap_plugin_region* region, size_t offset,
-                     size_t length) { return Of(context).Populate(region, offset, length); };
-  host.reserve = [](void* context, size_t length) { return Of(context).Reserve(length); };
+                     size_t length) { return Later(context).Populate(region, offset, length); };
+  host.reserve = [](void* context, size_t length) { return Later(context).Reserve(length); };
   host.map_at = [](void* context, uint64_t address, size_t length, bool huge) {
-    return Of(context).MapAt(address, length, huge);
+    return Later(context).MapAt(address, length, huge);
   };
 }
 

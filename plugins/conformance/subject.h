@@ -91,6 +91,7 @@ class Subject {
   };
 
   neap_plugin_host Host(Release release);
+  static Subject& Later(void* context);
   static void AddLaterEntries(neap_plugin_host& host);
   Grant FindSpace(size_t length, size_t alignment);
   const neap_plugin_region* Give(size_t length, size_t alignment, bool block);

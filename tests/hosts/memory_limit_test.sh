@@ -65,6 +65,12 @@ test_pressure_takes_all_that_is_cached() {
   metric_is neap_memory_held_bytes -le $mib || fail "memory is still cached"
 }
 
+test_a_node_that_does_not_heed_it_has_no_watch() {
+  serve_inside --set memory.budget=50% --set memory.heed_pressure=false
+  expect 0 perf "$address" --mode burst --size 64KiB --count 256 --set transports=tcp
+  [[ -z $(find "/proc/$server/fd" -lname '*pressure*') ]] || fail "it watches all the same"
+}
+
 # hears_in_own_loop WRAPPER...
 hears_in_own_loop() {
   : >"$out"

@@ -279,7 +279,9 @@ void Swing(const std::string& row, Words& /*failures*/) {
   constexpr int kSeconds = 3;
   constexpr double kUnit = 256 * kKiB;
   const auto measure = [&](const std::string& what, const Words& settings, bool judged) {
-    Server server(NeapPeer("tcp", settings));
+    Words undisturbed = settings;
+    undisturbed.emplace_back("memory.heed_pressure=false");
+    Server server(NeapPeer("tcp", undisturbed));
     Crowd load = server.Join(1, NeapPeer("tcp"));
     Process pinger(NeapPeer("tcp"));
     pinger.Ask("connect " + server.address() + " 1");

@@ -2,6 +2,7 @@
 #ifndef NEAP_TRANSPORTS_SHM_TEST_SUPPORT_H_
 #define NEAP_TRANSPORTS_SHM_TEST_SUPPORT_H_
 
+#include <dirent.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -10,7 +11,6 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
-#include <filesystem>
 #include <fstream>
 #include <span>
 #include <string>
@@ -55,14 +55,11 @@ inline size_t LinkBytes() {
   return pages * core::kPageSize;
 }
 
-// Without those for memory pressure, of which a node opens one when it first has memory to give.
 inline size_t CountDescriptors() {
   size_t count = 0;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    std::error_code gone;
-    const std::string target = std::filesystem::read_symlink(entry, gone);
-    count += target.find("pressure") == std::string::npos ? 1 : 0;
-  }
+  DIR* directory = opendir("/proc/self/fd");
+  while (readdir(directory) != nullptr) ++count;
+  closedir(directory);
   return count;
 }
 

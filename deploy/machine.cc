@@ -32,12 +32,15 @@ class Files {
   const std::string& root() const { return root_; }
   const std::string& trouble() const { return trouble_; }
 
-  Words LinesOf(const std::string& path, bool needed = false) {
+  // Only those with `text` in them, since a machine may have thousands of mounts.
+  Words LinesOf(const std::string& path, const char* text = "", bool needed = false) {
     Words lines;
     std::ifstream file(root_ + path);
     try {
       file.exceptions(std::ios::badbit);  // Or an exhausted heap would pass for the file's end.
-      for (std::string line; std::getline(file, line);) lines.push_back(line);
+      for (std::string line; std::getline(file, line);) {
+        if (absl::StrContains(line, text)) lines.push_back(line);
+      }
       if (file.is_open() || (errno == ENOENT && !needed)) return lines;
     } catch (const std::ios::failure&) {  // NOLINT(bugprone-empty-catch): errno has the cause.
     }
@@ -57,13 +60,13 @@ class Files {
   std::string trouble_;
 };
 
-bool ListsMemory(const std::string& controllers) {
-  return absl::StrContains("," + controllers + ",", ",memory,");
+bool ListsMemory(absl::string_view controllers) {
+  return absl::StrContains(absl::StrCat(",", controllers, ","), ",memory,");
 }
 
 // The process's cgroup in the hierarchy of version 2, or in that of version 1 for memory.
 std::optional<std::string> OwnCgroup(Files& files, bool unified) {
-  for (const std::string& line : files.LinesOf("/proc/self/cgroup")) {
+  for (const std::string& line : files.LinesOf("/proc/self/cgroup", unified ? "::" : "memory")) {
     const Words fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() == 3 && (unified ? fields[1].empty() : ListsMemory(fields[1])))
       return fields[2];
@@ -71,14 +74,14 @@ std::optional<std::string> OwnCgroup(Files& files, bool unified) {
   return std::nullopt;
 }
 
-std::string Unescaped(const std::string& field) {
+std::string Unescaped(absl::string_view field) {
   std::string text;
-  return absl::CUnescape(field, &text) ? text : field;
+  return absl::CUnescape(field, &text) ? text : std::string(field);
 }
 
 // For one line of mountinfo. A container may have mounted only its own part of the hierarchy.
 void LowerToMount(Files& files, const std::string& line, MemoryLimit& limit) {
-  const Words fields = absl::StrSplit(line, ' ');
+  const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ');
   const auto dash = std::ranges::find(fields, "-");
   if (dash - fields.begin() < 6 || fields.end() - dash < 4) return;
   const bool unified = dash[1] == "cgroup2";
@@ -111,8 +114,11 @@ std::string MemoryLimit::Judge(size_t budget) const {
 MemoryLimit ReadMemoryLimit(const std::string& root) {
   MemoryLimit limit{.bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * core::SystemPageSize()};
   Files files(root);
-  for (const std::string& line : files.LinesOf("/proc/self/mountinfo", /*needed=*/true))
-    LowerToMount(files, line, limit);
+  for (const std::string& line :
+       files.LinesOf("/proc/self/mountinfo", " - cgroup", /*needed=*/true)) {
+    if (absl::StrContains(line, " - cgroup2 ") || absl::StrContains(line, "memory"))
+      LowerToMount(files, line, limit);
+  }
   limit.doubt = files.trouble();
   return limit;
 }

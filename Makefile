@@ -59,7 +59,7 @@ bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and opt
 	@$(SETUP) build guest bench
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/bench/run memory $(ARGS)
 
-bench-speed: ## Measure speed beside UCX and ZeroMQ; ARGS chooses rows and options
+bench-speed: ## Measure speed beside UCX, ZeroMQ, gRPC and iceoryx; ARGS chooses rows and options
 	@$(SETUP) build guest bench peers
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/bench/run speed $(ARGS)
 

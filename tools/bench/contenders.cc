@@ -18,13 +18,6 @@ namespace {
 
 using std::to_string;
 
-uint64_t WarmUp(uint64_t count) { return count / 4 + 1; }
-
-Words operator+(Words words, const Words& more) {
-  words.insert(words.end(), more.begin(), more.end());
-  return words;
-}
-
 // A line of numbers between commas or spaces.
 std::vector<double> Numbers(std::string line) {
   std::replace(line.begin(), line.end(), ',', ' ');
@@ -67,12 +60,7 @@ Sample Perf(const std::string& address, const Words& settings, const Load& load,
 }
 
 Sample UcxPerftest(const std::string& api, bool tuned, const Load& load, uint64_t count) {
-  Words command = {"env", "UCX_NET_DEVICES=lo",
-                   load.transport == "shm" ? "UCX_TLS=sm" : "UCX_TLS=tcp"};
-  if (tuned) {
-    command = command + Words{"UCX_RNDV_THRESH=inf", "UCX_TCP_TX_SEG_SIZE=256K",
-                              "UCX_TCP_RX_SEG_SIZE=256K", "UCX_WARN_UNUSED_ENV_VARS=n"};
-  }
+  Words command = UcxEnvironment(load, tuned);
   uint16_t port = 0;
   close(Listen(port));
   command = command + Words{"stdbuf", "-oL", "ucx_perftest", "-p", to_string(port)};
@@ -218,10 +206,26 @@ Contender NeapVariant(const std::string& name, void (*change)(Load&)) {
 
 }  // namespace
 
-Words NeapCommand(Words command, const Words& settings) {
-  command.insert(command.begin(), "neap");
-  for (const std::string& setting : settings) command.push_back("--set=" + setting);
-  return command;
+Words operator+(Words words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+  return words;
+}
+
+Words UcxEnvironment(const Load& load, bool tuned) {
+  Words command = {"env", "UCX_NET_DEVICES=lo",
+                   load.transport == "shm" ? "UCX_TLS=sm" : "UCX_TLS=tcp"};
+  if (!tuned) return command;
+  return command + Words{"UCX_RNDV_THRESH=inf", "UCX_TCP_TX_SEG_SIZE=256K",
+                         "UCX_TCP_RX_SEG_SIZE=256K", "UCX_WARN_UNUSED_ENV_VARS=n"};
+}
+
+Words SetOptions(Words settings) {
+  for (std::string& setting : settings) setting.insert(0, "--set=");
+  return settings;
+}
+
+Words NeapCommand(const Words& command, const Words& settings) {
+  return Words{"neap"} + command + SetOptions(settings);
 }
 
 std::string AddressOf(Process& server) {

@@ -19,8 +19,10 @@ enum class Pattern {
   kStream,  // One way.
   kRead,    // One-sided, as is the next.
   kWrite,
-  kLatency,  // Ping-pong, spinning.
-  kSleeping  // Ping-pong, with both ends asleep in between.
+  kLatency,        // Ping-pong, spinning.
+  kSleeping,       // Ping-pong, with both ends asleep in between.
+  kReplies,        // Small requests, and replies of the load's size.
+  kAwaitedReplies  // The same, with ends that do not spin.
 };
 
 // The work, which is the same for all contenders.
@@ -31,9 +33,11 @@ struct Load {
   bool lend = false;  // Small payloads too, where the rival never copies them.
   bool urgent_pings = false;
   Cores cores;
+  unsigned depth = 1;  // Requests under way.
 
   bool stream() const { return pattern < Pattern::kLatency; }
-  bool spin() const { return pattern != Pattern::kSleeping; }
+  bool ping_pong() const { return pattern == Pattern::kLatency || pattern == Pattern::kSleeping; }
+  bool spin() const { return pattern != Pattern::kSleeping && pattern != Pattern::kAwaitedReplies; }
   bool large() const { return size >= 64 * kKiB; }
   bool borrow() const { return large() || lend; }
 };
@@ -47,6 +51,7 @@ struct Sample {
   // Whole round trips of urgent pings, beside a stream.
   double urgent_p50_us = 0;
   double urgent_p99_us = 0;
+  double each_ns = 0;  // The inverse of the rate, which the referee fills in.
 };
 
 struct Contender {
@@ -54,6 +59,8 @@ struct Contender {
   // Times `count` messages, after a quarter as many to warm up.
   std::function<Sample(const Load& load, uint64_t count)> run;
 };
+
+inline uint64_t WarmUp(uint64_t count) { return count / 4 + 1; }
 
 // `neap perf` against `neap serve`.
 Contender Neap(const std::string& name = "Neap", const Words& settings = {});
@@ -74,9 +81,14 @@ Contender CacheLine();
 // ib_send_lat, ib_send_bw, ib_read_bw or ib_write_bw.
 Contender Perftest(const std::string& program);
 
+Words operator+(Words words, const Words& more);
+// The start of a command that runs UCX on the load's transport.
+Words UcxEnvironment(const Load& load, bool tuned);
+// A --set option for each setting.
+Words SetOptions(Words settings);
 // `neap serve` or `neap perf`, with these settings.
-Words NeapCommand(Words command, const Words& settings);
-// The address that `neap serve` announces.
+Words NeapCommand(const Words& command, const Words& settings);
+// The address that a server announces.
 std::string AddressOf(Process& server);
 
 // How long a cache line takes from one core to the other just now, in microseconds.

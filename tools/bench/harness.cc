@@ -23,6 +23,7 @@ namespace neap::bench {
 namespace {
 
 constexpr double kPatienceSeconds = 60;
+constexpr double kFarewellSeconds = 5;
 
 sockaddr_in Loopback(uint16_t port) {
   return {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -197,6 +198,12 @@ void Process::AwaitEnd() const {
 
 void Process::CheckAlive() const {
   if (Ended()) throw std::runtime_error(name_ + " has ended");
+}
+
+void Process::Terminate() const {
+  kill(pid_, SIGTERM);
+  const Clock::time_point start = Clock::now();
+  while (!Ended() && SecondsSince(start) < kFarewellSeconds) Sleep(0.002);
 }
 
 double Process::Bytes(const std::string& field) const {

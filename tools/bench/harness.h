@@ -62,6 +62,8 @@ class Process {
   bool Ended() const;
   void AwaitEnd() const;
   void CheckAlive() const;
+  // Sends SIGTERM, and gives it a few seconds to end. What it has written can still be read.
+  void Terminate() const;
 
   double Bytes(const std::string& field) const;  // VmRSS and the like.
   double CpuSeconds() const;

@@ -4,25 +4,30 @@
 #include <algorithm>
 #include <cstdio>
 #include <map>
+#include <span>
 #include <tuple>
 
 #include "absl/strings/str_format.h"
+#include "tools/bench/reply_contenders.h"
+#include "tools/bench/spread.h"
+#include "tools/bench/system_calls.h"
 
 namespace neap::bench {
 namespace {
 
 using absl::StrFormat;
 
-// Neap against the best of its rivals. The target bounds the ratio of their medians: from below
-// for a rate, and from above for a latency.
+// Neap at its best against the best of its rivals. The target bounds the ratio of their medians:
+// from below for a rate, and from above for a latency or a cost.
 struct Race {
   Load load;
   std::vector<Contender> rivals;
   double target = 0;
   std::vector<Contender> others;  // Only shown.
   double target_when_far = target;
-  Contender neap = Neap();
-  double urgent_p99_target_us = 0;  // For a line of its own.
+  std::vector<Contender> neap = {Neap()};  // Its settings.
+  double urgent_p99_target_us = 0;         // For a line of its own.
+  bool cost = false;  // Compares the time that a message takes, and not the rate.
 };
 
 // One contender's runs.
@@ -56,7 +61,7 @@ class Referee {
   Referee(Race race, const SpeedOptions& options)
       : race_(std::move(race)), options_(options), emulated_(race_.load.transport == "verbs") {
     race_.load.cores = options.cores;
-    lanes_.push_back({race_.neap});
+    for (const Contender& setting : race_.neap) lanes_.push_back({setting});
     for (const Contender& rival : race_.rivals) lanes_.push_back({rival});
     for (const Contender& other : race_.others) lanes_.push_back({other});
   }
@@ -72,7 +77,7 @@ class Referee {
         try {
           if (!lane.failed) RunOnce(lane);
         } catch (const std::exception& error) {
-          if (&lane == &lanes_.front()) throw;
+          if (&lane <= &neap().back()) throw;
           failures.emplace_back(error.what());
           lane.failed = true;
         }
@@ -90,13 +95,18 @@ class Referee {
   }
 
  private:
-  bool stream() const { return race_.load.stream(); }
-  double Sample::*figure() const { return stream() ? &Sample::per_second : &Sample::p50_us; }
+  std::span<Lane> neap() { return std::span(lanes_).first(race_.neap.size()); }
+  std::span<Lane> rivals() { return std::span(lanes_).subspan(neap().size(), race_.rivals.size()); }
+  bool rate() const { return figure() == &Sample::per_second; }
+  double Sample::*figure() const {
+    if (race_.cost) return &Sample::each_ns;
+    return race_.load.ping_pong() ? &Sample::p50_us : &Sample::per_second;
+  }
 
   // The fewest that Neap or a rival has.
   size_t Runs(const std::string& state) {
     size_t runs = SIZE_MAX;
-    for (size_t i = 0; i <= race_.rivals.size(); ++i) {
+    for (size_t i = 0; i < neap().size() + rivals().size(); ++i) {
       if (!lanes_[i].failed) runs = std::min(runs, lanes_[i].samples[state].size());
     }
     return runs;
@@ -110,7 +120,8 @@ class Referee {
   }
 
   Sample RunAndResize(Lane& lane) const {
-    const Sample sample = lane.contender.run(race_.load, lane.count);
+    Sample sample = lane.contender.run(race_.load, lane.count);
+    sample.each_ns = 1e9 / sample.per_second;
     lane.count =
         std::max<uint64_t>(static_cast<uint64_t>(sample.per_second * options_.seconds), 50);
     return sample;
@@ -136,10 +147,13 @@ class Referee {
     const double median = Median(samples, figure());
     double scale = 1;
     const char* unit = "us";
-    if (race_.load.large()) {
+    if (race_.cost) {
+      unit = "ns";
+    } else if (race_.load.large()) {
       std::tie(scale, unit) = std::pair(static_cast<double>(race_.load.size) / kMiB, "MiB/s");
-    } else if (stream()) {
-      std::tie(scale, unit) = emulated_ ? std::pair(1e-3, "k/s") : std::pair(1e-6, "M/s");
+    } else if (rate()) {
+      const bool slow = emulated_ || !race_.load.stream();
+      std::tie(scale, unit) = slow ? std::pair(1e-3, "k/s") : std::pair(1e-6, "M/s");
     }
     std::string text = StrFormat("%s %s", Round(median * scale), unit);
     if (const std::vector<double> all = Sorted(samples, figure()); all.size() > 1) {
@@ -157,27 +171,31 @@ class Referee {
     const auto describe = [&](Lane& lane) {
       return lane.contender.name + " " + (lane.failed ? "failed" : Describe(lane.samples[state]));
     };
-    Lane* best = nullptr;
-    bool fair = Runs(state) >= options_.runs;
-    for (size_t i = 1; i <= race_.rivals.size(); ++i) {
-      Lane& rival = lanes_[i];
-      fair &= !rival.failed;
-      if (rival.failed) continue;
-      if (best == nullptr || (median(rival) > median(*best)) == stream()) best = &rival;
-    }
+    const auto best_of = [&](std::span<Lane> lanes) {
+      Lane* best = nullptr;
+      for (Lane& lane : lanes) {
+        if (lane.failed) continue;
+        if (best == nullptr || (median(lane) > median(*best)) == rate()) best = &lane;
+      }
+      return best;
+    };
+    Lane& ours = *best_of(neap());
+    Lane* best = best_of(rivals());
+    const bool fair = Runs(state) >= options_.runs && std::ranges::none_of(rivals(), &Lane::failed);
     std::string others;
     for (Lane& lane : lanes_) {
-      if (&lane == &lanes_.front() || &lane == best) continue;
+      if (&lane == &ours || &lane == best) continue;
       others += (others.empty() ? "" : "; ") + describe(lane);
     }
-    const double ratio = best == nullptr ? 0 : median(lanes_.front()) / median(*best);
+    const double ratio = best == nullptr ? 0 : median(ours) / median(*best);
     const double target = state == "far" ? race_.target_when_far : race_.target;
     const std::string verdict =
-        fair ? Verdict(stream() ? ratio >= target : ratio <= target) : "not judged";
+        fair ? Verdict(rate() ? ratio >= target : ratio <= target) : "not judged";
     PrintCells({name, StrFormat("%s, %d runs", state, Runs(state)),
-                Describe(lanes_.front().samples[state]), best == nullptr ? "" : describe(*best),
+                neap().size() > 1 ? describe(ours) : Describe(ours.samples[state]),
+                best == nullptr ? "" : describe(*best),
                 best == nullptr ? "" : StrFormat("%.2f", ratio),
-                target == 0 ? "" : StrFormat("at %s %g", stream() ? "least" : "most", target),
+                target == 0 ? "" : StrFormat("at %s %g", rate() ? "least" : "most", target),
                 target == 0 ? "" : verdict, others});
   }
 
@@ -260,37 +278,77 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
     return race({.load = {transport, kStream, 64},
                  .rivals = {NeapBeside("alone", 0)},
                  .target = 0.9,
-                 .neap = NeapBeside("beside 10,000", 10'000)});
+                 .neap = {NeapBeside("beside 10,000", 10'000)}});
   };
   const auto one_sided = [&](const std::string& transport, Pattern pattern) {
     return race({{transport, pattern, kMiB}, {StreamingNeap()}, 0.9});
+  };
+  const auto replies = [&](const std::string& transport, size_t size, unsigned depth,
+                           double target) {
+    std::vector rivals = {UcxReplies(), TunedUcxReplies()};
+    if (transport == "shm" && size > 8 * kKiB) rivals.push_back(WideUcxReplies());
+    return race(
+        {.load = {.transport = transport, .pattern = kReplies, .size = size, .depth = depth},
+         .rivals = rivals,
+         .target = target,
+         .others = {transport == "shm" ? IceoryxReplies() : GrpcReplies()},
+         .neap = {NeapReplies("copied"), NeapReplies("borrowed", {"--borrow"})}});
+  };
+  const auto threaded = [&](const std::string& transport) {
+    return race({.load = {transport, kAwaitedReplies, 64},
+                 .rivals = {NeapReplies("sleeping owner", {"--wait=sleep", kSmallWorkingSet})},
+                 .target = 0.7,
+                 .neap = {NeapReplies("progress thread", {"--wait=thread", kSmallWorkingSet})}});
+  };
+  const auto spread = [&](const std::string& transport) {
+    return race({.load = {transport, kStream, 64},
+                 .rivals = {NeapOverPorts("one port", 1)},
+                 .target = 1.5,
+                 .neap = {NeapOverPorts("256 ports", 256)},
+                 .cost = true});
   };
   const std::vector ucx = {Ucx(), TunedUcx()};
   const std::vector sockets = {BareSocket(), BlockingSocket()};
   return {
       {"shm-latency", race({{"shm", kLatency, 64}, {Ucx()}, 1.25, {CacheLine()}, 1.1})},
       {"shm-sleeping", race({{"shm", kSleeping, 64}})},
-      {"shm-64", race({{"shm", kStream, 64}, {Ucx()}, 2.5})},
+      {"shm-64", race({{"shm", kStream, 64}, {Ucx()}, 4})},
       {"shm-4k", race({{"shm", kStream, 4 * kKiB, /*lend=*/true}, ucx, 1.1, {CopyingNeap()}})},
       {"shm-1m", race({{"shm", kStream, kMiB}, {Ucx(), TunedUcx(), TunedUcxTags()}, 1})},
       {"shm-read", one_sided("shm", kRead)},
       {"shm-write", one_sided("shm", kWrite)},
+      {"shm-reply-64", replies("shm", 64, 1, 0.85)},
+      {"shm-reply-4k", replies("shm", 4 * kKiB, 1, 1)},
+      {"shm-reply-4k-x32", replies("shm", 4 * kKiB, 32, 1.3)},
+      {"shm-reply-128k-x8", replies("shm", 128 * kKiB, 8, 1.5)},
+      {"shm-reply-1m-x4", replies("shm", kMiB, 4, 1.8)},
+      {"shm-thread", threaded("shm")},
+      {"shm-epoll", std::bind_front(CountSystemCalls, "shm", options.cores)},
+      {"shm-ports", spread("shm")},
       {"shm-crowded", crowded("shm")},
       {"shm-idle-cpu", std::bind_front(IdleServer, "shm")},
       {"tcp-latency", race({{"tcp", kLatency, 64}, {Ucx()}, 0.95, {BareSocket(), ZeroMq()}})},
       {"tcp-sleeping", race({{"tcp", kSleeping, 64}, {Ucx()}, 0, {BlockingSocket()}})},
-      {"tcp-64", race({{"tcp", kStream, 64}, {ZeroMq()}, 4, {Ucx()}})},
+      {"tcp-64", race({{"tcp", kStream, 64}, {ZeroMq()}, 6, {Ucx()}})},
       {"tcp-4k", race({{"tcp", kStream, 4 * kKiB}, {ZeroMq()}, 4, {TunedUcx()}})},
       {"tcp-1m", race({{"tcp", kStream, kMiB}, sockets, 0.75, {TunedUcxTags(), ZeroMq()}})},
       {"tcp-1m-no-checksums",
-       race({{"tcp", kStream, kMiB}, sockets, 0.9, {}, 0.9, Neap("Neap", {"checksums=false"})})},
+       race({{"tcp", kStream, kMiB}, sockets, 0.9, {}, 0.9, {Neap("Neap", {"checksums=false"})}})},
       {"tcp-read", one_sided("tcp", kRead)},
       {"tcp-write", one_sided("tcp", kWrite)},
       {"tcp-urgent", race({.load = {"tcp", kStream, 16 * kMiB},
                            .rivals = {Neap("without pings")},
                            .target = 0.9,
-                           .neap = PingingNeap(),
+                           .neap = {PingingNeap()},
                            .urgent_p99_target_us = 2000})},
+      {"tcp-reply-64", replies("tcp", 64, 1, 1.2)},
+      {"tcp-reply-4k", replies("tcp", 4 * kKiB, 1, 1.3)},
+      {"tcp-reply-4k-x32", replies("tcp", 4 * kKiB, 32, 5)},
+      {"tcp-reply-128k-x8", replies("tcp", 128 * kKiB, 8, 1.5)},
+      {"tcp-reply-1m-x4", replies("tcp", kMiB, 4, 2)},
+      {"tcp-thread", threaded("tcp")},
+      {"tcp-epoll", std::bind_front(CountSystemCalls, "tcp", options.cores)},
+      {"tcp-ports", spread("tcp")},
       {"tcp-crowded", crowded("tcp")},
       {"tcp-idle-cpu", std::bind_front(IdleServer, "tcp")},
       {"verbs-latency", race({{"verbs", kLatency, 64}, {Perftest("ib_send_lat")}, 1.5})},

@@ -1,4 +1,4 @@
-"""The UCX that `run` has installed. Only the benchmark's ucx_peer looks it up."""
+"""The UCX that `run` has installed. Only the benchmark's programs for UCX look it up."""
 
 def _ucx_impl(ctx):
     prefix = ctx.os.environ.get("NEAP_UCX")

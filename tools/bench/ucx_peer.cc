@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "tools/bench/peer.h"
+#include "tools/bench/ucx_address.h"
 
 namespace neap::bench {
 namespace {
@@ -13,15 +14,15 @@ class UcxPeer final : public Peer {
  public:
   UcxPeer() {
     ucp_config_t* config = nullptr;
-    Check(ucp_config_read(nullptr, nullptr, &config));
-    Check(ucp_config_modify(config, "TLS", "tcp"));
-    Check(ucp_config_modify(config, "NET_DEVICES", "lo"));
+    CheckUcx(ucp_config_read(nullptr, nullptr, &config));
+    CheckUcx(ucp_config_modify(config, "TLS", "tcp"));
+    CheckUcx(ucp_config_modify(config, "NET_DEVICES", "lo"));
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_AM};
     ucp_context_h context = nullptr;
-    Check(ucp_init(&features, config, &context));
+    CheckUcx(ucp_init(&features, config, &context));
     ucp_config_release(config);
     const ucp_worker_params_t defaults{};
-    Check(ucp_worker_create(context, &defaults, &worker_));
+    CheckUcx(ucp_worker_create(context, &defaults, &worker_));
   }
 
  private:
@@ -29,10 +30,6 @@ class UcxPeer final : public Peer {
     void operator()(void* data) const { ucp_am_data_release(worker, data); }
     ucp_worker_h worker;
   };
-
-  static void Check(ucs_status_t status) {
-    if (status != UCS_OK) throw std::runtime_error(ucs_status_string(status));
-  }
 
   static ucs_status_t OnMessage(void* context, const void* /*header*/, size_t /*header_size*/,
                                 void* data, size_t /*size*/, const ucp_am_recv_param_t* /*info*/) {
@@ -42,7 +39,6 @@ class UcxPeer final : public Peer {
     return UCS_INPROGRESS;
   }
 
-  // The address is binary, so each half of a byte becomes a letter.
   std::string Listen() override {
     const ucp_am_handler_param_t handler{
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
@@ -50,24 +46,11 @@ class UcxPeer final : public Peer {
         .flags = UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA,
         .cb = OnMessage,
         .arg = this};
-    Check(ucp_worker_set_am_recv_handler(worker_, &handler));
-    ucp_worker_attr_t worker{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    Check(ucp_worker_query(worker_, &worker));
-    std::string text;
-    for (const int byte :
-         std::span(reinterpret_cast<uint8_t*>(worker.address), worker.address_length)) {
-      text += {static_cast<char>('a' + byte / 16), static_cast<char>('a' + byte % 16)};
-    }
-    return text;
+    CheckUcx(ucp_worker_set_am_recv_handler(worker_, &handler));
+    return UcxAddressOf(worker_);
   }
   void Connect(const std::string& address) override {
-    std::vector<uint8_t> bytes;
-    for (size_t i = 0; i + 1 < address.size(); i += 2) {
-      bytes.push_back((address[i] - 'a') * 16 + address[i + 1] - 'a');
-    }
-    const ucp_ep_params_t target{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
-                                 .address = reinterpret_cast<ucp_address_t*>(bytes.data())};
-    Check(ucp_ep_create(worker_, &target, &endpoints_.emplace_back()));
+    endpoints_.push_back(UcxConnect(worker_, address));
   }
   size_t peer_count() const override { return endpoints_.size(); }
 
@@ -77,7 +60,7 @@ class UcxPeer final : public Peer {
                                   .flags = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY};
     void* request =
         ucp_am_send_nbx(endpoints_[peer], 0, nullptr, 0, bytes.data(), bytes.size(), &how);
-    if (UCS_PTR_IS_ERR(request)) Check(UCS_PTR_STATUS(request));
+    if (UCS_PTR_IS_ERR(request)) CheckUcx(UCS_PTR_STATUS(request));
     if (request != nullptr) requests_.push_back(request);
     return true;
   }
@@ -89,7 +72,7 @@ class UcxPeer final : public Peer {
     std::erase_if(requests_, [](void* request) {
       const ucs_status_t status = ucp_request_check_status(request);
       if (status == UCS_INPROGRESS) return false;
-      Check(status);
+      CheckUcx(status);
       ucp_request_free(request);
       return true;
     });

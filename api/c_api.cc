@@ -326,9 +326,9 @@ neap_status neap_peer_get_info(const neap_node* node, neap_peer peer, neap_peer_
   });
 }
 
-neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer, uint16_t remote_port,
-                      const neap_segment* payload, size_t segment_count,
-                      const neap_send_options* options) {
+[[gnu::hot]] neap_status neap_send(neap_node* node, uint16_t port, neap_peer peer,
+                                   uint16_t remote_port, const neap_segment* payload,
+                                   size_t segment_count, const neap_send_options* options) {
   if (payload == nullptr && segment_count != 0) [[unlikely]] {
     return Refuse(node, nullptr, __func__,
                   "`payload` is NULL; point it at the segments, or set `segment_count` to 0");
@@ -407,9 +407,10 @@ neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const nea
   return Transfer(node, port, peer, /*write=*/true, cookie, offset, from, segment_count, options);
 }
 
-neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
+[[gnu::noinline]] static neap_status PollFully(neap_node* node, int64_t timeout_ns,
+                                               neap_batch* batch) {
   if (batch == nullptr)
-    return Refuse(node, nullptr, __func__,
+    return Refuse(node, nullptr, "neap_poll",
                   "`batch` is NULL; pass the address of a variable for the result");
   *batch = {.event_size = sizeof(neap_event)};
   if (const neap_status fault = CheckPolled(node)) return fault;
@@ -421,6 +422,22 @@ neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
     batch->count = events.size();
     return NEAP_OK;
   });
+}
+
+[[gnu::hot]] neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
+  if (timeout_ns != 0 || batch == nullptr || Check(node) != NEAP_OK) [[unlikely]]
+    return PollFully(node, timeout_ns, batch);
+  const neap_status status = Guard(
+      nullptr, [&]() __attribute__((always_inline)) {
+        if (!Unwrap(node)->TryPollBriefly()) [[unlikely]]
+          return PollFully(node, 0, batch);
+        const std::span<const neap_event> events = Unwrap(node)->engine().pass().events();
+        *batch = {events.data(), events.size(), sizeof(neap_event)};
+        return neap_status{NEAP_OK};
+      });
+  if (status != NEAP_OK) [[unlikely]]
+    *batch = {.event_size = sizeof(neap_event)};
+  return status;
 }
 
 int neap_node_fd(neap_node* node) {

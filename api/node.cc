@@ -198,27 +198,26 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
   if (mistake_.load(std::memory_order_relaxed) != nullptr) [[unlikely]]
     LogMistake();
   core::Pass& pass = engine_->pass();
-  loop_->StartPass(/*spinning=*/timeout == Duration::zero() && fd_state_ == FdState::kUnused);
-  pass.Begin();
+  loop_->set_spinning(timeout == Duration::zero() && fd_state_ == FdState::kUnused);
+  pass.Begin(loop_->spinning());
   const Time deadline = core::After(pass.now(), timeout);
   for (;;) {
-    bool interrupted = false;
-    if (!loop_->MaySkipWait(pass.now())) {
-      Duration wait{};
-      if (pass.now() < deadline && pass.events().empty() &&
-          !woken_.load(std::memory_order_relaxed) && pass.Arm()) {
-        const Time until = std::min(deadline, pass.NextTimer());
-        wait = until == kNever ? core::kForever : std::max(until, pass.now()) - pass.now();
-      }
-      interrupted = loop_->Wait(wait, /*all=*/pass.catching_up());
-      if (wait != Duration::zero()) pass.UpdateTime();
-      loop_->Dispatch();
+    Duration wait{};
+    if (pass.now() < deadline && pass.events().empty() && !woken_.load(std::memory_order_relaxed) &&
+        pass.Arm()) {
+      const Time until = std::min(deadline, pass.NextTimer());
+      wait = until == kNever ? core::kForever : std::max(until, pass.now()) - pass.now();
     }
-    pass.End(loop_->spinning());
+    bool interrupted = loop_->Wait(wait, /*all=*/pass.catching_up());
+    if (wait != Duration::zero()) pass.UpdateTime();
+    // Only a full pass frees what the transports take from their descriptors.
+    if (loop_->has_ready()) pass.StopSpinning();
+    loop_->Dispatch();
+    pass.End();
     pressure_->Tend(pass.now(), fd_state_ != FdState::kUnused && pass.events().empty());
     if (woken_.load(std::memory_order_relaxed)) interrupted = woken_.exchange(false);
     if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
-    pass.Begin();
+    pass.Begin(/*spinning=*/false);
   }
   if (fd_state_ != FdState::kUnused) UpdateFd();
   return pass.events();
@@ -226,6 +225,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
 
 void Node::Flush() {
   engine_->pass().Flush();
+  engine_->pass().Stir();
   if (fd_state_ == FdState::kUnused) return;
   if (fd_state_ == FdState::kRaised) loop_->ClearWake();
   UpdateFd();
@@ -239,6 +239,7 @@ void Node::Wake() {
 int Node::Fd() {
   if (fd_state_ == FdState::kUnused) {
     if (!loop_->SetAlarm(kNever).ok()) return -1;
+    engine_->pass().StopSpinning();
     UpdateFd();
   }
   return loop_->fd();

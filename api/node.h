@@ -59,6 +59,11 @@ class Node {
   metrics::Source metrics_source() const { return {settings_.core.name, &stats()}; }
 
   std::span<const neap_event> Poll(core::Duration timeout);
+  // Stands in for a poll with a timeout of 0, or returns false.
+  [[gnu::always_inline]] bool TryPollBriefly() {
+    return !thread_ && !woken_.load(std::memory_order_relaxed) &&
+           mistake_.load(std::memory_order_relaxed) == nullptr && engine_->pass().TryBrief();
+  }
   void Flush();
   void Wake();
 
@@ -69,6 +74,7 @@ class Node {
   }
   // After any call that may have made work: keeps Fd() truthful.
   void NoteChange() {
+    engine_->pass().Stir();
     if (fd_state_ == FdState::kQuiet) [[unlikely]]
       UpdateFd();
   }

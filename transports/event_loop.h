@@ -48,23 +48,14 @@ class EventLoop {
   void Modify(int fd, uint32_t events, Watcher& watcher);
   void Remove(int fd, Watcher& watcher);
 
-  // An owner that spins pays for each look at the descriptors in latency. So while a transport
-  // polls its busy links itself, and says so in each pass, the loop looks only now and then.
-  void StartPass(bool spinning) {
-    spinning_ = spinning;
-    polled_directly_ = false;
-  }
+  // Whether the owner polls again at once, so that transports may poll their busy links themselves.
   bool spinning() const { return spinning_; }
-  void NoteDirectPoll() { polled_directly_ = true; }
-  bool MaySkipWait(core::Time now) {
-    if (spinning_ && polled_directly_ && now < next_look_) return true;
-    next_look_ = now + kLookInterval;
-    return false;
-  }
+  void set_spinning(bool spinning) { spinning_ = spinning; }
 
   // Waits for up to `timeout`, which may be zero or kForever. True if a signal ended it. Each
   // ready descriptor costs time, so it takes only some unless `all` is set, and then up to 512.
   bool Wait(core::Duration timeout, bool all = false);
+  bool has_ready() const { return ready_count_ != 0; }
   // Calls the watchers that Wait() found ready.
   void Dispatch();
 
@@ -82,8 +73,6 @@ class EventLoop {
   void CloseInherited();
 
  private:
-  static constexpr core::Duration kLookInterval = 50 * core::kMicrosecond;
-
   EventLoop() = default;
 
   Descriptor epoll_;
@@ -91,10 +80,8 @@ class EventLoop {
   Descriptor alarm_;  // Made on first use.
   std::atomic<Watcher*> watchers_ = nullptr;
   core::Time alarm_time_ = core::kNever;
-  core::Time next_look_{};
   bool found_input_ = false;  // In the latest Wait().
   bool spinning_ = false;
-  bool polled_directly_ = false;
   bool has_fine_wait_ = true;
   std::array<epoll_event, 512> ready_{};
   int ready_count_ = 0;

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <span>
 
 #include "core/base/clock.h"
@@ -63,6 +64,21 @@ inline bool Extend(Segment& segment, const Segment& next) {
   if (static_cast<const std::byte*>(segment.data) + segment.size != next.data) return false;
   segment.size += next.size;
   return true;
+}
+
+// memcpy() for sizes at which the call would cost more than the copy.
+[[gnu::always_inline]] inline void CopyShort(std::byte* to, const void* source, size_t size) {
+  constexpr size_t kStep = 32;
+  const auto* from = static_cast<const std::byte*>(source);
+  if (size - kStep > 3 * kStep) {
+    if (size != 0) std::memcpy(to, from, size);
+    return;
+  }
+  // The pieces overlap in the middle.
+  std::memcpy(to, from, kStep);
+  if (size > 2 * kStep) std::memcpy(to + kStep, from + kStep, kStep);
+  if (size > 3 * kStep) std::memcpy(to + 2 * kStep, from + 2 * kStep, kStep);
+  std::memcpy(to + size - kStep, from + size - kStep, kStep);
 }
 
 }  // namespace neap::core

@@ -65,13 +65,16 @@ class List {
 
   bool empty() const { return !head_.linked(); }
   T* front() const { return empty() ? nullptr : OwnerOf(head_.next_); }
+  // Null unless it has exactly one element.
+  T* only() const { return head_.next_ == head_.previous_ ? front() : nullptr; }
 
   // These leave an element that is in a list already where it is.
   void PushBack(Hook<T>& hook) { InsertBefore(head_, hook); }
   void PushFront(Hook<T>& hook) { InsertBefore(*head_.next_, hook); }
 
   T* PopFront() {
-    T* element = front();
+    if (empty()) return nullptr;
+    T* element = OwnerOf(head_.next_);
     head_.next_->Unlink();
     return element;
   }

@@ -14,7 +14,7 @@ namespace neap::core {
 // With a single writer, an update needs no locked instruction.
 class Counter {
  public:
-  void Add(uint64_t amount = 1) { Set(get() + amount); }
+  [[gnu::always_inline]] void Add(uint64_t amount = 1) { Set(get() + amount); }
   void Subtract(uint64_t amount = 1) { Set(get() - amount); }
   void Set(uint64_t value) { value_.store(value, std::memory_order_relaxed); }
   uint64_t get() const { return value_.load(std::memory_order_relaxed); }

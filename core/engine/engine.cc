@@ -211,8 +211,8 @@ neap_status Engine::CheckSegments(const char* call, Segments segments, size_t li
   return NEAP_OK;
 }
 
-neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
-                         const Segments& payload, const neap_send_options& options) {
+[[gnu::hot]] neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
+                                      const Segments& payload, const neap_send_options& options) {
   const Port* from = ports_.FindLatest(port);
   Connection* connection = peers_.Find(peer);
   if (Likely(from != nullptr) && Likely(port != NEAP_PING_PORT) && Likely(connection != nullptr) &&

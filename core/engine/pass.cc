@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/base/try_heap.h"
-
 namespace neap::core {
 namespace {
 
@@ -11,8 +9,8 @@ namespace {
 constexpr Duration kMaintenanceDelay = 50 * kMillisecond;
 // Probes leave little behind, so they are cleaned up after only by a pass that runs anyway.
 constexpr Duration kUpkeepInterval = kSecond;
-// How long timers may be put off for the sake of latency.
-constexpr Duration kMaxTimerDelay = 50 * kMicrosecond;
+// How long all that a brief pass leaves out may be put off, for the sake of latency.
+constexpr Duration kFullPassInterval = 50 * kMicrosecond;
 // Without a limit, a link that keeps up would take a whole large message while nothing else is
 // done.
 constexpr size_t kFlushLimit = 256 * kKiB;
@@ -45,13 +43,12 @@ template <typename Visit>
 }
 
 Time Pass::UpdateTime() {
-  parts_.env.now = parts_.env.memory.clock().Now();
+  parts_.env.now = clock_.Now();
   return now();
 }
 
-void Pass::Begin() {
+void Pass::Begin(bool spinning) {
   // This comes first, so that a reply waits neither for the housekeeping nor for the clock.
-  writes_left_ = kWritesPerPass * kWriteCost;
   FlushSome();
   const Time before = now();
   const Duration gap = UpdateTime() - before;
@@ -61,14 +58,54 @@ void Pass::Begin() {
   EndBatch();
   if (now() >= maintain_time_ || (catching_up() && now() >= upkeep_time_)) Maintain();
   // Otherwise a backlog could fill the batch before any link is read.
-  Report(/*queues=*/!catching_up());
+  if (has_reports(/*late_too=*/true)) Report(/*queues=*/!catching_up());
   FlushSome();
-  ForEachTransport([](Transport& transport) { transport.Progress(); });
+  int busy = 0;
+  ForEachTransport([&](Transport& transport) {
+    if (transport.Progress() == Polled::kNoBusyLinks) return;
+    busy_ = &transport;
+    ++busy;
+  });
+  // Only a full pass ends the catching up.
+  if (!spinning || busy != 1 || catching_up() || parts_.env.closing) StopSpinning();
+  brief_until_ = now() + kFullPassInterval;
+  Stir();
+}
+
+[[gnu::hot]] bool Pass::BeginBriefly() {
+  if (parts_.env.closing) return false;
+  FlushSome();
+  if (!ReadClockBriefly()) return false;
+  FreeBatch();
+  if (!TryHeap([&] { busy_->Recycle(); })) MaintainSoon();
+  stirred_ = has_reports(/*late_too=*/false);
+  if (stirred_) Report(/*queues=*/true);
+  if (parts_.scheduler.has_flushes()) [[unlikely]] {
+    FlushInTurns();
+    Stir();
+  }
+  if (stirred_) FlushPromptly();
+  written_ = 0;
+  return true;
+}
+
+[[gnu::hot]] void Pass::EndBriefly(Polled polled) {
+  Stir();
+  if (polled == Polled::kNoBusyLinks || parts_.channels.teardown.has_closed()) [[unlikely]]
+    StopSpinning();
+  // With events the rest is left to the next pass, so that acks can ride on the replies.
+  if (parts_.batch.empty()) {
+    if (has_reports(/*late_too=*/false)) Report(/*queues=*/true);
+    if (parts_.batch.empty()) FlushSome();
+  }
+  if (parts_.scheduler.has_prompt_flushes()) [[unlikely]]
+    FlushPromptly();
+  written_ = 0;
 }
 
 // For the time that the application has been away.
 void Pass::AllowFor(Duration gap) {
-  writes_left_ += std::min<int64_t>(gap / kTimePerWrite, Batch::kCapacity) * kWriteCost;
+  written_ -= std::min<int64_t>(gap / kTimePerWrite, Batch::kCapacity) * kWriteCost;
   Env& env = parts_.env;
   // After an empty batch it has only been waiting for input.
   const Duration working = parts_.batch.empty() ? Duration() : gap;
@@ -78,36 +115,49 @@ void Pass::AllowFor(Duration gap) {
   env.absence += absence;
 }
 
-void Pass::End(bool spinning) {
+void Pass::End() {
   if (catching_up()) [[unlikely]] {
     ForEachTransport([](Transport& transport) { transport.CatchUp(); });
   }
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_closed()) teardown.TellOwners();
-  if (!spinning || parts_.batch.empty() || now() >= timers_put_off_until_) {
-    timers_put_off_until_ = now() + kMaxTimerDelay;
-    RunTimers();
-    Report(/*queues=*/true);
-    // With events the flush is left to the next pass, so that acks can ride on the replies.
-    if (parts_.batch.empty()) FlushSome();
-    if (needs_maintenance() || !parts_.batch.empty()) {
-      maintain_time_ = std::min(maintain_time_, now() + kMaintenanceDelay);
-      parts_.channels.link_activity = false;
-      parts_.env.memory.ClearWork();
-    }
+  RunTimers();
+  if (has_reports(/*late_too=*/true)) Report(/*queues=*/true);
+  // With events the flush is left to the next pass, so that acks can ride on the replies.
+  if (parts_.batch.empty()) FlushSome();
+  if (needs_maintenance() || !parts_.batch.empty()) {
+    maintain_time_ = std::min(maintain_time_, now() + kMaintenanceDelay);
+    parts_.channels.link_activity = false;
+    memory_.ClearWork();
   }
-  while (parts_.scheduler.has_prompt_flushes()) [[unlikely]]
+  FlushPromptly();
+  written_ = 0;
+}
+
+void Pass::FlushPromptly() {
+  while (parts_.scheduler.has_prompt_flushes())
     Connection::Of(*parts_.scheduler.PopToFlushPromptly()).Flush();
 }
 
 void Pass::Flush() {
+  if (TryFlushLone()) return;
   while (PeerState* peer = parts_.scheduler.PopToFlush()) Connection::Of(*peer).Flush();
 }
 
-void Pass::FlushSlowly() {
+bool Pass::TryFlushLone() {
+  PeerState* peer = parts_.scheduler.only_to_flush();
+  return peer != nullptr && Connection::Of(*peer).TryFlushLone();
+}
+
+void Pass::FlushSome() {
+  if (!TryFlushLone() && parts_.scheduler.has_flushes()) FlushInTurns();
+}
+
+void Pass::FlushInTurns() {
   const PeerState* first_continued = nullptr;
   bool all_had_a_turn = false;
-  for (size_t continued = 0; parts_.scheduler.has_flushes() && writes_left_ > 0;) {
+  for (size_t continued = 0;
+       parts_.scheduler.has_flushes() && written_ < kWritesPerPass * kWriteCost;) {
     if (continued != 0) [[unlikely]] {
       all_had_a_turn |= parts_.scheduler.next_to_flush() == first_continued;
       if (all_had_a_turn && continued >= kFlushLimit) return;
@@ -119,19 +169,22 @@ void Pass::FlushSlowly() {
       if (first_continued == nullptr) first_continued = &peer;
     }
     // One that writes nothing is cheap, but not free.
-    writes_left_ -= flushed.bytes == 0 ? kWriteCost / 16
-                                       : std::max(static_cast<int64_t>(flushed.bytes), kWriteCost);
+    written_ += flushed.bytes == 0 ? kWriteCost / 16
+                                   : std::max(static_cast<int64_t>(flushed.bytes), kWriteCost);
   }
 }
 
-void Pass::EndBatch() {
-  Memory& memory = parts_.env.memory;
+void Pass::FreeBatch() {
   // Events may point into the transports' buffers, which those may now want to give back.
   if (!parts_.batch.empty()) parts_.channels.link_activity = true;
-  parts_.batch.Clear(memory);
+  parts_.batch.Clear(memory_);
   parts_.ports.ReleaseBatch();
-  memory.CollectReleased();
+  memory_.CollectReleased();
   if (parts_.send_budget.has_woken()) parts_.send_budget.Expire();
+}
+
+void Pass::EndBatch() {
+  FreeBatch();
   if (parts_.peers.has_down()) parts_.peers.RemoveDown(kTeardownsPerPass);
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_released()) teardown.DestroyReleased(kTeardownsPerPass);
@@ -147,7 +200,7 @@ void Pass::Maintain() {
   ForEachTransport([&](Transport& transport) {
     maintain_time_ = std::min(maintain_time_, transport.Maintain(now()));
   });
-  maintain_time_ = std::min(maintain_time_, parts_.env.memory.Maintain(now()));
+  maintain_time_ = std::min(maintain_time_, memory_.Maintain(now()));
 }
 
 void Pass::RunTimers() {
@@ -164,16 +217,16 @@ void Pass::RunTimers() {
   if (now() >= parts_.ports.grants().NextTimer()) parts_.ports.grants().RunTimers();
 }
 
-void Pass::Report(bool queues) {
-  const bool has_work = parts_.scheduler.has_reports() || parts_.ports.has_ready() ||
-                        parts_.ports.grants().has_work() || parts_.send_budget.has_waiters() ||
-                        parts_.env.closing;
-  if (has_work) ReportSlowly(queues);
+bool Pass::has_reports(bool late_too) const {
+  const Scheduler& scheduler = parts_.scheduler;
+  return (late_too ? scheduler.has_reports() : scheduler.has_due_reports()) ||
+         parts_.ports.has_ready() || parts_.ports.grants().has_work() ||
+         parts_.send_budget.has_waiters() || (late_too && parts_.env.closing);
 }
 
 // Outcomes and writable events have half of the batch before the queues, so neither starves the
 // other.
-void Pass::ReportSlowly(bool queues) {
+void Pass::Report(bool queues) {
   Batch& batch = parts_.batch;
   batch.Limit(std::min(batch.size() + Batch::kCapacity / 2, Batch::kCapacity));
   ReportConnections();
@@ -215,7 +268,7 @@ bool Pass::Arm() {
   const bool waiting =
       parts_.ports.grants().has_waiting_flows() || parts_.send_budget.has_waiters();
   if (has_work || (waiting && !parts_.batch.empty())) return false;
-  bool armed = parts_.env.memory.ArmRelease();
+  bool armed = memory_.ArmRelease();
   return ForEachTransport([&](Transport& transport) { armed = armed && transport.Arm(); }) && armed;
 }
 

@@ -7,7 +7,6 @@ namespace {
 
 // A body in more pieces than this is copied into a packed frame rather than referred to.
 constexpr size_t kMaxReferredPieces = 8;
-constexpr size_t kMinAckInterval = 128 * kKiB;
 
 void WriteBodyRecord(FrameBuilder& builder, Entry& entry) {
   Body& body = *entry.body();
@@ -86,10 +85,7 @@ Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
   } else {
     header = WritePacked(builder);
   }
-  // An ack per quarter window keeps the flow moving, and costs the receiver next to nothing. A link
-  // with short writes asks more often, which keeps the queue in the cache.
-  const size_t interval = std::min(window_ / 4, std::max(2 * builder.room(), kMinAckInterval));
-  if (cursor_.at.weight - cursor_.asked >= interval) AskForAck(header);
+  if (cursor_.at.weight - cursor_.asked >= AckInterval(window_, builder.room())) AskForAck(header);
   if (WantsAck(header)) cursor_.asked = cursor_.at.weight;
   return body;
 }

@@ -51,7 +51,12 @@ class PeerState : private HeapNode {
   bool ended() const { return phase_ == Phase::kEnded; }
 
   void RequestFlush() { scheduler_.to_flush_.PushBack(flush_hook_); }
-  void RequestReport() { scheduler_.to_report_.PushBack(report_hook_); }
+  void RequestReport() {
+    RequestLateReport();
+    scheduler_.reports_due_ = true;
+  }
+  // For a report that makes no event. A brief pass leaves it to the next full one.
+  void RequestLateReport() { scheduler_.to_report_.PushBack(report_hook_); }
   // The connection's timer fires no later than this. It may fire earlier, so a part that it wakes
   // has to look at the time, and ask again.
   void Schedule(Time when) {
@@ -109,6 +114,7 @@ class PeerState : private HeapNode {
       : scheduler_(scheduler), handle_(handle), max_flows_(max_flows) {}
   ~PeerState() = default;
 
+  void WithdrawFlush() { flush_hook_.Unlink(); }
   void set_key(const Key* key) { key_ = key; }
   void set_phase(Phase phase) { phase_ = phase; }
   bool has_queued_messages() const { return queued_messages_ != 0; }

@@ -75,6 +75,11 @@ void CopyAllButPayload(const neap_event& event, Body& body) {
 
 }  // namespace
 
+[[gnu::noinline]] Port* Ports::LookUp(uint16_t number) {
+  const auto found = ports_.find(number);
+  return found == ports_.end() ? nullptr : last_ = found->second.get();
+}
+
 absl::Status Ports::BindPing() {
   return Add(NEAP_PING_PORT, {.max_message_size = NEAP_MAX_PING, .queue_limit_bytes = 1});
 }
@@ -250,17 +255,7 @@ neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
   return NEAP_OK;
 }
 
-void Ports::ChargeBatch(Port& port, size_t cost) {
-  env_.memory.budget().Charge(*port.account, cost);
-  port.batch_cost += cost;
-  charged_.PushBack(port.charged_hook);
-}
-
-void Ports::ReleaseBatchSlowly() {
-  while (Port* port = charged_.PopFront()) {
-    env_.memory.budget().Refund(*port->account, std::exchange(port->batch_cost, 0));
-    port->grants.OnChange();
-  }
+void Ports::FreeUnbound() {
   while (const std::unique_ptr<Port> port{unbound_.PopFront()})
     env_.memory.Retire(std::move(port->account));
 }

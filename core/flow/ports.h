@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "absl/container/btree_map.h"
 #include "core/base/list.h"
@@ -32,11 +33,9 @@ class Ports {
   Port* FindLatest(uint16_t number) {
     return Likely(last_ != nullptr) && Likely(last_->number == number) ? last_ : nullptr;
   }
-  Port* Find(uint16_t number) {
-    if (Port* latest = FindLatest(number)) [[likely]]
-      return latest;
-    const auto found = ports_.find(number);
-    return found == ports_.end() ? nullptr : last_ = found->second.get();
+  [[gnu::always_inline]] Port* Find(uint16_t number) {
+    Port* latest = FindLatest(number);
+    return Likely(latest != nullptr) ? latest : LookUp(number);
   }
 
   template <typename Visit>
@@ -65,7 +64,11 @@ class Ports {
 
   // Marks a batch's event as lying in the transport's buffers.
   static void* InPlaceMark(Port& port) { return reinterpret_cast<std::byte*>(&port) + 1; }
-  void ChargeBatch(Port& port, size_t cost);
+  [[gnu::always_inline]] void ChargeBatch(Port& port, size_t cost) {
+    env_.memory.budget().Charge(*port.account, cost);
+    port.batch_cost += cost;
+    charged_.PushBack(port.charged_hook);
+  }
   // These two return null in a shortage.
   Body* NewPartial(Port& port, Receiver& from, const RecordHeader& record);
   Body* Copy(Port& port, Receiver& from, const neap_event& event);
@@ -78,7 +81,12 @@ class Ports {
 
   // Refunds what was charged in advance, and frees the ports that were unbound.
   void ReleaseBatch() {
-    if (!charged_.empty() || !unbound_.empty()) ReleaseBatchSlowly();
+    while (Port* port = charged_.PopFront()) {
+      env_.memory.budget().Refund(*port->account, std::exchange(port->batch_cost, 0));
+      port->grants.OnChange();
+    }
+    if (!unbound_.empty()) [[unlikely]]
+      FreeUnbound();
   }
   // Moves queued messages to the batch.
   void Report();
@@ -87,6 +95,7 @@ class Ports {
   void PublishGauges();
 
  private:
+  Port* LookUp(uint16_t number);
   absl::Status Add(uint16_t number, const neap_port_options& requested);
   void SetLimits(Port& port);
   uint16_t FindFreeNumber();
@@ -94,7 +103,7 @@ class Ports {
   Body* Adopt(Port& port, Holding* holding, Body* body);
   Body* CopyFor(Port& port, Holding* holding, const neap_event& event);
   Body* TakeOver(Port& port, Holding* holding, const neap_event& event);
-  void ReleaseBatchSlowly();
+  void FreeUnbound();
 
   Env& env_;
   Batch& batch_;

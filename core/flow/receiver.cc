@@ -13,9 +13,15 @@ constexpr size_t kLargeMessage = 32 * kKiB;
 // Whether `number` is one of the `count` from `first` on. Safe where numbers wrap.
 bool Covers(uint64_t first, uint64_t count, uint64_t number) { return number - first < count; }
 
+// Whether that message is the one that the flow waits for, with nothing unfinished before it.
+bool IsNext(const ReceiveFlow& flow, uint64_t sequence) {
+  return sequence == flow.expected && flow.rejected == 0 && flow.partial == nullptr &&
+         !flow.refused && !flow.claimed;
+}
+
 }  // namespace
 
-ReceiveFlow* Receiver::FlowFor(FlowId id) {
+ReceiveFlow* Receiver::FindOrMakeFlow(FlowId id) {
   ReceiveFlow* flow = flows_.Find(id);
   if (flow == nullptr) [[unlikely]] {
     if (flows_.size() >= peer_.max_flows()) {
@@ -140,14 +146,58 @@ void Receiver::AckLargeMessage(const ReceiveFlow& flow) {
   if (flow.owed >= Owed::kAck) peer_.RequestPromptFlush();
 }
 
-void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload) {
+[[gnu::hot]] void Receiver::OnPacked(ReceiveFlow& flow, const PackedFrame& frame,
+                                     Segments payload) {
+  if (frame.count != 1 || payload.size() != 1 || !TryTakeLone(flow, frame, payload.front()))
+    TakePacked(flow, frame, payload);
+}
+
+// A frame of one small message that is plainly admitted. False, with nothing done, for any other.
+bool Receiver::TryTakeLone(ReceiveFlow& flow, const PackedFrame& frame, Segment bytes) {
+  Port* port = shared_.ports.Find(flow.id.port());
+  if (!IsNext(flow, frame.first) || frame.weight() > flow.credit.left() ||
+      frame.length - sizeof(RecordHeader) >= kLargeMessage) {
+    return false;
+  }
+  const RecordHeader record = RecordReader::HeaderAt(bytes.data);
+  if (record.header_size > NEAP_MAX_HEADER ||
+      sizeof record + record.header_size + record.payload_size != frame.length ||
+      Judge(port, record.payload_size) != Verdict::kNone || !MayReportInPlace(*port) ||
+      port->MustAlign(record.payload_size)) {
+    return false;
+  }
+  const size_t cost = BodyStore::Cost(record.header_size, record.payload_size);
+  if (cost > env().memory.budget().Room(*port->account)) return false;
+
+  Batch& batch = shared_.batch;
+  const std::byte* header = static_cast<const std::byte*>(bytes.data) + sizeof record;
+  batch.draft() = {.type = NEAP_EVENT_MESSAGE,
+                   .peer = peer_.handle(),
+                   .port = port->number,
+                   .remote_port = record.source_port,
+                   .header_size = record.header_size,
+                   .header = header,
+                   .payload = batch.next_segment(),
+                   .segment_count = record.payload_size != 0 ? 1U : 0U,
+                   .payload_size = record.payload_size,
+                   .internal = Ports::InPlaceMark(*port)};
+  batch.AddSegment(header + record.header_size, record.payload_size);
+  batch.Commit();
+  shared_.ports.ChargeBatch(*port, cost);
+  flow.credit.Spend(frame.weight());
+  if (!flow.stopped) flow.backlog = frame.backlog;
+  Advance(flow, 1);
+  port->grants.OnStarted(flow, frame.weight(), 1, frame.length);
+  return true;
+}
+
+void Receiver::TakePacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload) {
   NEAP_ASSERT(payload.size() <= Batch::kMaxFramePieces);
   Port* port = shared_.ports.Find(flow.id.port());
   const Arrival arrival{flow, port, Spend(flow, frame.first, frame.weight())};
   RecordReader reader(payload, frame.length);
   uint32_t done = 0;
-  if (frame.first == flow.expected && flow.rejected == 0 && flow.partial == nullptr &&
-      !flow.refused && !flow.claimed && Judge(port, 0) == Verdict::kNone && MayReportInPlace(*port))
+  if (IsNext(flow, frame.first) && Judge(port, 0) == Verdict::kNone && MayReportInPlace(*port))
       [[likely]] {
     done = ReportInPlace(arrival, reader, frame.count);
     Advance(flow, done);
@@ -329,6 +379,8 @@ void Receiver::OnRetire(ReceiveFlow& flow) {
   Owe(flow, Owed::kStatus);
 }
 
+void Receiver::Retire(ReceiveFlow& flow) { flows_.Erase(flow); }
+
 void Receiver::OnLost(ReceiveFlow& flow, uint64_t first, uint32_t count, size_t weight) {
   flow.credit.Spend(weight);
   if (!Covers(first, count, flow.expected) || flow.rejected != 0 || flow.refused) return;
@@ -357,17 +409,6 @@ void Receiver::UnpauseAll() {
   for (size_t count = holdings_.size(); count != 0 && holdings_.size() != 0; --count) {
     id = holdings_.After(id)->id;
     shared_.ports.SetPaused(*shared_.ports.Find(id.port()), *this, false);
-  }
-}
-
-void Receiver::Owe(ReceiveFlow& flow, Owed owed) {
-  if (owed <= flow.owed) return;
-  flow.owed = owed;
-  owed_.PushBack(flow.owed_hook);
-  if (owed == Owed::kLazyAck) {
-    peer_.RequestLazyAck();
-  } else {
-    peer_.RequestFlush();
   }
 }
 
@@ -421,14 +462,6 @@ bool Receiver::BuildAcks(OwedAcks& acks, FrameBuilder& builder, bool lazy_too) {
     AddStatus(*flow, builder);
   }
   return true;
-}
-
-void Receiver::OnTold(ReceiveFlow& flow) {
-  if (flow.retired) [[unlikely]]
-    return flows_.Erase(flow);
-  flow.owed = Owed::kNothing;
-  flow.resend = flow.asked = flow.doomed = false;
-  flow.owed_hook.Unlink();
 }
 
 }  // namespace neap::core

@@ -46,7 +46,10 @@ class Receiver {
   PeerState& peer() const { return peer_; }
 
   // Finds the flow, or makes it. If there can be no more, it closes the link and returns null.
-  ReceiveFlow* FlowFor(FlowId id);
+  ReceiveFlow* FlowFor(FlowId id) {
+    ReceiveFlow* flow = flows_.FindLatest(id);
+    return Likely(flow != nullptr) && Likely(!flow->retired) ? flow : FindOrMakeFlow(id);
+  }
   ReceiveFlow* FindFlow(FlowId id) { return flows_.Find(id); }
   // How many of its flows compete for that port's credit, but at least one.
   size_t CountContenders(uint16_t port);
@@ -71,7 +74,16 @@ class Receiver {
   // Some more of a frame of that flow has come.
   void OnPart(FlowId id, size_t size);
 
-  void Owe(ReceiveFlow& flow, ReceiveFlow::Owed owed);
+  void Owe(ReceiveFlow& flow, ReceiveFlow::Owed owed) {
+    if (owed <= flow.owed) return;
+    flow.owed = owed;
+    owed_.PushBack(flow.owed_hook);
+    if (owed == ReceiveFlow::Owed::kLazyAck) {
+      peer_.RequestLazyAck();
+    } else {
+      peer_.RequestFlush();
+    }
+  }
   void RestateAll();
   void OnNewLink();
 
@@ -88,7 +100,18 @@ class Receiver {
   // Lazy acks are added only with `lazy_too`.
   static bool BuildAcks(OwedAcks& acks, FrameBuilder& builder, bool lazy_too);
   // The link has taken a frame with the flow's ack or status. That is the end of a retired flow.
-  void OnTold(ReceiveFlow& flow);
+  void OnTold(ReceiveFlow& flow) {
+    if (flow.retired) [[unlikely]]
+      return Retire(flow);
+    flow.owed = ReceiveFlow::Owed::kNothing;
+    flow.resend = flow.asked = flow.doomed = false;
+    flow.owed_hook.Unlink();
+  }
+  // The flow whose ack is all that is owed, if there is such.
+  ReceiveFlow* lone_ack() const {
+    ReceiveFlow* flow = owed_.only();
+    return flow != nullptr && flow->owed != ReceiveFlow::Owed::kStatus ? flow : nullptr;
+  }
 
   // Frees every partial message and grant: nothing is delivered from now on.
   void Stop();
@@ -104,7 +127,12 @@ class Receiver {
   };
 
   Env& env() const { return shared_.env; }
-  Verdict Judge(const Port* port, size_t payload_size) const;
+  ReceiveFlow* FindOrMakeFlow(FlowId id);
+  void Retire(ReceiveFlow& flow);
+  [[gnu::always_inline]] inline bool TryTakeLone(ReceiveFlow& flow, const PackedFrame& frame,
+                                                 Segment bytes);
+  [[gnu::noinline]] void TakePacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload);
+  [[gnu::always_inline]] inline Verdict Judge(const Port* port, size_t payload_size) const;
   [[gnu::always_inline]] inline bool Spend(ReceiveFlow& flow, uint64_t first, size_t weight);
   [[gnu::always_inline]] inline bool MayReportInPlace(const Port& port);
   [[gnu::always_inline]] inline size_t RoomFor(const Arrival& arrival) const;
@@ -113,7 +141,7 @@ class Receiver {
   void RefuseInShortage(ReceiveFlow& flow, Port& port, size_t header_size, size_t payload_size);
   uint32_t ReportInPlace(const Arrival& arrival, RecordReader& reader, uint32_t count);
   bool TakeSlowly(const Arrival& arrival, uint64_t sequence, RecordReader& reader);
-  void Advance(ReceiveFlow& flow, uint32_t count);
+  [[gnu::always_inline]] inline void Advance(ReceiveFlow& flow, uint32_t count);
   void AckLargeMessage(const ReceiveFlow& flow);
   void DropPartial(ReceiveFlow& flow);
   static void AddStatus(ReceiveFlow& flow, FrameBuilder& builder);

@@ -16,17 +16,26 @@ class RecordReader {
  public:
   RecordReader(Segments payload, size_t length) : next_(payload.data()), remaining_(length) {}
 
+  // For a record that lies in one piece.
+  static RecordHeader HeaderAt(const void* bytes) {
+    RecordHeader record;
+    std::memcpy(&record, bytes, sizeof record);
+    asm("" : "+r"(record));  // Keeps the compiler from reading the fields afresh later.
+    return record;
+  }
+
   bool done() const { return remaining_ == 0; }
 
   // False if the record does not fit the frame.
   [[nodiscard, gnu::always_inline]] bool ReadHeader(RecordHeader& record) {
     if (left_ >= sizeof record) [[likely]] {
-      std::memcpy(&record, Advance(sizeof record), sizeof record);
+      record = HeaderAt(Advance(sizeof record));
     } else {
       if (remaining_ < sizeof record) return false;
-      CopyOut(reinterpret_cast<std::byte*>(&record), sizeof record);
+      RecordHeader pieced;
+      CopyOut(reinterpret_cast<std::byte*>(&pieced), sizeof pieced);
+      record = HeaderAt(&pieced);
     }
-    asm("" : "+r"(record));  // Keeps the compiler from reading the fields afresh later.
     return record.header_size <= NEAP_MAX_HEADER &&
            size_t{record.header_size} + record.payload_size <= remaining_;
   }

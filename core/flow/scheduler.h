@@ -27,7 +27,11 @@ class Scheduler {
     prompt_requests_ = 0;
     return prompt_.PopFront();
   }
-  PeerState* PopToReport() { return to_report_.PopFront(); }
+  PeerState* PopToReport() {
+    PeerState* peer = to_report_.PopFront();
+    reports_due_ &= has_reports();
+    return peer;
+  }
   PeerState* PopLazyAckDue() {
     if (env_.now < lazy_acks_due_) return nullptr;
     if (lazy_acks_.empty()) lazy_acks_due_ = kNever;
@@ -39,7 +43,9 @@ class Scheduler {
   bool has_flushes() const { return !to_flush_.empty(); }
   bool has_prompt_flushes() const { return !prompt_.empty(); }
   const PeerState* next_to_flush() const { return to_flush_.front(); }
+  PeerState* only_to_flush() const { return to_flush_.only(); }
   bool has_reports() const { return !to_report_.empty(); }
+  bool has_due_reports() const { return reports_due_ && has_reports(); }  // Not only late ones.
   Time NextTimer() const {
     return std::min(first_timer(), lazy_acks_.empty() ? kNever : lazy_acks_due_);
   }
@@ -64,6 +70,7 @@ class Scheduler {
   List<PeerState> lazy_acks_;
   List<PeerState> prompt_;
   int prompt_requests_ = 0;  // In this pass.
+  bool reports_due_ = false;
   Time lazy_acks_due_ = kNever;
   Heap<HeapNode> timers_;
 };

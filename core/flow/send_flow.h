@@ -1,6 +1,7 @@
 #ifndef NEAP_CORE_FLOW_SEND_FLOW_H_
 #define NEAP_CORE_FLOW_SEND_FLOW_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -9,6 +10,13 @@
 #include "core/flow/send_queue.h"
 
 namespace neap::core {
+
+// After how much weight a sender asks for an ack. One per quarter window keeps the flow moving, and
+// costs the receiver next to nothing. A link with short writes asks more often, which keeps the
+// queue in the cache.
+constexpr size_t AckInterval(size_t window, size_t write_size) {
+  return std::min(window / 4, std::max(2 * write_size, 128 * kKiB));
+}
 
 // The sending end of a flow. Its Sender owns it.
 //

@@ -18,21 +18,6 @@
 
 namespace neap::core {
 
-// memcpy() for sizes at which the call would cost more than the copy.
-[[gnu::always_inline]] inline void CopyShort(std::byte* to, const void* source, size_t size) {
-  constexpr size_t kStep = 32;
-  const auto* from = static_cast<const std::byte*>(source);
-  if (size - kStep > 3 * kStep) {
-    if (size != 0) std::memcpy(to, from, size);
-    return;
-  }
-  // The pieces overlap in the middle.
-  std::memcpy(to, from, kStep);
-  if (size > 2 * kStep) std::memcpy(to + kStep, from + kStep, kStep);
-  if (size > 3 * kStep) std::memcpy(to + 2 * kStep, from + 2 * kStep, kStep);
-  std::memcpy(to + size - kStep, from + size - kStep, kStep);
-}
-
 struct Entry {
   enum Flags : uint8_t {
     // Set when it is queued.
@@ -148,9 +133,12 @@ class SendQueue {
 
   bool empty() const { return head_.sequence == end_sequence_; }
   Position& head() { return head_; }
+  Position end() const { return {tail_, tail_->end, end_sequence_, end_weight_}; }  // If not empty.
   uint64_t end_sequence() const { return end_sequence_; }
   size_t weight() const { return WeightFrom(head_); }
   size_t WeightFrom(const Position& at) const { return end_weight_ - at.weight; }
+  // Whether all its entries lie in one page, and none has a flag.
+  bool is_one_plain_page() const { return head_.page == tail_ && tail_ != nullptr && tail_->plain; }
   // Numbers an empty queue anew.
   void Restart(uint64_t first) { head_.sequence = end_sequence_ = first; }
 

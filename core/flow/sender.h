@@ -34,6 +34,14 @@ struct SendRequest {
   size_t extra_cost = 0;  // What the caller is about to take from the budget as well.
 };
 
+// A packed frame of one message, which is written without the FrameBuilder's help.
+struct LoneFrame {
+  FrameHeader header;
+  Segment record;  // In the flow's queue.
+  SendFlow* flow;
+  ReceiveFlow* acked;  // The flow whose ack it carries, if any.
+};
+
 class Sender final : private PageSource {
  public:
   // What all the senders of a node share.
@@ -132,6 +140,10 @@ class Sender final : private PageSource {
   // the builder is full before all is added.
   bool Build(FrameBuilder& builder, OwedAcks& acks);
   void OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type);
+  // The same two steps for a lone message: one that lies in its entry, has credit, goes out for the
+  // first time, and is all that there is to transmit. The first returns false if there is none.
+  [[gnu::always_inline]] inline bool BuildLone(LoneFrame& frame);
+  [[gnu::always_inline]] inline void OnLoneTransmitted(const LoneFrame& frame);
   bool may_overtake() const { return !urgent_.empty() && overtaken_ < kMaxOvertaking; }
   bool has_bulk() const { return !bulk_.empty(); }
   void OnBulkTurn() { overtaken_ = 0; }
@@ -179,9 +191,12 @@ class Sender final : private PageSource {
   void OpenFlows();
 
   // Acks and outcomes.
-  bool Acknowledge(SendFlow& flow, uint64_t sequence);
+  [[gnu::always_inline]] inline bool Acknowledge(SendFlow& flow, uint64_t sequence);
   void Rewind(SendFlow& flow);
-  void Activate(SendFlow& flow);
+  void Activate(SendFlow& flow) {
+    TurnsOf(flow).PushBack(flow.active_hook);
+    peer_.RequestFlush();
+  }
   void RequestReport(SendFlow& flow);
   void GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status cause, bool certain);
   void IndexTags();
@@ -194,6 +209,7 @@ class Sender final : private PageSource {
 
   // Frames.
   bool BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& builder, OwedAcks& acks);
+  void TimeAck(SendFlow& flow);
   List<SendFlow>& TurnsOf(const SendFlow& flow) {
     return flow.id.lane() == Lane::kUrgent ? urgent_ : bulk_;
   }
@@ -227,6 +243,45 @@ class Sender final : private PageSource {
   std::unique_ptr<Attachment> attachment_;
   std::byte* attached_page_ = nullptr;  // Null unless a queue uses it.
 };
+
+bool Sender::BuildLone(LoneFrame& frame) {
+  constexpr int kHarmlessFlags = Entry::kReport | Entry::kAckAwaited | Entry::kInternal;
+  SendFlow* flow = bulk_.only();
+  if (flow == nullptr || !urgent_.empty() || waiters_ || !peer_.has_credit()) return false;
+  Cursor& cursor = flow->cursor;
+  const uint64_t sequence = cursor.at.sequence;
+  if (sequence + 1 != flow->queue.end_sequence() || sequence != cursor.announced ||
+      sequence != flow->transmitted || flow->stage != SendFlow::Stage::kOpen || flow->refused) {
+    return false;
+  }
+  Entry& entry = cursor.at.entry();
+  const size_t weight = Weight(entry.size());
+  if ((entry.flags & ~kHarmlessFlags) != 0 || weight > CreditLeft(flow->limit, cursor.spent))
+    return false;
+  frame.flow = flow;
+  frame.record = {&entry.record, sizeof entry.record + entry.size()};
+  frame.header = PackedFrame{flow->id, sequence, 1}.ToHeader();
+  frame.header.length = static_cast<uint32_t>(frame.record.size);
+  if ((entry.flags & Entry::kAckAwaited) != 0 ||
+      cursor.at.weight + weight - cursor.asked >= AckInterval(shared_.flow_window, 0)) {
+    AskForAck(frame.header);
+  }
+  return true;
+}
+
+void Sender::OnLoneTransmitted(const LoneFrame& frame) {
+  SendFlow& flow = *frame.flow;
+  Cursor& cursor = flow.cursor;
+  if (env().now >= shared_.next_latency_sample) [[unlikely]]
+    TimeAck(flow);
+  cursor.spent += flow.queue.WeightFrom(cursor.at);
+  cursor.at = flow.queue.end();
+  cursor.wanted = 0;
+  if (WantsAck(frame.header)) cursor.asked = cursor.at.weight;
+  flow.transmitted = cursor.announced = cursor.at.sequence;
+  flow.active_hook.Unlink();
+  OnBulkTurn();
+}
 
 }  // namespace neap::core
 

@@ -91,13 +91,8 @@ void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type)
     if (before < flow.transmitted) {
       env().stats.messages_resent.Add(std::min(after, flow.transmitted) - before);
     }
-    if (env().now >= shared_.next_latency_sample && after > flow.transmitted &&
-        flow.timed_since == kNever) [[unlikely]] {
-      // The pass's time will not do: a flush comes before it is read, or between two passes.
-      flow.timed_since = env().memory.clock().Now();
-      flow.timed = static_cast<uint32_t>(flow.transmitted);
-      shared_.next_latency_sample = flow.timed_since + kLatencySampleInterval;
-    }
+    if (env().now >= shared_.next_latency_sample && after > flow.transmitted) [[unlikely]]
+      TimeAck(flow);
   }
   if (flow.id.lane() == Lane::kUrgent) {
     overtaken_ += cursor.at.weight + cursor.offset - flow.cursor.at.weight - flow.cursor.offset;
@@ -111,9 +106,13 @@ void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type)
   if (flow.has_more()) TurnsOf(flow).PushBack(flow.active_hook);
 }
 
-void Sender::Activate(SendFlow& flow) {
-  TurnsOf(flow).PushBack(flow.active_hook);
-  peer_.RequestFlush();
+// Times the ack of the first message that no link has carried before.
+void Sender::TimeAck(SendFlow& flow) {
+  if (flow.timed_since != kNever) return;
+  // The pass's time will not do: a flush comes before it is read, or between two passes.
+  flow.timed_since = env().memory.clock().Now();
+  flow.timed = static_cast<uint32_t>(flow.transmitted);
+  shared_.next_latency_sample = flow.timed_since + kLatencySampleInterval;
 }
 
 }  // namespace neap::core

@@ -82,13 +82,19 @@ bool Sender::Acknowledge(SendFlow& flow, uint64_t sequence) {
   }
   flow.acked = sequence;
   CatchUp(flow);
-  RequestReport(flow);
+  if (flow.queue.is_one_plain_page() && !waiters_ && peer_.has_credit()) {
+    // Nothing waits for these, so those of many acks can be settled together.
+    reporting_.PushBack(flow.report_hook);
+    peer_.RequestLateReport();
+  } else {
+    RequestReport(flow);
+  }
   flow.received = 0;
   peer_.NoteDelivery();
   return true;
 }
 
-bool Sender::OnAck(Ack ack) {
+[[gnu::hot]] bool Sender::OnAck(Ack ack) {
   SendFlow* flow = flows_.Find(ack.flow);
   if (flow == nullptr) {
     peer_.OnViolation("it acknowledges a flow that was never used");

@@ -132,6 +132,10 @@ class Link : public SlabObject {
   // OnWritable() or OnClosed() follows.
   virtual size_t Write(std::span<const OutFrame> frames) = 0;
 
+  // A quicker Write() of one frame without checksums, for a link that has such. It does not throw.
+  // If it returns false, nothing has happened.
+  virtual bool TryWriteShort(const FrameHeader& /*header*/, Segment /*payload*/) { return false; }
+
   // The owner of a borrowed body wants it back. The link lets go of it if it can, by copying what
   // it has yet to send.
   virtual void LetGo(const Body& /*body*/) {}
@@ -167,6 +171,12 @@ class Acceptor {
   ~Acceptor() = default;
 };
 
+enum class Polled : uint8_t {
+  kNoBusyLinks,  // Whatever it has done, its next input will make a descriptor ready, or can wait.
+  kNothing,      // It has busy links, which it polls itself, and found nothing to do.
+  kSomething,
+};
+
 // A transport outlives its links.
 class Transport {
  public:
@@ -182,12 +192,14 @@ class Transport {
   // Does not block. The handler gets OnOpen() or OnClosed().
   virtual absl::StatusOr<std::unique_ptr<Link>> Dial(const Address& address) = 0;
 
-  // A pass is Recycle(), Progress(), the event loop's callbacks, and the core's writes.
+  // A pass is Recycle(), Progress(), the event loop's callbacks, and the core's writes. For an
+  // owner that spins, most passes involve only the transport that has busy links, and leave out
+  // Recycle() if nothing has happened.
 
   // The previous batch is over: the buffers that its events pointed into are free again.
   virtual void Recycle() = 0;
   // Does the work that no descriptor announces, without blocking.
-  virtual void Progress() = 0;
+  virtual Polled Progress() = 0;
   // Comes after the callbacks in some passes. Gives each link that still has input a short turn, if
   // its handler's Insist() allows it.
   virtual void CatchUp() = 0;

@@ -126,7 +126,7 @@ class Budget {
   size_t limit() const { return limit_; }
   size_t mapped() const { return mapped_; }
   size_t unmapped() const { return Less(ceiling_, mapped_); }
-  size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
+  [[gnu::always_inline]] size_t reservable() const { return UnclaimedOf(mappable_ - headroom_); }
 
   // Whether anything has been charged, refunded, mapped or unmapped.
   bool changed() const { return changed_; }

@@ -132,11 +132,6 @@ void Memory::Release(Body* body) {
   if (last) delete memory;
 }
 
-void Memory::CollectReleased() {
-  if (released_.load(std::memory_order_relaxed) == nullptr) return;
-  FreeReleased(released_.exchange(nullptr, std::memory_order_acquire));
-}
-
 void Memory::FreeReleased(Body* stack) {
   while (stack != nullptr && stack != Armed()) {
     --kept_count_;

@@ -83,8 +83,11 @@ class Memory {
   void CountKept() { ++kept_count_; }
   // Any thread, also after the node is gone. In a child of fork() it does nothing.
   static void Release(Body* body);
+  bool may_have_released() const { return released_.load(std::memory_order_relaxed) != nullptr; }
   // Frees the messages that have been released.
-  void CollectReleased();
+  void CollectReleased() {
+    if (may_have_released()) FreeReleased(released_.exchange(nullptr, std::memory_order_acquire));
+  }
   // Asks for one call of the waker, from the releasing thread, when a message is released. Returns
   // false if one has been released already.
   bool ArmRelease();

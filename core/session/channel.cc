@@ -156,7 +156,7 @@ Channel::Greeting Channel::ContinueHandshake(const FrameHeader& header, Segments
 
 void Channel::Send(const Handshake::Message& message) {
   unanswered_since_ = env().now;
-  if (!WriteControl(message.frame.ToHeader(), message.payload))
+  if (!WriteOne(message.frame.ToHeader(), {message.payload.data(), message.payload.size()}))
     Close(LinkFault::kNone, "the link takes no handshake");
 }
 
@@ -172,7 +172,7 @@ void Channel::Agree(const Hello& theirs) {
 void Channel::BeginTrial() { Enter(State::kTrial, env().config.peer_timeout); }
 
 void Channel::SendOnTrial(FrameType type) {
-  unsent_ = WriteControl({.type = type}) ? FrameType{} : type;
+  unsent_ = WriteOne({.type = type}) ? FrameType{} : type;
 }
 
 void Channel::Open(Multiplexer& traffic) {
@@ -193,12 +193,12 @@ size_t Channel::Write(std::span<const OutFrame> frames) {
   return taken;
 }
 
-bool Channel::WriteControl(const FrameHeader& header, std::string_view payload) {
+bool Channel::WriteOne(const FrameHeader& header, Segment payload) {
   if (blocked_ || state_ == State::kClosed) return false;
   FrameBuilder& builder = shared_.builder;
   builder.Reset(terms_, {});
   builder.Open();
-  payload.copy(reinterpret_cast<char*>(builder.Stage(payload.size())), payload.size());
+  CopyShort(builder.Stage(payload.size), payload.data, payload.size);
   builder.Finish(header);
   return Write(builder.frames()) == 1;
 }
@@ -253,6 +253,14 @@ const char* Channel::FindFaultBeforeOpen(const FrameHeader& header) const {
   return expected && header.length == 0 ? nullptr : "a trial link carries more than probes";
 }
 
+// The usual frame, in which FindFault() would find none.
+bool Channel::IsPlainData(const FrameHeader& header) const {
+  return Likely(header.type == FrameType::kPacked) && Likely(synced()) &&
+         Likely(header.flow().lane() <= kLastLane) && Likely(header.length <= max_frame_size_) &&
+         Likely(PackedFrame::From(header).count <= kMaxPackedCount) &&
+         Likely(HeaderIsIntact(header));
+}
+
 const char* Channel::FindFault(const FrameHeader& header) const {
   if (!open()) return FindFaultBeforeOpen(header);
   if (!HeaderIsIntact(header)) return "a frame's header fails its checksum";
@@ -295,18 +303,28 @@ const char* Channel::FindFault(const FrameHeader& header) const {
   return header.length <= limit ? nullptr : "a frame is longer than agreed";
 }
 
-bool Channel::OnHeader(const std::byte* bytes, FrameHeader& header) {
+[[gnu::hot]] bool Channel::OnHeader(const std::byte* bytes, FrameHeader& header) {
   std::memcpy(&header, bytes, sizeof header);
   asm("" : "+m"(header));  // In shared memory only the copy may be trusted.
-  if (const char* fault = FindFault(header)) [[unlikely]] {
-    OnViolation(fault);
+  if (IsPlainData(header)) [[likely]] {
+    shared_.link_activity = true;
+    unanswered_since_ = env().now;
+  } else if (!TakeOtherHeader(header)) {
     return false;
   }
   env().stats.transports[path_.kind].received_bytes.Add(kFrameHeaderSize + header.length);
-  shared_.link_activity |= !Multiplexer::IsSignal(header.type);
   liveness_.OnHeard(env().now);
   last_turn_ = shared_.intake.round();
   shared_.intake.OnRead(header.length);
+  return true;
+}
+
+bool Channel::TakeOtherHeader(const FrameHeader& header) {
+  if (const char* fault = FindFault(header)) {
+    OnViolation(fault);
+    return false;
+  }
+  shared_.link_activity |= !Multiplexer::IsSignal(header.type);
   // Any other frame gets an answer once it is whole.
   if (synced() && !IsOfTransfer(header)) unanswered_since_ = env().now;
   return true;
@@ -340,6 +358,15 @@ bool Channel::Verify(const FrameHeader& header, Segments segments, size_t offset
   return false;
 }
 
+[[gnu::hot]] void Channel::OnPayload(const FrameHeader& header, Segments payload) {
+  Guard([&]() __attribute__((always_inline)) {
+    if (header.type != FrameType::kPacked) return TakePayload(header, payload);
+    if (terms_.checksums && !Verify(header, payload, 0)) return;
+    NoteLane(header.flow().lane());
+    traffic_->OnPacked(header, payload);
+  });
+}
+
 void Channel::TakePayload(const FrameHeader& header, Segments payload) {
   if (header.type == FrameType::kFragment) {
     Body* body = Target(header);
@@ -348,8 +375,7 @@ void Channel::TakePayload(const FrameHeader& header, Segments payload) {
     return TakePlaced(header);
   }
   if (!Verify(header, payload, 0)) return;
-  if (header.type == FrameType::kPacked || header.type == FrameType::kBegin ||
-      header.type == FrameType::kSkip) [[likely]] {
+  if (header.type == FrameType::kBegin || header.type == FrameType::kSkip) {
     NoteLane(header.flow().lane());
     traffic_->OnFlowFrame(header, payload);
   } else {

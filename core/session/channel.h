@@ -139,7 +139,7 @@ class Channel final : public SlabObject, private LinkHandler {
   void ProbeTrial() { SendOnTrial(FrameType::kProbe); }
   // Returns false if the link takes nothing now.
   [[nodiscard]] bool SendPromotion(const PromoteFrame& promotion) {
-    return WriteControl(promotion.ToHeader());
+    return WriteOne(promotion.ToHeader());
   }
 
   // Makes it a connection's link. `traffic` must stay until the channel is closed.
@@ -151,6 +151,9 @@ class Channel final : public SlabObject, private LinkHandler {
   };
   // Makes one write of what the Multiplexer has. The channel must be open.
   Flushed Flush();
+  // The same, if all that it has is a lone message, and the link takes it. Otherwise it returns
+  // false.
+  [[gnu::always_inline]] inline bool TryFlushLone();
 
  private:
   friend class Teardown;
@@ -178,9 +181,7 @@ class Channel final : public SlabObject, private LinkHandler {
   Body* Target(const FrameHeader& header) override {
     return synced() ? traffic_->Target(header) : nullptr;
   }
-  void OnPayload(const FrameHeader& header, Segments payload) override {
-    Guard([&] { TakePayload(header, payload); });
-  }
+  void OnPayload(const FrameHeader& header, Segments payload) override;
   void OnPlaced(const FrameHeader& header) override {
     Guard([&] { TakePlaced(header); });
   }
@@ -202,10 +203,12 @@ class Channel final : public SlabObject, private LinkHandler {
   void Enter(State state, Duration limit);
 
   bool HeaderIsIntact(const FrameHeader& header) const;
+  [[gnu::always_inline]] inline bool IsPlainData(const FrameHeader& header) const;
   const char* FindFault(const FrameHeader& header) const;
   const char* FindFaultBeforeOpen(const FrameHeader& header) const;
+  [[gnu::noinline]] bool TakeOtherHeader(const FrameHeader& header);
   bool Verify(const FrameHeader& header, Segments segments, size_t offset);
-  void TakePayload(const FrameHeader& header, Segments payload);
+  [[gnu::noinline]] void TakePayload(const FrameHeader& header, Segments payload);
   void TakePlaced(const FrameHeader& header);
   void TakeDropped(const FrameHeader& header);
   void OnOtherFrame(const FrameHeader& header, Segments payload);
@@ -213,7 +216,7 @@ class Channel final : public SlabObject, private LinkHandler {
   void NoteLane(Lane lane);
 
   size_t Write(std::span<const OutFrame> frames);
-  bool WriteControl(const FrameHeader& header, std::string_view payload = {});
+  bool WriteOne(const FrameHeader& header, Segment payload = {});
   void SendOnTrial(FrameType type);
   void Send(const Handshake::Message& message);
   template <typename Step>
@@ -244,6 +247,20 @@ class Channel final : public SlabObject, private LinkHandler {
   const LinkLoss* loss_ = nullptr;  // Owned, unless it is the shared one.
   Hook<Channel> teardown_hook_{this};
 };
+
+bool Channel::TryFlushLone() {
+  LoneFrame lone;  // NOLINT(*-member-init)
+  if (!synced() || blocked_ || !traffic_->BuildLone(lone)) return false;
+  shared_.link_activity = true;
+  if (!terms_.header_checksums && link_->TryWriteShort(lone.header, lone.record)) {
+    env().stats.transports[path_.kind].sent_bytes.Add(kFrameHeaderSize + lone.record.size);
+  } else if (!WriteOne(lone.header, lone.record)) {
+    return false;
+  }
+  in_doubt_ = true;
+  traffic_->OnLoneTaken(lone);
+  return true;
+}
 
 static_assert(sizeof(Channel) <= 192, "every idle peer pays for one");
 

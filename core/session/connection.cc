@@ -274,11 +274,22 @@ Channel::Flushed Connection::Flush() {
     EndOutOfHeap();
     return {};
   }
+  OnFlushed(was_busy, flushed.traffic);
+  return flushed;
+}
+
+[[gnu::hot]] bool Connection::TryFlushLone() {
+  if (!channel_ || !channel_->TryFlushLone()) return false;
+  WithdrawFlush();
+  OnFlushed(/*was_busy=*/true, /*traffic=*/true);
+  return true;
+}
+
+void Connection::OnFlushed(bool was_busy, bool traffic) {
   if (traffic_.receiver().owes_nothing()) OnNoAcksOwed();
   if (was_busy) Schedule(env().now + Liveness::BusyProbeDelay(env().config.link_timeout));
   // Whatever arrives is acknowledged or answered, so this sees the traffic of both directions.
-  if (dialler_ && (was_busy || flushed.traffic)) dialler_->OnTraffic(*channel_);
-  return flushed;
+  if (dialler_ && (was_busy || traffic)) dialler_->OnTraffic(*channel_);
 }
 
 Connection::Reported Connection::Report() {

@@ -80,6 +80,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
 
   // Makes one write. If there is more, it asks for another turn.
   Channel::Flushed Flush();
+  // Takes that turn if all that there is to write is a lone message. Otherwise it returns false.
+  bool TryFlushLone();
   enum class Reported : uint8_t {
     kAll,
     kBatchFull,
@@ -109,6 +111,7 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   void OnSynced();
   void LoseLink(const LinkLoss& loss);
 
+  [[gnu::always_inline]] inline void OnFlushed(bool was_busy, bool traffic);
   void RunTimer();
   bool CarriesNoData();
   void LogLoss(const LinkLoss& loss) const;

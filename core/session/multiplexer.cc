@@ -23,22 +23,10 @@ OneSided* Multiplexer::MakeOneSided(OneSided::Shared& shared) {
   return one_sided_.get();
 }
 
-// Does what every frame of a flow needs, whatever becomes of its payload: takes the ack that rides
-// on it, and owes one for it. Returns the flow, or null if the frame is not acceptable.
-ReceiveFlow* Multiplexer::Acknowledge(const FrameHeader& header) {
-  if (Ack::IsOn(header) && !sender_.OnAck(Ack::From(header))) return nullptr;
-  ReceiveFlow* flow = receiver_.FlowFor(header.flow());
-  if (flow == nullptr) return nullptr;
-  receiver_.Owe(*flow, WantsAck(header) ? ReceiveFlow::Owed::kAck : ReceiveFlow::Owed::kLazyAck);
-  return flow;
-}
-
 void Multiplexer::OnFlowFrame(const FrameHeader& header, Segments payload) {
   ReceiveFlow* flow = Acknowledge(header);
   if (flow == nullptr) return;
-  if (header.type == FrameType::kPacked) {
-    receiver_.OnPacked(*flow, PackedFrame::From(header), payload);
-  } else if (header.type == FrameType::kBegin) {
+  if (header.type == FrameType::kBegin) {
     receiver_.OnBegin(*flow, BeginFrame::From(header), payload);
   } else if (header.type == FrameType::kSkip) {
     receiver_.OnSkip(*flow, SkipFrame::From(header));

@@ -36,7 +36,11 @@ class Multiplexer {
 
   // Frames from the link, whose headers and checksums the Channel has checked. LinkHandler explains
   // the calls.
-  void OnFlowFrame(const FrameHeader& header, Segments payload);
+  [[gnu::always_inline]] void OnPacked(const FrameHeader& header, Segments payload) {
+    if (ReceiveFlow* flow = Acknowledge(header))
+      receiver_.OnPacked(*flow, PackedFrame::From(header), payload);
+  }
+  void OnFlowFrame(const FrameHeader& header, Segments payload);  // Any other of a flow.
   Body* Target(const FrameHeader& header);
   void OnPlaced(const FrameHeader& header);
   void OnDropped(const FrameHeader& header);
@@ -52,6 +56,21 @@ class Multiplexer {
   // than the builder takes.
   bool Build(FrameBuilder& builder, bool synced);
   void OnTaken(const Receipt& receipt, const OutFrame& frame);
+  // The same two steps for a synced link, where all that is due is one small message and perhaps an
+  // ack. The first returns false if that is not so.
+  [[gnu::always_inline]] bool BuildLone(LoneFrame& frame) {
+    frame.acked = receiver_.lone_ack();
+    if ((frame.acked == nullptr && !receiver_.owes_nothing()) || signals_ != 0 || one_sided_ ||
+        peer().closing() || !sender_.BuildLone(frame)) {
+      return false;
+    }
+    if (frame.acked != nullptr) frame.header.set_ack(frame.acked->id, frame.acked->expected);
+    return true;
+  }
+  [[gnu::always_inline]] void OnLoneTaken(const LoneFrame& frame) {
+    if (frame.acked != nullptr) receiver_.OnTold(*frame.acked);
+    sender_.OnLoneTransmitted(frame);
+  }
 
   // Has every flow and transfer restated, and then the peer told that they have been.
   void OnNewLink();
@@ -74,6 +93,16 @@ class Multiplexer {
   std::unique_ptr<OneSided> one_sided_;
   uint8_t signals_ = 0;
 };
+
+// Does what every frame of a flow needs, whatever becomes of its payload: takes the ack that rides
+// on it, and owes one for it. Returns the flow, or null if the frame is not acceptable.
+ReceiveFlow* Multiplexer::Acknowledge(const FrameHeader& header) {
+  if (Ack::IsOn(header) && !sender_.OnAck(Ack::From(header))) return nullptr;
+  ReceiveFlow* flow = receiver_.FlowFor(header.flow());
+  if (flow == nullptr) return nullptr;
+  receiver_.Owe(*flow, WantsAck(header) ? ReceiveFlow::Owed::kAck : ReceiveFlow::Owed::kLazyAck);
+  return flow;
+}
 
 }  // namespace neap::core
 

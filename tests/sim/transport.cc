@@ -242,8 +242,9 @@ void Transport::Recycle() {
   stream_buffers_.spent.Clear();
 }
 
-void Transport::Progress() {
+core::Polled Transport::Progress() {
   const Realm realm(Realm::kTest);
+  const bool busy = !busy_.empty();
   for (; !backlog_.empty(); backlog_.pop_front()) {
     const std::shared_ptr<Wire>& wire = backlog_.front();
     if (auto link = memory_.New<Link>(*this, wire, 1)) {
@@ -254,6 +255,7 @@ void Transport::Progress() {
     }
   }
   for (Link* link : InSomeOrder()) link->Progress();
+  return busy ? core::Polled::kSomething : core::Polled::kNoBusyLinks;
 }
 
 void Transport::CatchUp() {

@@ -31,7 +31,7 @@ class Transport final : public core::Transport {
   void StopListening() override;
   absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address) override;
   void Recycle() final;
-  void Progress() override;
+  core::Polled Progress() override;
   void CatchUp() override;
   bool Arm() override { return NextArrival() > network_.now(); }
   Time Maintain(Time /*now*/) override { return core::kNever; }

@@ -116,8 +116,12 @@ void Node::Pass() {
   const uint64_t packets = network_.packets();
   const size_t mapped = mapper->mapped;
   InNeap([&] {
-    engine_->pass().Begin();
-    engine_->pass().End(spins);
+    core::Pass& pass = engine_->pass();
+    pass.Stir();  // The tests call the engine directly.
+    // Time stands still while a node has work, so a brief pass that does nothing is not repeated.
+    if (pass.TryBrief() && (!pass.events().empty() || network_.packets() != packets)) return;
+    pass.Begin(spins);
+    pass.End();
   });
   busiest.writes = std::max(busiest.writes, network_.packets() - packets);
   busiest.mapped = std::max(busiest.mapped, mapper->mapped - std::min(mapper->mapped, mapped));

@@ -169,13 +169,6 @@ void Duplex::EndPromise(Lease& lease) {
   if (std::exchange(lease.promised, false)) pool_.EndPromise(RingOf(lease).capacity());
 }
 
-bool Duplex::HasRecord() const {
-  for (const Tier tier : {kSmall, kMedium, kLarge}) {
-    if (readable(tier) && readers_[tier].Has(read_)) return true;
-  }
-  return false;
-}
-
 void Duplex::ReleaseAllRead() {
   for (RingReader& reader : readers_) {
     if (reader.held() != 0) reader.Release();

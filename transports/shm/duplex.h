@@ -45,18 +45,16 @@ class Duplex final : public core::SlabObject, private RingHolder {
   void Ask(Tier best);
 
   // Reading. A record stays as it is until ReleaseRead() or ReleaseAllRead().
-  RingReader::Found Pop(Record& record) {
-    for (const Tier tier : {kSmall, kMedium, kLarge}) {
-      if (!readable(tier)) continue;
-      const RingReader::Found found = readers_[tier].Pop(read_, record);
-      if (found == RingReader::Found::kNothing) continue;
-      ++read_;
-      latest_ = tier;
-      return found;
-    }
-    return RingReader::Found::kNothing;
+  [[gnu::always_inline]] RingReader::Found Pop(Record& record) {
+    RingReader::Found found = Pop(kSmall, record);
+    if (found == RingReader::Found::kNothing) found = Pop(kMedium, record);
+    if (found == RingReader::Found::kNothing) found = Pop(kLarge, record);
+    return found;
   }
-  bool HasRecord() const;
+  bool HasRecord() const {
+    return readers_[kSmall].Has(read_) || (readable(kMedium) && readers_[kMedium].Has(read_)) ||
+           (readable(kLarge) && readers_[kLarge].Has(read_));
+  }
   RingReader& latest_reader() { return readers_[latest_]; }  // That of the last Pop().
   void ReleaseAllRead();
   // Attaches what the writer has asked for, if anything.
@@ -93,6 +91,14 @@ class Duplex final : public core::SlabObject, private RingHolder {
   };
 
   bool readable(Tier tier) const { return tier == kSmall || read_leases_[tier].charged; }
+  [[gnu::always_inline]] RingReader::Found Pop(Tier tier, Record& record) {
+    if (!readable(tier)) return RingReader::Found::kNothing;
+    const RingReader::Found found = readers_[tier].Pop(read_, record);
+    if (found == RingReader::Found::kNothing) return found;
+    ++read_;
+    latest_ = tier;
+    return found;
+  }
   uint64_t* write_status(Tier tier) const { return &write_status_.status[tier]; }
   uint64_t* StatusOf(const Lease& lease) const;
   const RingEnd& RingOf(const Lease& lease) const;

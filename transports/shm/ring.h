@@ -91,9 +91,7 @@ class RingWriter : public RingEnd {
   // Publishes kHeadSize bytes of `head`, and `size` bytes of `from` that start at `offset`.
   // Only after Fits(size).
   void Push(uint32_t number, const void* head, core::Segments from, size_t offset, size_t size) {
-    const size_t start = offset_;
-    Pass(RecordSize(size));
-    WordAt(offset_).store(0, std::memory_order_relaxed);
+    const size_t start = Open(size);
     size_t to = Wrap(start + PayloadOffset(size));
     core::ForEachPiece(from, offset, size, [&](const std::byte* data, size_t length) {
       const size_t first = std::min(length, capacity_ - to);
@@ -102,7 +100,27 @@ class RingWriter : public RingEnd {
         std::memcpy(data_, data + first, length - first);
       to = Wrap(to + length);
     });
-    // The line that the reader polls comes last, so that it changes hands as seldom as it can.
+    Publish(start, number, head, size);
+  }
+  // The same for a short payload in one piece.
+  [[gnu::always_inline]] void Push(uint32_t number, const void* head, core::Segment payload) {
+    if (offset_ + RecordSize(payload.size) > capacity_) [[unlikely]]
+      return Push(number, head, {&payload, 1}, 0, payload.size);
+    const size_t start = Open(payload.size);
+    core::CopyShort(data_ + start + PayloadOffset(payload.size), payload.data, payload.size);
+    Publish(start, number, head, payload.size);
+  }
+
+ private:
+  // Returns the record's offset.
+  size_t Open(size_t size) {
+    const size_t start = offset_;
+    Pass(RecordSize(size));
+    WordAt(offset_).store(0, std::memory_order_relaxed);
+    return start;
+  }
+  // The line that the reader polls comes last, so that it changes hands as seldom as it can.
+  void Publish(size_t start, uint32_t number, const void* head, size_t size) {
     std::memcpy(data_ + start + sizeof(Word), head, kHeadSize);
     WordAt(start).store(uint64_t{number} << 32 | kPresent | size, std::memory_order_release);
   }
@@ -150,7 +168,7 @@ class RingReader : public RingEnd {
  private:
   uint64_t Look() const {
     // Most records reach into a second line, which can then cross together with the first.
-    __builtin_prefetch(data_ + Wrap(offset_ + kLine));
+    __builtin_prefetch(data_ + offset_ + kLine);
     return WordAt(offset_).load(std::memory_order_acquire);
   }
   static bool Matches(uint64_t word, uint32_t number) {

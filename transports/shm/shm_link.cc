@@ -172,13 +172,6 @@ void ShmLink::OnReady(uint32_t events) {
   Poll();
 }
 
-void ShmLink::Unpark() {
-  active_ = true;
-  if (poll_hook.linked()) return;
-  duplex_->StopAwaiting();
-  context_.polled.PushBack(poll_hook);
-}
-
 bool ShmLink::Park() {
   if (hung_up_) return false;
   duplex_->Await(blocked_ ? kData | kRoom : kData);
@@ -190,15 +183,14 @@ bool ShmLink::Park() {
   return true;
 }
 
-void ShmLink::Notify(uint64_t done) {
-  if (!duplex_->TakeBell(done)) return;
+[[gnu::noinline]] void ShmLink::RingBell() {
   // If this fails, the socket is full of bells already, or its closing will be reported.
   const char bell = 0;
   send(socket_.get(), &bell, sizeof bell, MSG_NOSIGNAL);
   context_.stats.writes.Add();
 }
 
-bool ShmLink::Poll() {
+[[gnu::hot]] bool ShmLink::Poll() {
   if (context_.quota == 0 || !handler()->CanReceive()) return false;
   Receive();
   if (!open_) return true;
@@ -296,6 +288,16 @@ size_t ShmLink::Write(std::span<const OutFrame> frames) {
   if (!light) room_ = ShareOf(ring);
   Unpark();  // For the answer, or for room.
   return taken;
+}
+
+[[gnu::hot]] bool ShmLink::TryWriteShort(const FrameHeader& header, core::Segment payload) {
+  if (blocked_ || !open_ || kHeadSize + payload.size + kLine > kLightWrite) return false;
+  RingWriter& ring = duplex_->writer(kSmall);
+  if (!ring.Fits(payload.size)) return false;
+  ring.Push(duplex_->TakeNumber(), &header, payload);
+  Notify(kData);
+  Unpark();
+  return true;
 }
 
 bool ShmLink::Fits(RingWriter& ring, size_t size) {

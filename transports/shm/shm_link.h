@@ -50,11 +50,17 @@ class ShmLink final : public core::Link, private Watcher {
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
+  bool TryWriteShort(const core::FrameHeader& header, core::Segment payload) override;
   void LetGo(const core::Body& body) override;
   bool IsSameUser() const override { return CheckUser(socket_, {}).ok(); }
   int PeerProcess() const override { return ProcessOf(socket_); }
   void Close() override;
 
+  // Whether Poll() would find nothing to do.
+  bool IsIdle() {
+    if (blocked_ || hung_up_ || duplex_->HasRecord()) return false;
+    return caught_up_ = true;
+  }
   // Receives, and goes on with a blocked write. False if the pass can take no more.
   bool Poll();
   // Polls it beyond the quota, if it has input and the core lets it insist. True if so.
@@ -77,11 +83,19 @@ class ShmLink final : public core::Link, private Watcher {
   void OnAnswer(const Setup& answer);
 
   void OnReady(uint32_t events) override;
-  void Unpark();
-  void Notify(uint64_t done);
+  void Unpark() {
+    active_ = true;
+    if (poll_hook.linked()) return;
+    duplex_->StopAwaiting();
+    context_.polled.PushBack(poll_hook);
+  }
+  void Notify(uint64_t done) {
+    if (duplex_->TakeBell(done)) RingBell();
+  }
+  void RingBell();
 
-  void Receive();
-  bool Deliver(const Record& record, bool& released);
+  [[gnu::always_inline]] inline void Receive();
+  [[gnu::always_inline]] inline bool Deliver(const Record& record, bool& released);
 
   bool Push(RingWriter& ring, const core::OutFrame& frame);
   bool PushRest(RingWriter& ring);

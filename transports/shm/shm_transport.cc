@@ -59,28 +59,20 @@ class ShmTransport final : public core::Transport {
     return link;
   }
 
-  void Recycle() override {
+  [[gnu::hot]] void Recycle() override {
     while (ShmLink* link = context_.holding.PopFront()) link->Recycle();
-    FreeOrphans();
+    if (!context_.orphans.empty()) [[unlikely]]
+      FreeOrphans();
     context_.quota = kMessagesPerPass;
     context_.pool.BeginPass();
   }
 
-  void Progress() override {
-    core::List<ShmLink>& polled = context_.polled;
-    if (polled.empty()) return;
-    context_.loop.NoteDirectPoll();
-    // A handler may close any link, so the list is rotated up to a mark rather than walked. The
-    // first link that finds the pass full is the first of the next.
-    polled.PushBack(mark_);
-    while (ShmLink* link = polled.PopFront()) {
-      polled.PushBack(link->poll_hook);
-      if (link->Poll()) continue;
-      link->poll_hook.Unlink();
-      polled.PushFront(link->poll_hook);
-      mark_.Unlink();
-      break;
-    }
+  [[gnu::hot]] core::Polled Progress() override {
+    ShmLink* link = context_.polled.only();
+    if (link == nullptr) return PollInTurn();
+    if (link->IsIdle()) return core::Polled::kNothing;
+    link->Poll();
+    return core::Polled::kSomething;
   }
 
   void CatchUp() override {
@@ -138,7 +130,27 @@ class ShmTransport final : public core::Transport {
     return link;
   }
 
-  void FreeOrphans() {
+  // A handler may close any link, so the list is rotated up to a mark rather than walked. The first
+  // link that finds the pass full is the first of the next.
+  [[gnu::noinline]] core::Polled PollInTurn() {
+    core::List<ShmLink>& polled = context_.polled;
+    if (polled.empty()) return core::Polled::kNoBusyLinks;
+    auto first = polled.begin();
+    while (first != polled.end() && (*first).IsIdle()) ++first;
+    if (first == polled.end()) return core::Polled::kNothing;
+    polled.PushBack(mark_);
+    while (ShmLink* link = polled.PopFront()) {
+      polled.PushBack(link->poll_hook);
+      if (link->Poll()) continue;
+      link->poll_hook.Unlink();
+      polled.PushFront(link->poll_hook);
+      mark_.Unlink();
+      break;
+    }
+    return core::Polled::kSomething;
+  }
+
+  [[gnu::noinline]] void FreeOrphans() {
     while (Duplex* duplex = context_.orphans.PopFront()) delete duplex;
   }
 

@@ -3,7 +3,9 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <utility>
 #include <vector>
 
 #include "transports/kinds.h"
@@ -17,6 +19,8 @@ using core::Address;
 
 // A link that was read this many times in a row is read without asking epoll first.
 constexpr uint32_t kHotStreak = 4;
+// That ends once it has been silent for this long.
+constexpr core::Duration kHotTime = 50 * core::kMillisecond;
 
 void Enable(const Descriptor& socket, int level, int option) {
   const int on = 1;
@@ -107,14 +111,19 @@ class TcpTransport final : public core::Transport {
     context_.spill_in_use = false;
   }
 
-  void Progress() override {
-    if (context_.unfinished != nullptr) {
-      context_.unfinished->Decode();
-    } else if (context_.latest != nullptr && context_.streak >= kHotStreak &&
-               context_.loop.spinning()) {
+  core::Polled Progress() override {
+    const bool hot =
+        context_.latest != nullptr && context_.streak >= kHotStreak && context_.loop.spinning();
+    const uint64_t reads = context_.stats.reads.get();
+    TcpLink* unfinished = context_.unfinished;
+    if (unfinished != nullptr) {
+      unfinished->Decode();
+    } else if (hot) {
       context_.latest->Read();
-      context_.loop.NoteDirectPoll();
     }
+    if (!hot || context_.latest == nullptr) return core::Polled::kNoBusyLinks;
+    return unfinished != nullptr || context_.stats.reads.get() != reads ? core::Polled::kSomething
+                                                                        : core::Polled::kNothing;
   }
 
   void CatchUp() override { TcpLink::CatchUp(context_); }
@@ -123,7 +132,14 @@ class TcpTransport final : public core::Transport {
 
   core::Time Maintain(core::Time now) override {
     if (context_.unfinished != nullptr) return now + core::kMillisecond;
-    return context_.window->Maintain(now);
+    const core::Time next = context_.window->Maintain(now);
+    if (context_.streak < kHotStreak || !context_.loop.spinning()) return next;
+    if (now >= next_sweep_) {
+      const uint64_t reads = context_.stats.reads.get();
+      if (std::exchange(reads_at_sweep_, reads) == reads) context_.streak = 0;
+      next_sweep_ = now + kHotTime;
+    }
+    return std::min(next, next_sweep_);
   }
 
  private:
@@ -144,6 +160,8 @@ class TcpTransport final : public core::Transport {
   TcpContext context_;
   core::Logger& logger_;
   std::vector<std::unique_ptr<Listener>> listeners_;
+  core::Time next_sweep_;
+  uint64_t reads_at_sweep_ = 0;
 };
 
 }  // namespace

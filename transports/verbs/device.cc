@@ -292,8 +292,12 @@ void Device::Recycle() {
   Answer();
 }
 
-void Device::Progress() {
-  if (Reap()) Refill();
+bool Device::Progress() {
+  if (Reap()) {
+    Refill();
+  } else if (!has_work()) {
+    return false;
+  }
   // A frame may ask for a range to be registered, or end its use.
   const Duration enough = environment_.registry.time_spent() + environment_.options.command_time;
   while (delivered_ < arrivals_.size() && !resting_ &&
@@ -309,6 +313,7 @@ void Device::Progress() {
     }
   }
   while (Endpoint* endpoint = ready_.PopFront()) endpoint->Notify();
+  return true;
 }
 
 // All links share one queue, so one that is overdue has those before it delivered too.

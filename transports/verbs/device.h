@@ -37,7 +37,7 @@ class Device {
   ~Device();
 
   void Recycle();
-  void Progress();
+  bool Progress();
   void CatchUp();
   bool Arm();
   Time Maintain(Time now);

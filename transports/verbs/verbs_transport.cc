@@ -34,6 +34,8 @@ constexpr Duration kLongestEventTime = 50 * core::kMillisecond;
 // Peers that outrun the node would fill every batch. So after this many, one is left to the
 // transports that are served later, and another device goes first.
 constexpr uint32_t kFullPassesPerRest = 8;
+// The links count as busy for this many polls after a completion.
+constexpr size_t kHotPolls = 1000;
 
 // Calls `use` for each of the machine's devices. OK if that is for any; else the first reason.
 template <typename Use>
@@ -142,9 +144,14 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     });
   }
 
-  void Progress() override {
+  core::Polled Progress() override {
+    bool any = false;
     // NOLINTNEXTLINE(modernize-loop-convert): a handler may dial, and so open another device.
-    for (size_t index = 0; index < devices_.size(); ++index) devices_[index].device->Progress();
+    for (size_t index = 0; index < devices_.size(); ++index)
+      any |= devices_[index].device->Progress();
+    hot_polls_ = any ? kHotPolls : core::Less(hot_polls_, 1);
+    if (any) return core::Polled::kSomething;
+    return hot_polls_ != 0 ? core::Polled::kNothing : core::Polled::kNoBusyLinks;
   }
 
   void CatchUp() override {
@@ -369,6 +376,7 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
   const Environment environment_;
   ChannelHandle channel_;
   std::vector<OpenDevice> devices_;
+  size_t hot_polls_ = 0;
   std::vector<Listener> listeners_;
   Descriptor restart_timer_;
   Alarm<&VerbsTransport::OnEvents> event_alarm_{*this};

@@ -369,6 +369,14 @@ neap_status neap_buffer_allocate(neap_node* node, size_t size, void** data) {
   return Change(node, nullptr, [&](Engine& engine) { return engine.AllocateBuffer(size, *data); });
 }
 
+neap_status neap_buffer_allocate_for(neap_node* node, neap_peer peer, size_t size, void** data) {
+  if (data == nullptr)
+    return Refuse(node, nullptr, __func__,
+                  "`data` is NULL; pass the address of a variable for the result");
+  return Change(node, nullptr,
+                [&](Engine& engine) { return engine.AllocateBufferFor(peer, size, *data); });
+}
+
 neap_status neap_buffer_register(neap_node* node, void* data, size_t size) {
   return Change(node, nullptr, [&](Engine& engine) { return engine.RegisterBuffer({data, size}); });
 }

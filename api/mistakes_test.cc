@@ -157,7 +157,7 @@ TEST_F(Mistakes, GoToWhyIfThereIsOneAndElseToTheLog) {
   neap_profile* profile = nullptr;
   const std::array<const char*, 1> settings{};
   const neap_port_options unsized{};
-  const neap_port_options flagged{.size = sizeof flagged, .flags = 4};
+  const neap_port_options flagged{.size = sizeof flagged, .flags = 64};
   ExpectExplained(neap_port_bind(node_, &port, &unsized, &why_), "`options->size` is not set");
   ExpectExplained(neap_port_bind(node_, &port, &flagged, &why_), "`options->flags` .*NEAP_PORT_");
   ExpectExplained(neap_port_bind(nullptr, &port, nullptr, &why_), "`node` is NULL");

@@ -211,7 +211,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
     bool interrupted = loop_->Wait(wait, /*all=*/pass.catching_up());
     if (wait != Duration::zero()) pass.UpdateTime();
     // Only a full pass frees what the transports take from their descriptors.
-    if (loop_->has_ready()) pass.StopSpinning();
+    if (loop_->found_input()) pass.StopSpinning();
     loop_->Dispatch();
     pass.End();
     pressure_->Tend(pass.now(), fd_state_ != FdState::kUnused && pass.events().empty());
@@ -219,7 +219,10 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
     if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
     pass.Begin(/*spinning=*/false);
   }
-  if (fd_state_ != FdState::kUnused) UpdateFd();
+  // After input with events, raising it is the cheapest way to a new edge, and replies need it
+  // anyway.
+  if (fd_state_ != FdState::kUnused)
+    UpdateFd(/*raise=*/loop_->found_input() && !pass.events().empty());
   return pass.events();
 }
 
@@ -245,8 +248,16 @@ int Node::Fd() {
   return loop_->fd();
 }
 
-void Node::UpdateFd() {
-  if (woken_.load() || !engine_->pass().Arm()) {
+void Node::NoteChangeSlowly() {
+  if (thread_ && thread_->LeavesFlushToCaller()) {
+    engine_->pass().Flush();
+  } else if (fd_state_ == FdState::kQuiet) {
+    UpdateFd();
+  }
+}
+
+void Node::UpdateFd(bool raise) {
+  if (raise || woken_.load() || !engine_->pass().Arm()) {
     fd_state_ = FdState::kRaised;
     loop_->Wake();
   } else {

@@ -75,8 +75,8 @@ class Node {
   // After any call that may have made work: keeps Fd() truthful.
   void NoteChange() {
     engine_->pass().Stir();
-    if (fd_state_ == FdState::kQuiet) [[unlikely]]
-      UpdateFd();
+    if (fd_state_ != FdState::kUnused) [[unlikely]]
+      NoteChangeSlowly();
   }
 
  private:
@@ -88,7 +88,8 @@ class Node {
   absl::Status Join(Metrics& metrics);
   absl::Status ServeMetrics();
   void WarnOfBudget(size_t budget, const deploy::MemoryLimit& limit);
-  void UpdateFd();
+  void NoteChangeSlowly();
+  void UpdateFd(bool raise = false);
   void LogMistake();
 
   const deploy::Settings settings_;  // As opened. The engine has those that a reload changes.

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <string>
@@ -36,7 +37,12 @@ bool IsAboutPeer(const neap_event& event) {
 // Unread events about peers may take one part in this many of the budget.
 constexpr size_t kPeerEventDivisor = 16;
 
-constexpr int kRetryMillis = 2;
+constexpr core::Duration kRetryTime = 2 * core::kMillisecond;
+// As long as an ack may wait for a reply to ride on.
+constexpr core::Duration kStandByTime = core::kMillisecond;
+// Beyond either of these, the node is better polled all the time.
+constexpr size_t kFewEvents = 4;
+constexpr size_t kFewQueuedBytes = 256 * core::kKiB;
 
 // False if `deadline`, on the node's clock, came first.
 bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, core::Time deadline) {
@@ -50,8 +56,8 @@ bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, cor
 }  // namespace
 
 neap_status ProgressThread::Start() {
-  const int fd = node_.Fd();
-  if (fd < 0) return NEAP_SYSTEM_ERROR;
+  fd_ = node_.Fd();
+  if (fd_ < 0) return NEAP_SYSTEM_ERROR;
   // The thread inherits this mask, and so takes none of the application's signals.
   sigset_t all;
   sigset_t before;
@@ -60,7 +66,7 @@ neap_status ProgressThread::Start() {
   neap_status status = NEAP_OK;
   try {
     const Lock lock = TakeLock();
-    thread_ = std::thread([this, fd] { Run(fd); });
+    thread_ = std::thread([this] { Run(); });
     node_.engine().ExpectOtherThreads();
   } catch (const std::bad_alloc&) {
     status = NEAP_NO_MEMORY;
@@ -81,41 +87,121 @@ ProgressThread::~ProgressThread() {
   while (!inboxes_.empty()) OnUnbind(inboxes_.begin()->first);
 }
 
-void ProgressThread::Run(int fd) {
+void ProgressThread::Run() {
   pthread_setname_np(pthread_self(), "neap");
   Lock lock = TakeLock();
-  while (stopped_ == NEAP_OK) {
-    try {
-      if (unsorted_.empty()) {
-        unsorted_ = node_.Poll({});
-        dropped_.reset();
-      }
-    } catch (const std::exception&) {
-      Stop(NEAP_INTERNAL);  // Going on would hide that events were lost.
+  while (MakePass()) {
+    if (woke_follower_ && followers_ == 1 && IsLightlyLoaded()) {
+      StandBy(lock);
+    } else {
+      AwaitWork(lock, core::kNever);
     }
-    const bool sorted = SortBatch();
-    if (stopped_ != NEAP_OK) break;
-    lock.unlock();
-    // Nothing announces that the heap has room again, and another pass would end the batch.
-    pollfd entry{sorted ? fd : -1, POLLIN, 0};
-    poll(&entry, 1, sorted ? -1 : kRetryMillis);
-    lock.lock();
   }
+}
+
+// False once the node has stopped.
+bool ProgressThread::MakePass() {
+  if (stopped_ != NEAP_OK) return false;
+  woke_follower_ = flushed_ = false;
+  try {
+    if (unsorted_.empty()) {
+      unsorted_ = node_.Poll({});
+      batch_size_ = unsorted_.size();
+      dropped_.reset();
+    }
+  } catch (const std::exception&) {
+    Stop(NEAP_INTERNAL);  // Going on would hide that events were lost.
+  }
+  SortBatch();
+  return stopped_ == NEAP_OK;
+}
+
+void ProgressThread::AwaitWork(Lock& lock, core::Time deadline) {
+  const core::Time now = node_.memory().clock().Now();
+  // Nothing announces that the heap has room again, and another pass would end the batch.
+  if (!unsorted_.empty()) deadline = std::min(deadline, now + kRetryTime);
+  pollfd entry{unsorted_.empty() ? fd_ : -1, POLLIN, 0};
+  const timespec limit = transports::ToTimespec(std::max(deadline, now) - now);
+  lock.unlock();
+  ppoll(&entry, 1, deadline == core::kNever ? nullptr : &limit, nullptr);
+  lock.lock();
+}
+
+bool ProgressThread::IsLightlyLoaded() const {
+  return unsorted_.empty() && batch_size_ <= kFewEvents &&
+         node_.engine().HasLittleToSend(kFewQueuedBytes);
+}
+
+void ProgressThread::StandBy(Lock& lock) {
+  standing_by_ = polled_ = true;
+  while (leader_ || (standing_by_ && polled_)) {
+    dozing_ = !std::exchange(polled_, false);
+    if (dozing_) {
+      recalled_.wait(lock);
+      polled_ = true;
+    } else {
+      recalled_.wait_for(lock, kStandByTime);
+    }
+  }
+  standing_by_ = dozing_ = false;
+}
+
+// A leader does all that this thread would, so the call waits until that one leaves.
+void ProgressThread::Recall() {
+  if (!leader_ && std::exchange(standing_by_, false)) recalled_.notify_one();
+}
+
+bool ProgressThread::LeavesFlushToCaller() {
+  if (!standing_by_ || leader_) return false;
+  // Only the first is a reply or a request. Any more are a stream, which has to be batched.
+  if (!std::exchange(flushed_, true) && IsLightlyLoaded()) return true;
+  Recall();
+  return false;
+}
+
+// Polls on the caller's thread, until there is something to return.
+void ProgressThread::PollFor(Lock& lock, uint16_t port, const Inbox& inbox, core::Time deadline) {
+  leader_ = true;
+  const auto bound = [&] {
+    const auto found = inboxes_.find(port);
+    return found != inboxes_.end() && found->second.get() == &inbox;
+  };
+  for (;;) {
+    polled_ = true;
+    if (!MakePass() || !inbox.events.empty() || !bound() ||
+        node_.memory().clock().Now() >= deadline)
+      break;
+    AwaitWork(lock, deadline);
+  }
+  leader_ = false;
+  if (followers_ != 0 || stopped_ != NEAP_OK || !IsLightlyLoaded()) {
+    Recall();
+  } else if (std::exchange(dozing_, false)) {
+    recalled_.notify_one();
+  }
+}
+
+bool ProgressThread::Follow(std::condition_variable& condition, Lock& lock, core::Time deadline) {
+  Recall();
+  ++followers_;
+  const bool woken = SleepOn(condition, lock, deadline);
+  --followers_;
+  return woken;
 }
 
 void ProgressThread::Stop(neap_status cause) {
   if (stopped_ == NEAP_OK) stopped_ = cause;
+  Recall();
   room_.notify_all();
   for (const auto& [port, inbox] : inboxes_) inbox->filled.notify_all();
 }
 
-// False if the heap runs out first.
-bool ProgressThread::SortBatch() {
+// It stops where the heap runs out.
+void ProgressThread::SortBatch() {
   for (; !unsorted_.empty(); unsorted_ = unsorted_.subspan(1)) {
     if (dropped_[unsorted_.size() - 1]) continue;
-    if (!core::TryHeap([&] { Sort(unsorted_.front()); })) return false;
+    if (!core::TryHeap([&] { Sort(unsorted_.front()); })) return;
   }
-  return true;
 }
 
 const std::shared_ptr<ProgressThread::Inbox>& ProgressThread::InboxOf(uint16_t port) {
@@ -145,6 +231,7 @@ void ProgressThread::Sort(const neap_event& event) {
     peer_event_bytes_ += CostOf(event);
     RegulatePeers();
   }
+  woke_follower_ |= inbox.waiting != 0;
   inbox.filled.notify_one();
 }
 
@@ -210,7 +297,7 @@ const neap_event* ProgressThread::Pop(Inbox& inbox) {
 neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Duration timeout,
                                     const neap_event*& event) {
   const core::Time deadline = core::After(node_.memory().clock().Now(), timeout);
-  for (bool expired = timeout == core::Duration::zero();;) {
+  for (bool expired = false;;) {
     if (port != NEAP_PING_PORT && !node_.engine().IsBound(port)) return NEAP_NOT_BOUND;
     const std::shared_ptr<Inbox> inbox = InboxOf(port);
     if (!inbox->events.empty()) {
@@ -219,12 +306,21 @@ neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Duration ti
     }
     if (stopped_ != NEAP_OK) return stopped_;
     if (expired) return NEAP_NO_EVENT;
-    expired = !SleepOn(inbox->filled, lock, deadline);
+    if (standing_by_ && !leader_) {
+      PollFor(lock, port, *inbox, deadline);
+      expired = node_.memory().clock().Now() >= deadline;
+    } else if (timeout == core::Duration::zero()) {
+      return NEAP_NO_EVENT;
+    } else {
+      ++inbox->waiting;
+      expired = !Follow(inbox->filled, lock, deadline);
+      --inbox->waiting;
+    }
   }
 }
 
 bool ProgressThread::AwaitRoom(Lock& lock, core::Time deadline) {
-  return stopped_ == NEAP_OK && SleepOn(room_, lock, deadline);
+  return stopped_ == NEAP_OK && Follow(room_, lock, deadline);
 }
 
 void ProgressThread::OnUnbind(uint16_t port) {
@@ -238,6 +334,7 @@ void ProgressThread::OnUnbind(uint16_t port) {
   Inbox& inbox = *entry.mapped();
   while (!inbox.events.empty()) Release(Pop(inbox));
   inbox.filled.notify_all();
+  if (leader_) node_.Wake();
 }
 
 void ProgressThread::Release(const neap_event* event) {

@@ -1,6 +1,10 @@
 // Polls a node from a thread of its own, and sorts the events into a queue for each port, where
 // other threads wait for them. neap.h gives each call's contract.
 //
+// Waking a thread costs more than a round trip on shared memory. So while one thread takes a few
+// messages at a time, this one stands by, and that thread polls for itself when it waits. This one
+// takes over again as soon as there is more to do, or when nobody has polled for a millisecond.
+//
 // Ownership: its node owns it, and destroys it first.
 // Threading: every use of the node, and of all here but Start(), holds the lock from TakeLock().
 #ifndef NEAP_API_PROGRESS_THREAD_H_
@@ -42,6 +46,9 @@ class ProgressThread {
   // Sends that wait get another try, which may now fail for good.
   void WakeSenders() { room_.notify_all(); }
 
+  // After any call that may have made work. True if the caller is to flush it, since nobody polls.
+  bool LeavesFlushToCaller();
+
   // For any event that Receive() has given, or a kept message. Any thread, without the lock.
   static void Release(const neap_event* event);
 
@@ -50,10 +57,18 @@ class ProgressThread {
     std::deque<const neap_event*> events;
     std::set<std::pair<neap_peer, uint16_t>> writable;  // Those that are among the events.
     std::condition_variable filled;
+    int waiting = 0;
   };
 
-  void Run(int fd);
-  bool SortBatch();
+  void Run();
+  bool MakePass();
+  void AwaitWork(Lock& lock, core::Time deadline);
+  bool IsLightlyLoaded() const;
+  void StandBy(Lock& lock);
+  void Recall();
+  void PollFor(Lock& lock, uint16_t port, const Inbox& inbox, core::Time deadline);
+  bool Follow(std::condition_variable& condition, Lock& lock, core::Time deadline);
+  void SortBatch();
   void Sort(const neap_event& event);
   void AddNotice(Inbox& inbox, const neap_event& event);
   const std::shared_ptr<Inbox>& InboxOf(uint16_t port);
@@ -78,6 +93,16 @@ class ProgressThread {
   std::span<const neap_event> unsorted_;
   std::bitset<core::Batch::kCapacity>
       dropped_;  // Those whose port has been unbound, from the back.
+  int fd_ = -1;
+  int followers_ = 0;           // Threads that sleep while another polls.
+  bool woke_follower_ = false;  // The latest pass has.
+  size_t batch_size_ = 0;       // Of that pass.
+  std::condition_variable recalled_;
+  bool standing_by_ = false;
+  bool dozing_ = false;   // It stands by without a timer, until `leader_` leaves.
+  bool leader_ = false;   // Another thread polls, or sleeps on the descriptor.
+  bool polled_ = false;   // Such a thread has made a pass since this one last looked.
+  bool flushed_ = false;  // A caller has flushed since the latest pass.
   neap_status stopped_ = NEAP_OK;
   std::thread thread_;
 };

@@ -63,6 +63,64 @@ TEST_F(Threaded, ManyThreadsSendAndEachKeepsItsOrder) {
   EXPECT_LE(server_.stats().memory_peak_bytes, 8 << 20);
 }
 
+// After a few round trips the threads that receive poll for themselves.
+class Conversing : public Threaded {
+ protected:
+  // Returns the client's handle at the server, whose thread has just answered its last request.
+  Peer Converse() {
+    constexpr int kRounds = 20;
+    Peer client{};
+    const std::jthread answerer([&] {
+      for (int round = 0; round < kRounds; ++round) {
+        const Message request = service_.Receive(kPatience).value();
+        client = request->peer();
+        EXPECT_TRUE(service_.Send(client, port_.number(), AsBytes(request->ToString())).ok());
+      }
+    });
+    for (int round = 0; round < kRounds; ++round) {
+      EXPECT_TRUE(port_.Send(peer_, kService, AsBytes(Pattern(64, round))).ok());
+      EXPECT_EQ(port_.Receive(kPatience).value()->ToString(), Pattern(64, round));
+    }
+    return client;
+  }
+};
+
+TEST_F(Conversing, BothNodesGoOnWhenNobodyReceivesAnyMore) {
+  for (int sends = 1; sends <= 3; ++sends) {
+    Converse();
+    const uint64_t before = server_.stats().messages_received;
+    for (int n = 0; n < sends; ++n) ASSERT_TRUE(port_.Send(peer_, kService, AsBytes("more")).ok());
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (client_.stats().messages_acknowledged != before + sends) {
+      ASSERT_LT(std::chrono::steady_clock::now(), deadline);
+      std::this_thread::yield();
+    }
+    for (int n = 0; n < sends; ++n) EXPECT_EQ(service_.Receive({}).value()->ToString(), "more");
+  }
+}
+
+TEST_F(Conversing, AThreadThatWaitsOnAnotherPortIsServedAndStopped) {
+  for (int round = 0; round < 20; ++round) {
+    const Port other = client_.Bind(0).value();
+    const Peer client = Converse();
+    const std::jthread waiter([&] {
+      EXPECT_EQ(other.Receive(kPatience).value()->ToString(), "aside");
+      EXPECT_TRUE(other.Send(peer_, kService, AsBytes("seen")).ok());
+      EXPECT_EQ(Why(other.Receive(kForever)), NEAP_NOT_BOUND);
+    });
+    EXPECT_EQ(Why(port_.Receive(round % 3 * 1ms)), NEAP_NO_EVENT);
+    EXPECT_TRUE(service_.Send(client, other.number(), AsBytes("aside")).ok());
+    EXPECT_EQ(service_.Receive(kPatience).value()->ToString(), "seen");
+    EXPECT_TRUE(other.Unbind().ok());
+  }
+}
+
+TEST_F(Conversing, AThreadThatPollsForItselfHearsOfTheEnd) {
+  Converse();
+  const std::jthread closer([&] { client_.Close(kPatience); });
+  EXPECT_EQ(Why(port_.Receive(kForever)), NEAP_CLOSED);
+}
+
 TEST_F(Threaded, OutcomesComeOnTheirPortAndPeersOnTheChosenOne) {
   ASSERT_TRUE(port_.Send(peer_, kService + 1, AsBytes("lost"), {.tag = 5}).ok());
   const Message outcome = port_.Receive(kPatience).value();

@@ -237,7 +237,10 @@ enum {
   NEAP_PORT_URGENT = 1,
   /* Payloads of 4 KiB or more arrive in segments that start at a multiple of 4 KiB and, but for
    * the last, are multiples of it: fit for O_DIRECT. */
-  NEAP_PORT_ALIGNED = 2
+  NEAP_PORT_ALIGNED = 2,
+  /* Payloads that a sender on this machine hands over stay in its memory, which is mapped read-only
+   * here. That sender can still change them, even once they are kept, so it must be trusted. */
+  NEAP_PORT_SHARED = 4
 };
 
 typedef struct neap_port_options {
@@ -338,7 +341,11 @@ enum {
   NEAP_SEND_BORROW = 2,
   /* With a progress thread: sleep while the send would block, until the deadline if there is one.
    */
-  NEAP_SEND_WAIT = 4
+  NEAP_SEND_WAIT = 4,
+  /* The payload is one segment at the start of a buffer from neap_buffer_allocate_for(). With
+   * NEAP_OK the buffer is the node's, and must not be touched or released. Otherwise it stays
+   * yours. */
+  NEAP_SEND_HAND_OVER = 8
 };
 
 typedef struct neap_send_options {
@@ -374,6 +381,13 @@ NEAP_API void neap_flush(neap_node* node);
 /* Takes a buffer, aligned to 4 KiB, from the chunks plugin. Its bytes are not cleared. It counts
  * against the budget, but never against a reserve, and goes with the node. Owner. */
 NEAP_API neap_status neap_buffer_allocate(neap_node* node, size_t size, void** data);
+
+/* Takes a buffer to fill and send to `peer` with NEAP_SEND_HAND_OVER, of up to limits.message_size.
+ * Where that peer is on shared memory, it can read the buffer at any time, and a port with
+ * NEAP_PORT_SHARED gets it without a copy. Otherwise it is as above, but only for sending. Owner.
+ */
+NEAP_API neap_status neap_buffer_allocate_for(neap_node* node, neap_peer peer, size_t size,
+                                              void** data);
 
 /* Makes a buffer of the application's own memory, which lies outside the budget. It must be
  * writable, overlap no other buffer, and stay mapped until it is released. Owner. */

@@ -340,6 +340,7 @@ class Buffer {
 
  private:
   friend class Node;
+  friend class Port;
   Buffer(neap_node* node, std::span<std::byte> bytes) : node_(node), bytes_(bytes) {}
 
   neap_node* node_ = nullptr;
@@ -389,6 +390,7 @@ struct PortOptions {
   bool aligned = false;
   std::vector<std::string> keys{};  // If any, only peers that proved one of them may send here.
   uint64_t peer_limit_bytes = 0;
+  bool shared = false;  // Payloads that are handed over may stay in their sender's memory.
 };
 
 enum class LogLevel : int {
@@ -416,21 +418,22 @@ class Port {
 
   Status Send(Peer peer, uint16_t remote_port, std::span<const Segment> payload,
               const SendOptions& options = {}) const {
-    neap_send_options raw{};
-    raw.size = sizeof raw;
-    raw.flags = (options.report ? NEAP_SEND_REPORT : 0) | (options.borrow ? NEAP_SEND_BORROW : 0) |
-                (options.wait ? NEAP_SEND_WAIT : 0);
-    raw.tag = options.tag;
-    raw.deadline_ns = Duration(options.deadline.time_since_epoch()).count();
-    raw.header = options.header.data();
-    raw.header_size = options.header.size();
-    return Status(neap_send(node_, number_, static_cast<neap_peer>(peer), remote_port,
-                            payload.data(), payload.size(), &raw));
+    return SendWith(0, peer, remote_port, payload, options);
   }
   Status Send(Peer peer, uint16_t remote_port, Bytes payload,
               const SendOptions& options = {}) const {
     const Segment segment{payload.data(), payload.size()};
     return Send(peer, remote_port, std::span(&segment, 1), options);
+  }
+  // Sends the first `size` bytes of a buffer from Node::AllocateFor(). On success `buffer` is
+  // empty.
+  Status HandOver(Peer peer, uint16_t remote_port, Buffer& buffer, size_t size,
+                  const SendOptions& options = {}) const {
+    const Segment segment{buffer.bytes().data(), size};
+    Status status =
+        SendWith(NEAP_SEND_HAND_OVER, peer, remote_port, std::span(&segment, 1), options);
+    if (status.ok()) buffer.bytes_ = {};
+    return status;
   }
 
   // The local bytes are the node's until the outcome, which is always reported.
@@ -490,6 +493,20 @@ class Port {
   friend class Node;
   Port(neap_node* node, uint16_t number) : node_(node), number_(number) {}
 
+  Status SendWith(uint32_t flags, Peer peer, uint16_t remote_port, std::span<const Segment> payload,
+                  const SendOptions& options) const {
+    neap_send_options raw{};
+    raw.size = sizeof raw;
+    raw.flags = flags | (options.report ? NEAP_SEND_REPORT : 0) |
+                (options.borrow ? NEAP_SEND_BORROW : 0) | (options.wait ? NEAP_SEND_WAIT : 0);
+    raw.tag = options.tag;
+    raw.deadline_ns = Duration(options.deadline.time_since_epoch()).count();
+    raw.header = options.header.data();
+    raw.header_size = options.header.size();
+    return Status(neap_send(node_, number_, static_cast<neap_peer>(peer), remote_port,
+                            payload.data(), payload.size(), &raw));
+  }
+
   Status Transfer(auto call, Peer peer, const Cookie& cookie, uint64_t offset, auto local,
                   const TransferOptions& options) const {
     neap_transfer_options raw{};
@@ -537,7 +554,8 @@ class Node {
     const std::vector<const char*> keys = internal::CStrings(options.keys);
     neap_port_options raw{};
     raw.size = sizeof raw;
-    raw.flags = (options.urgent ? NEAP_PORT_URGENT : 0) | (options.aligned ? NEAP_PORT_ALIGNED : 0);
+    raw.flags = (options.urgent ? NEAP_PORT_URGENT : 0) |
+                (options.aligned ? NEAP_PORT_ALIGNED : 0) | (options.shared ? NEAP_PORT_SHARED : 0);
     raw.max_message_size = options.max_message_size;
     raw.reserve_bytes = options.reserve_bytes;
     raw.queue_limit_bytes = options.queue_limit_bytes;
@@ -623,6 +641,14 @@ class Node {
     return Buffer(get(), {static_cast<std::byte*>(data), size});
   }
   // The memory stays the application's, and must outlive the result.
+  Result<Buffer> AllocateFor(Peer peer, size_t size) {
+    void* data = nullptr;
+    if (neap_status code =
+            neap_buffer_allocate_for(get(), static_cast<neap_peer>(peer), size, &data)) {
+      return internal::Failure(code);
+    }
+    return Buffer(get(), {static_cast<std::byte*>(data), size});
+  }
   Result<Buffer> Register(std::span<std::byte> bytes) {
     if (neap_status code = neap_buffer_register(get(), bytes.data(), bytes.size())) {
       return internal::Failure(code);

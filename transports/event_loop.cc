@@ -19,9 +19,8 @@ using core::Duration;
 using core::kNever;
 using core::Time;
 
-timespec ToTimespec(Duration time) {
-  return {time / core::kSecond, (time % core::kSecond).count()};
-}
+// Each signal of the loop's own descriptors is reported once, so they need not be read.
+constexpr uint32_t kOnce = EPOLLIN | EPOLLET;
 
 // The loop's own descriptors are told from watchers by pointing at the member that holds them.
 bool Watch(int epoll, int operation, int fd, uint32_t events, void* target) {
@@ -30,6 +29,10 @@ bool Watch(int epoll, int operation, int fd, uint32_t events, void* target) {
 }
 
 }  // namespace
+
+timespec ToTimespec(Duration time) {
+  return {time / core::kSecond, (time % core::kSecond).count()};
+}
 
 Time SystemClock::Now() const {
   timespec now{};
@@ -43,7 +46,7 @@ absl::StatusOr<std::unique_ptr<EventLoop>> EventLoop::Create() {
   if (!loop->epoll_.valid()) return SystemError("create an epoll set", errno);
   loop->wake_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!loop->wake_.valid() ||
-      !Watch(loop->fd(), EPOLL_CTL_ADD, loop->wake_.get(), EPOLLIN, &loop->wake_)) {
+      !Watch(loop->fd(), EPOLL_CTL_ADD, loop->wake_.get(), kOnce, &loop->wake_)) {
     return SystemError("create an eventfd", errno);
   }
   return loop;
@@ -100,13 +103,11 @@ bool EventLoop::Wait(Duration timeout, bool all) {
         timeout == core::kForever ? -1 : static_cast<int>(std::min<int64_t>(millis, INT_MAX)));
   }
   ready_count_ = std::max(count, 0);
-  found_input_ = count != 0;
+  found_input_ = count < 0 || count == capacity;
   for (epoll_event& event : std::span(ready_).first(ready_count_)) {
-    if (event.data.ptr != &wake_ && event.data.ptr != &alarm_) continue;
     if (event.data.ptr == &alarm_) alarm_time_ = kNever;
-    eventfd_t ticks = 0;
-    eventfd_read(static_cast<Descriptor*>(event.data.ptr)->get(), &ticks);
-    event.data.ptr = nullptr;
+    if (event.data.ptr == &wake_ || event.data.ptr == &alarm_) event.data.ptr = nullptr;
+    found_input_ |= event.data.ptr != nullptr;
   }
   return count < 0;
 }
@@ -140,7 +141,7 @@ void EventLoop::RenewEdge() {
 absl::Status EventLoop::SetAlarm(Time when) {
   if (!alarm_.valid()) {
     Descriptor alarm(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
-    if (!alarm.valid() || !Watch(fd(), EPOLL_CTL_ADD, alarm.get(), EPOLLIN, &alarm_)) {
+    if (!alarm.valid() || !Watch(fd(), EPOLL_CTL_ADD, alarm.get(), kOnce, &alarm_)) {
       return SystemError("create a timer", errno);
     }
     alarm_ = std::move(alarm);

@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <ctime>
 #include <memory>
 #include <utility>
 
@@ -15,6 +16,8 @@
 #include "transports/descriptor.h"
 
 namespace neap::transports {
+
+timespec ToTimespec(core::Duration time);
 
 class SystemClock final : public core::Clock {
  public:
@@ -55,7 +58,7 @@ class EventLoop {
   // Waits for up to `timeout`, which may be zero or kForever. True if a signal ended it. Each
   // ready descriptor costs time, so it takes only some unless `all` is set, and then up to 512.
   bool Wait(core::Duration timeout, bool all = false);
-  bool has_ready() const { return ready_count_ != 0; }
+  bool found_input() const { return found_input_; }  // In the latest Wait(), or perhaps so.
   // Calls the watchers that Wait() found ready.
   void Dispatch();
 
@@ -80,7 +83,7 @@ class EventLoop {
   Descriptor alarm_;  // Made on first use.
   std::atomic<Watcher*> watchers_ = nullptr;
   core::Time alarm_time_ = core::kNever;
-  bool found_input_ = false;  // In the latest Wait().
+  bool found_input_ = false;
   bool spinning_ = false;
   bool has_fine_wait_ = true;
   std::array<epoll_event, 512> ready_{};

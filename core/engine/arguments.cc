@@ -10,10 +10,12 @@ const void* EndOf(Segment bytes) { return static_cast<const std::byte*>(bytes.da
 }  // namespace
 
 const char* MistakeIn(const neap_send_options& options) {
-  if ((options.flags & ~(NEAP_SEND_REPORT | NEAP_SEND_BORROW)) != 0) {
+  if ((options.flags & ~(NEAP_SEND_REPORT | NEAP_SEND_BORROW | NEAP_SEND_HAND_OVER)) != 0) {
     return "`options->flags` has a bit that this release does not know; zero the struct, and use "
            "only the NEAP_SEND_ flags";
   }
+  if ((options.flags & NEAP_SEND_BORROW) != 0 && (options.flags & NEAP_SEND_HAND_OVER) != 0)
+    return "`options->flags` both lends the payload and hands it over; choose one";
   if (options.deadline_ns < 0) return "`options->deadline_ns` is negative; for none, pass 0";
   if (options.header_size > NEAP_MAX_HEADER) {
     return "`options->header_size` is above NEAP_MAX_HEADER (256); move the rest into the payload";

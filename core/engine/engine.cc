@@ -213,7 +213,7 @@ neap_status Engine::CheckSegments(const char* call, Segments segments, size_t li
 
 [[gnu::hot]] neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
                                       const Segments& payload, const neap_send_options& options) {
-  const Port* from = ports_.FindLatest(port);
+  const Port* from = ports_.FindRecent(port);
   Connection* connection = peers_.Find(peer);
   if (Likely(from != nullptr) && Likely(port != NEAP_PING_PORT) && Likely(connection != nullptr) &&
       Likely(!connection->closing()) && Likely(IsPlain(payload, options)) &&
@@ -244,7 +244,8 @@ neap_status Engine::CheckSend(const char* call, uint16_t port, neap_peer peer, u
     const char* oddity = OddityOfDeadline(TimeAt(options.deadline_ns), opened_, env_.now);
     if (oddity != nullptr) Complain(call, oddity);
   }
-  const int flags = (options.flags != 0 ? Entry::kReport | Entry::kAckAwaited : 0) |
+  const bool reported = (options.flags & (NEAP_SEND_REPORT | NEAP_SEND_BORROW)) != 0;
+  const int flags = (reported ? Entry::kReport | Entry::kAckAwaited : 0) |
                     (options.deadline_ns != 0 ? Entry::kAckAwaited : 0);
   request = {.port = port,
              .flow = {remote_port, from->lane},
@@ -262,8 +263,29 @@ neap_status Engine::CheckSend(const char* call, uint16_t port, neap_peer peer, u
                                                    const neap_send_options& options) {
   SendRequest request;
   neap_status status = CheckSend("neap_send", port, peer, remote_port, payload, options, request);
-  if (status == NEAP_OK) status = peers_.Find(peer)->traffic().sender().Send(request);
+  if (status != NEAP_OK) return status;
+  Sender& sender = peers_.Find(peer)->traffic().sender();
+  status =
+      (options.flags & NEAP_SEND_HAND_OVER) != 0 ? HandOver(sender, request) : sender.Send(request);
   if (status == NEAP_OK) env_.stats.messages_sent.Add();
+  return status;
+}
+
+neap_status Engine::HandOver(Sender& sender, SendRequest& request) {
+  PeerBuffers& buffers = env_.memory.peer_buffers();
+  const void* data = request.payload.size() == 1 ? request.payload[0].data : nullptr;
+  PeerBuffers::Buffer* buffer = buffers.Find(data);
+  if (buffer == nullptr || request.payload_size > buffer->size) {
+    return Refuse("neap_send",
+                  "`payload` cannot be handed over; pass one segment, which starts a buffer from "
+                  "neap_buffer_allocate_for() and ends inside it");
+  }
+  if (buffer->peer != sender.peer().handle())
+    return Refuse("neap_send",
+                  "`payload` is a buffer for another peer; allocate one for this `peer`");
+  request.block = &buffer->block;
+  const neap_status status = sender.Send(request);
+  if (status == NEAP_OK) buffers.Release(data);
   return status;
 }
 
@@ -297,6 +319,17 @@ neap_status Engine::AllocateBuffer(size_t size, void*& data) {
   return env_.memory.buffers().Allocate(size, data);
 }
 
+neap_status Engine::AllocateBufferFor(neap_peer peer, size_t size, void*& data) {
+  if (size == 0)
+    return Refuse("neap_buffer_allocate_for", "`size` is 0; ask for at least one byte");
+  if (size > env_.config.max_message_size) return NEAP_TOO_LARGE;
+  Connection* connection = peers_.FindLive(peer);
+  if (connection == nullptr) return NEAP_NO_SUCH_PEER;
+  if (connection->closing()) return NEAP_CLOSED;
+  PeerBuffers& buffers = env_.memory.peer_buffers();
+  return buffers.Allocate(peer, size, connection->NewSharedBlock(size, buffers.room()), data);
+}
+
 neap_status Engine::RegisterBuffer(Segment buffer) {
   const char* call = "neap_buffer_register";
   if (const char* mistake = MistakeInRange(buffer)) return Refuse(call, mistake);
@@ -308,6 +341,10 @@ neap_status Engine::RegisterBuffer(Segment buffer) {
 }
 
 neap_status Engine::ReleaseBuffer(const void* data) {
+  if (PeerBuffers& for_peers = env_.memory.peer_buffers(); for_peers.Find(data) != nullptr) {
+    for_peers.Release(data);
+    return NEAP_OK;
+  }
   const Segment buffer = env_.memory.buffers().Find(data);
   if (buffer.size == 0 || buffer.data != data) {
     Complain("neap_buffer_release",

@@ -69,9 +69,14 @@ class Engine {
   // it is acknowledged, so that no Keep() can fail, and the room behind a writable event stays set
   // aside for long enough for another thread to use it.
   void ExpectOtherThreads();
+  // Whether messages of less than that many bytes are under way, as far as that is cheap to tell.
+  bool HasLittleToSend(size_t most) const {
+    return env_.memory.send_account().used + env_.memory.bodies().borrowed_bytes() < most;
+  }
   bool has_budget_waiters() const { return senders_.budget.has_waiters(); }
 
   neap_status AllocateBuffer(size_t size, void*& data);
+  neap_status AllocateBufferFor(neap_peer peer, size_t size, void*& data);
   neap_status RegisterBuffer(Segment buffer);
   neap_status ReleaseBuffer(const void* data);
   neap_status Expose(neap_peer peer, Segment range, uint32_t flags, neap_cookie& cookie);
@@ -86,6 +91,7 @@ class Engine {
                            const Segments& payload, const neap_send_options& options);
   neap_status CheckSend(const char* call, uint16_t port, neap_peer peer, uint16_t remote_port,
                         Segments payload, const neap_send_options& options, SendRequest& request);
+  neap_status HandOver(Sender& sender, SendRequest& request);
   neap_status CheckSegments(const char* call, Segments segments, size_t limit, size_t& size) const;
   [[gnu::cold]] neap_status Refuse(const char* call, const char* mistake) const;
   Port* FindBound(uint16_t port);

@@ -39,6 +39,31 @@ TEST_F(EngineTest, AnAckThatOvertakesTheDeviceWaitsForItButNotForEver) {
   }
 }
 
+TEST_F(EngineTest, AnOwnerThatSpinsMakesBriefPassesUntilAFullOneIsDue) {
+  App& server = Add(kServer);
+  App& client = AddClient();
+  const auto arrive = [&] {
+    ASSERT_EQ(client.Send("ping"), NEAP_OK);
+    client.engine.pass().Flush();
+    world_.network.Transmit();
+    world_.network.clock()->AdvanceTo(now() + world_.network.conditions.delay);
+  };
+  world_.network.conditions.delay = kMicrosecond;
+  Pass& pass = server.engine.pass();
+  // The first of these catches up.
+  for (int round = 0; round < 2; ++round) {
+    arrive();
+    pass.Begin(/*spinning=*/true);
+    pass.End();
+  }
+  arrive();
+  ASSERT_TRUE(pass.TryBrief());
+  ASSERT_EQ(pass.events().size(), 1);
+  EXPECT_EQ(pass.events()[0].payload_size, 4);
+  world_.network.clock()->AdvanceTo(now() + 50 * kMicrosecond);
+  EXPECT_FALSE(pass.TryBrief());
+}
+
 TEST_F(EngineTest, AcksRideOnReplies) {
   App& server = Add(kServer);
   App& client = AddClient();

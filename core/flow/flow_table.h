@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/container/btree_map.h"
 #include "core/base/try_heap.h"
@@ -30,16 +31,15 @@ class FlowTable {
 
   size_t size() const { return all_ ? all_->size() : latest_ != nullptr; }
 
-  // Looks only at the result of the last Find(), and returns null if that is another.
-  Flow* FindLatest(FlowId id) const {
-    return Likely(latest_ != nullptr) && Likely(latest_->id == id) ? latest_ : nullptr;
+  // Looks only among the results of recent calls of Find().
+  [[gnu::always_inline]] Flow* FindRecent(FlowId id) const {
+    if (Likely(latest_ != nullptr) && Likely(latest_->id == id)) return latest_;
+    Flow* flow = all_ ? all_->RecentAt(id) : nullptr;
+    return flow != nullptr && flow->id == id ? flow : nullptr;
   }
-  Flow* Find(FlowId id) {
-    if (Flow* latest = FindLatest(id)) [[likely]]
-      return latest;
-    if (!all_) return nullptr;
-    const auto found = all_->find(id);
-    return found == all_->end() ? nullptr : latest_ = found->second.get();
+  [[gnu::always_inline]] Flow* Find(FlowId id) {
+    Flow* recent = FindRecent(id);
+    return Likely(recent != nullptr) || !all_ ? recent : LookUp(id);
   }
   // The one with the next higher id, or else the lowest. Null only if there is none.
   Flow* After(FlowId id) const {
@@ -59,6 +59,8 @@ class FlowTable {
         (*all)[latest_->id].reset(latest_);
         all_ = std::move(all);
       }
+      if (all_->size() >= all_->recent.size())
+        all_->recent = std::vector<Flow*>(2 * all_->recent.size());
       slot = &(*all_)[flow->id];
     });
     if (slot == nullptr) return nullptr;
@@ -69,6 +71,7 @@ class FlowTable {
     const Owner doomed(&flow);
     latest_ = nullptr;
     if (!all_) return;
+    all_->RecentAt(flow.id) = nullptr;
     const auto found = all_->find(flow.id);
     static_cast<void>(found->second.release());
     all_->erase(found);
@@ -86,7 +89,19 @@ class FlowTable {
   }
 
  private:
-  using Map = absl::btree_map<FlowId, Owner>;
+  struct Map : absl::btree_map<FlowId, Owner> {
+    Flow*& RecentAt(FlowId id) {
+      return recent[(id.port() + static_cast<size_t>(id.lane())) & (recent.size() - 1)];
+    }
+
+    // A cache before the tree, of a power of two places.
+    std::vector<Flow*> recent = std::vector<Flow*>(2);
+  };
+
+  [[gnu::noinline]] Flow* LookUp(FlowId id) {
+    const auto found = all_->find(id);
+    return found == all_->end() ? nullptr : latest_ = all_->RecentAt(id) = found->second.get();
+  }
 
   Flow* latest_ = nullptr;  // Without `all_`, it is the only one, and owned.
   std::unique_ptr<Map> all_;

@@ -80,6 +80,8 @@ Body* FlowWriter::Write(FrameBuilder& builder, FrameHeader& header) {
     header = WriteFragment(builder);
   } else if (stopped_) {
     header = WriteWant();
+  } else if (MayLend(cursor_.at.entry())) {
+    header = WriteHandOver(builder);
   } else if (sizeof(RecordHeader) + cursor_.at.entry().size() > builder.terms().frame_size) {
     header = WriteBegin(builder);
   } else {
@@ -112,6 +114,27 @@ FrameHeader FlowWriter::WriteSkip() {
   const SkipFrame skip{flow_->id, cursor_.announced, static_cast<uint32_t>(count)};
   cursor_.announced += count;
   return skip.ToHeader();
+}
+
+bool FlowWriter::MayLend(Entry& entry) const {
+  if (!flow_->takes_blocks || (entry.flags & Entry::kHasBody) == 0) return false;
+  const Block* block = entry.body()->block();
+  return block != nullptr && block->name != 0;
+}
+
+FrameHeader FlowWriter::WriteHandOver(FrameBuilder& builder) {
+  Entry& entry = cursor_.at.entry();
+  const RecordHeader& record = entry.record;
+  builder.Append(HandOverFrame::Name{entry.body()->block()->name});
+  CopyShort(builder.Stage(record.header_size), entry.body()->header(), record.header_size);
+  cursor_.spent += Weight(entry.size());
+  spendable_ = Less(spendable_, Weight(entry.size()));
+  Pass();
+  FrameHeader header = HandOverFrame{
+      {flow_->id, cursor_.announced++, record.source_port, record.payload_size,
+       Backlog()}}.ToHeader();
+  if ((entry.flags & Entry::kAckAwaited) != 0) AskForAck(header);
+  return header;
 }
 
 FrameHeader FlowWriter::WriteBegin(FrameBuilder& builder) {
@@ -159,6 +182,7 @@ FrameHeader FlowWriter::WritePacked(FrameBuilder& builder) {
     if ((entry.flags & Entry::kHasBody) == 0) [[likely]] {
       CopyShort(builder.Stage(size), &entry.record, size);
     } else {
+      if (MayLend(entry)) break;
       WriteBodyRecord(builder, entry);
     }
     room -= size;

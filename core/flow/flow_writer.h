@@ -44,6 +44,8 @@ class FlowWriter {
   FrameHeader WriteWant();
   void Pass();
   FrameHeader WriteSkip();
+  [[gnu::always_inline]] inline bool MayLend(Entry& entry) const;
+  FrameHeader WriteHandOver(FrameBuilder& builder);
   FrameHeader WriteBegin(FrameBuilder& builder);
   FrameHeader WriteFragment(FrameBuilder& builder);
   [[gnu::always_inline]] inline FrameHeader WritePacked(FrameBuilder& builder);

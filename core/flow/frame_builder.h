@@ -26,6 +26,7 @@ struct Terms {
   bool checksums = true;
   bool header_checksums = true;  // Not negotiable: off only where bytes cannot be damaged.
   bool credit = false;           // The frames of credit and of retired flows may be used.
+  bool takes_blocks = false;     // This end can borrow the peer's.
 };
 
 struct Receipt {

@@ -36,7 +36,8 @@ struct Port : SlabObject {
   uint16_t number = 0;
   Lane lane = Lane::kBulk;  // The lane of the messages that it sends.
   bool aligned = false;
-  bool copies = false;  // Every message gets memory of its own.
+  bool takes_blocks = false;  // Its messages may lie in their senders' memory.
+  bool copies = false;        // Every message gets memory of its own.
   bool paused = false;
   bool draining = false;
   size_t max_message_size = 0;

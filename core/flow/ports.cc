@@ -77,7 +77,7 @@ void CopyAllButPayload(const neap_event& event, Body& body) {
 
 [[gnu::noinline]] Port* Ports::LookUp(uint16_t number) {
   const auto found = ports_.find(number);
-  return found == ports_.end() ? nullptr : last_ = found->second.get();
+  return found == ports_.end() ? nullptr : recent_[number % recent_.size()] = found->second.get();
 }
 
 absl::Status Ports::BindPing() {
@@ -86,7 +86,7 @@ absl::Status Ports::BindPing() {
 
 absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   if (absl::Status status = CheckSize(options, env_.config); !status.ok()) return status;
-  if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED)) != 0) {
+  if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED | NEAP_PORT_SHARED)) != 0) {
     return Fail(NEAP_INVALID_ARGUMENT,
                 "`options->flags` has a bit that this release does not know; zero the struct, and "
                 "use only the NEAP_PORT_ flags");
@@ -109,6 +109,7 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   port.lane = (options.flags & NEAP_PORT_URGENT) != 0 ? Lane::kUrgent : Lane::kBulk;
   port.keys = keys;
   port.aligned = (options.flags & NEAP_PORT_ALIGNED) != 0;
+  port.takes_blocks = (options.flags & NEAP_PORT_SHARED) != 0;
   return status;
 }
 
@@ -186,7 +187,7 @@ void Ports::Unbind(Port& port) {
   }
   while (Body* body = dropped.Pop()) env_.memory.bodies().Unref(body);
   env_.memory.budget().SetReserve(*port.account, 0);
-  last_ = nullptr;
+  recent_[port.number % recent_.size()] = nullptr;
   port.ready_hook.Unlink();
   unbound_.PushBack(port.ready_hook);
   const auto found = ports_.find(port.number);
@@ -271,11 +272,15 @@ Body* Ports::Adopt(Port& port, Holding* holding, Body* body) {
   return body;
 }
 
-Body* Ports::NewPartial(Port& port, Receiver& from, const RecordHeader& record) {
+Body* Ports::NewBody(Port& port, Receiver& from, const RecordHeader& record, BlockPtr block) {
   Holding* holding = from.MakeHolding(port);
   if (holding == nullptr) return nullptr;
+  BodyStore& bodies = env_.memory.bodies();
   Body* body =
-      env_.memory.bodies().NewUnfilled(*port.account, record.header_size, record.payload_size);
+      block ? bodies.NewForBlock(*port.account, record.header_size, *block, record.payload_size,
+                                 BodyStore::Cost(record.header_size, record.payload_size))
+            : bodies.NewUnfilled(*port.account, record.header_size, record.payload_size);
+  if (body != nullptr && block) BodyStore::GiveBlock(*body, std::move(block));
   if (Adopt(port, holding, body) == nullptr) return nullptr;
   body->event.peer = from.peer().handle();
   body->event.port = port.number;

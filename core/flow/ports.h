@@ -3,6 +3,7 @@
 #ifndef NEAP_CORE_FLOW_PORTS_H_
 #define NEAP_CORE_FLOW_PORTS_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -29,13 +30,14 @@ class Ports {
         const PeerDirectory& peers)
       : env_(env), batch_(batch), intake_(intake), keys_(keys), peers_(peers) {}
 
-  // Looks only at the result of the last Find(), and returns null if that is another.
-  Port* FindLatest(uint16_t number) {
-    return Likely(last_ != nullptr) && Likely(last_->number == number) ? last_ : nullptr;
+  // Looks only among the results of recent calls of Find().
+  Port* FindRecent(uint16_t number) {
+    Port* port = recent_[number % recent_.size()];
+    return Likely(port != nullptr) && Likely(port->number == number) ? port : nullptr;
   }
   [[gnu::always_inline]] Port* Find(uint16_t number) {
-    Port* latest = FindLatest(number);
-    return Likely(latest != nullptr) ? latest : LookUp(number);
+    Port* recent = FindRecent(number);
+    return Likely(recent != nullptr) ? recent : LookUp(number);
   }
 
   template <typename Visit>
@@ -69,8 +71,9 @@ class Ports {
     port.batch_cost += cost;
     charged_.PushBack(port.charged_hook);
   }
-  // These two return null in a shortage.
-  Body* NewPartial(Port& port, Receiver& from, const RecordHeader& record);
+  // These two return null in a shortage. The first leaves the header to the caller, and the payload
+  // too unless there is a block.
+  Body* NewBody(Port& port, Receiver& from, const RecordHeader& record, BlockPtr block = nullptr);
   Body* Copy(Port& port, Receiver& from, const neap_event& event);
   // Takes the reference to a body from one of those.
   void Deliver(Port& port, Receiver& from, Lane lane, Body* body);
@@ -113,13 +116,13 @@ class Ports {
   Grants::Shared grants_{env_};
   absl::btree_map<uint16_t, std::unique_ptr<Port>> ports_;
   List<Port> unbound_;  // Owned. The batch may still point at these.
-  Port* last_ = nullptr;
   uint16_t next_free_ = 0;
   int old_peers_ = 0;
   bool copies_ = false;
 
   List<Port> charged_;  // With a batch_cost.
   List<Port> ready_;    // With a queue, and not paused.
+  std::array<Port*, 256> recent_{};
 };
 
 }  // namespace neap::core

@@ -298,7 +298,7 @@ void Receiver::OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments head
                             frame.payload_size};
   const bool repeat = flow.partial != nullptr && frame.sequence == flow.expected;
   if (!repeat && Admit(arrival, frame.sequence, record)) {
-    flow.partial = shared_.ports.NewPartial(*port, *this, record);
+    flow.partial = shared_.ports.NewBody(*port, *this, record);
     if (flow.partial == nullptr)
       return RefuseInShortage(flow, *port, record.header_size, record.payload_size);
     const Segment to{flow.partial->header(), record.header_size};
@@ -306,6 +306,31 @@ void Receiver::OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments head
     port->grants.OnPartialBegun(flow);
   }
   if (port != nullptr) port->grants.OnStarted(flow, frame.weight(), 1, 0);
+}
+
+// A message that is refused comes again as a copy, so this need not make one.
+void Receiver::OnHandOver(ReceiveFlow& flow, const HandOverFrame& frame, Segments header,
+                          BlockPtr block) {
+  if (frame.header_size > NEAP_MAX_HEADER || frame.payload_size <= kPageSize)
+    return peer_.OnViolation("a message in a block has too long a header or too short a payload");
+  Port* port = shared_.ports.Find(flow.id.port());
+  const Arrival arrival{flow, port, Spend(flow, frame.sequence, frame.weight())};
+  if (!flow.stopped) flow.backlog = frame.backlog;
+  const RecordHeader record{frame.source_port, static_cast<uint16_t>(frame.header_size),
+                            frame.payload_size};
+  if (Admit(arrival, frame.sequence, record)) {
+    Body* body = block && port->takes_blocks
+                     ? shared_.ports.NewBody(*port, *this, record, std::move(block))
+                     : nullptr;
+    if (body == nullptr)
+      return RefuseInShortage(flow, *port, record.header_size, record.payload_size);
+    const Segment to{body->header(), record.header_size};
+    CopySegments({&to, 1}, 0, header, sizeof(HandOverFrame::Name), record.header_size);
+    if (record.payload_size >= kLargeMessage) AckLargeMessage(flow);
+    shared_.ports.Deliver(*port, *this, flow.id.lane(), body);
+    Advance(flow, 1);
+  }
+  if (port != nullptr) port->grants.OnStarted(flow, frame.weight(), 1, frame.payload_size);
 }
 
 Body* Receiver::StartFragment(const FragmentFrame& fragment) {
@@ -431,6 +456,8 @@ void Receiver::AddStatus(ReceiveFlow& flow, FrameBuilder& builder) {
   const bool credit = builder.terms().credit;
   const size_t allowance = flow.limited ? std::max<size_t>(flow.credit.left(), 1) : 0;
   const uint32_t limit = flow.credit.limit() + (flow.doomed ? flow.need + kMinAllowance : 0);
+  const Port* port =
+      builder.terms().takes_blocks ? flow.receiver.shared_.ports.Find(flow.id.port()) : nullptr;
   const StatusFrame status{.flow = flow.id,
                            .expected = flow.expected,
                            .received = flow.received,
@@ -439,6 +466,7 @@ void Receiver::AddStatus(ReceiveFlow& flow, FrameBuilder& builder) {
                            .limit = credit ? limit : static_cast<uint32_t>(allowance),
                            .leased = credit && (flow.leased || flow.doomed),
                            .answers = flow.asked,
+                           .takes_blocks = port != nullptr && port->takes_blocks,
                            .paused = flow.stopped && !flow.refused,
                            .refused = flow.refused,
                            .resend = flow.resend,

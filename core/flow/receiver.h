@@ -47,7 +47,7 @@ class Receiver {
 
   // Finds the flow, or makes it. If there can be no more, it closes the link and returns null.
   ReceiveFlow* FlowFor(FlowId id) {
-    ReceiveFlow* flow = flows_.FindLatest(id);
+    ReceiveFlow* flow = flows_.FindRecent(id);
     return Likely(flow != nullptr) && Likely(!flow->retired) ? flow : FindOrMakeFlow(id);
   }
   ReceiveFlow* FindFlow(FlowId id) { return flows_.Find(id); }
@@ -62,6 +62,7 @@ class Receiver {
   // Each of these closes the link if the frame is malformed.
   void OnPacked(ReceiveFlow& flow, const PackedFrame& frame, Segments payload);
   void OnBegin(ReceiveFlow& flow, const BeginFrame& frame, Segments header);
+  void OnHandOver(ReceiveFlow& flow, const HandOverFrame& frame, Segments header, BlockPtr block);
   void OnSkip(ReceiveFlow& flow, const SkipFrame& frame);
   void OnWant(ReceiveFlow& flow, const WantFrame& frame);
   void OnRetire(ReceiveFlow& flow);

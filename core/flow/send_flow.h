@@ -53,10 +53,11 @@ struct SendFlow : SlabObject {
 
   const FlowId id;
   Stage stage = Stage::kUnopened;
-  // These five are from the receiver's latest status.
+  // These six are from the receiver's latest status.
   bool paused = false;
   bool refused = false;
-  bool leased = false;
+  bool leased : 1 = false;
+  bool takes_blocks : 1 = false;
   uint32_t limit = 0;
   uint32_t received = 0;
 

@@ -31,6 +31,8 @@ struct SendRequest {
   Segment header{};
   Segments payload;
   size_t payload_size = 0;
+  BlockPtr* block =
+      nullptr;  // If set, the payload lies at its start, and an accepted send may take it.
   size_t extra_cost = 0;  // What the caller is about to take from the budget as well.
 };
 
@@ -73,7 +75,7 @@ class Sender final : private PageSource {
   // with nothing done, if the message needs Send().
   [[gnu::always_inline]] bool TrySendPlain(uint16_t port, FlowId id, uint64_t tag, Segment header,
                                            Segment payload) {
-    SendFlow* flow = flows_.FindLatest(id);
+    SendFlow* flow = flows_.FindRecent(id);
     const size_t span = Entry::SpanFor(header.size + payload.size);
     if (!Likely(flow != nullptr) || !Likely(flow->queue.HasRoom(span)) ||
         !Likely(flow->queue.weight() < shared_.flow_window) || !Likely(!tags_)) {
@@ -179,7 +181,8 @@ class Sender final : private PageSource {
       Activate(flow);
     return entry;
   }
-  Body* MakeBody(const SendRequest& request, bool borrow);
+  bool IsWorthTaking(const SendRequest& request) const;
+  Body* MakeBody(const SendRequest& request, Body::Storage storage);
   std::byte* TakePage() override;
   void GivePage(std::byte* page) override;
 

@@ -87,7 +87,7 @@ void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type)
   }
   const uint64_t before = flow.cursor.announced;
   const uint64_t after = cursor.announced + (cursor.begun ? 1 : 0);
-  if (type == FrameType::kPacked || type == FrameType::kBegin) {
+  if (type == FrameType::kPacked || type == FrameType::kBegin || type == FrameType::kHandOver) {
     if (before < flow.transmitted) {
       env().stats.messages_resent.Add(std::min(after, flow.transmitted) - before);
     }

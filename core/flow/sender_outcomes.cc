@@ -119,6 +119,7 @@ void Sender::OnStatus(const StatusFrame& status, bool restating) {
   flow->paused = status.paused;
   flow->refused = status.refused;
   flow->leased = status.leased;
+  flow->takes_blocks = status.takes_blocks;
   flow->limit = status.limit;
   if (status.received > std::exchange(flow->received, status.received)) peer_.NoteDelivery();
   if (status.rejected != 0) {
@@ -153,7 +154,7 @@ void Sender::Rewind(SendFlow& flow) {
 
 void Sender::OnNewLink() {
   flows_.ForEach([&](SendFlow& flow) {
-    flow.paused = flow.refused = flow.leased = false;
+    flow.paused = flow.refused = flow.leased = flow.takes_blocks = false;
     flow.limit = first_allowance_;
     flow.cursor.spent = 0;
     flow.cursor.asking = false;

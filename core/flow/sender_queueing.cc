@@ -38,8 +38,13 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   // Where a copy is the cheaper, it is made even if borrowing is allowed.
   const size_t borrowed_cost =
       request.borrow ? BodyStore::BorrowedCost(request.header.size, request.payload.size()) : cost;
-  const bool borrow = borrowed_cost < cost;
-  cost = std::min(cost, borrowed_cost) + request.extra_cost;
+  auto storage = borrowed_cost < cost ? Body::Storage::kBorrowed : Body::Storage::kPooled;
+  cost = std::min(cost, borrowed_cost);
+  if (request.block != nullptr && IsWorthTaking(request)) {
+    storage = Body::Storage::kBlock;
+    cost = BodyStore::BlockCost(request.header.size, **request.block);
+  }
+  cost += request.extra_cost;
   // By the time a blocked send is woken, it may need a page although it does not now.
   const Demand demand = DemandOf(request, Weight(size), cost + kPageSize);
   if (needs_page) cost += kPageSize;
@@ -54,7 +59,7 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   // Nothing may be left half done if the heap runs out.
   const auto unref = [&](Body* body) { memory.bodies().Unref(body); };
   std::unique_ptr<Body, decltype(unref)> body(
-      flow == nullptr || is_inline ? nullptr : MakeBody(request, borrow), unref);
+      flow == nullptr || is_inline ? nullptr : MakeBody(request, storage), unref);
   bool made = flow != nullptr && (is_inline || body);
   if (made && needs_page) {
     std::byte* page = TakePage();
@@ -85,6 +90,7 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
     CopyShort(entry.bytes(), request.header.data, request.header.size);
     CopySegments({&to, 1}, request.header.size, request.payload, 0, request.payload_size);
   } else {
+    if (storage == Body::Storage::kBlock) BodyStore::GiveBlock(*body, std::move(*request.block));
     entry.body() = body.release();
   }
   WatchDeadline(*flow, request.deadline);
@@ -123,16 +129,34 @@ neap_status Sender::BlockInShortage(const SendRequest& request) {
   return Block(request, NEAP_BUDGET_FULL, DemandOf(request, 0, request.extra_cost));
 }
 
-Body* Sender::MakeBody(const SendRequest& request, bool borrow) {
+// Otherwise the payload is copied out of its block. The reserve for sending covers no larger one.
+bool Sender::IsWorthTaking(const SendRequest& request) const {
+  const core::Block& block = **request.block;
+  return block.heeds_fence && request.payload_size > kPageSize &&
+         2 * request.payload_size >= block.bytes.size() &&
+         block.bytes.size() <= RoundUp(env().config.max_message_size, kPageSize);
+}
+
+// Any storage but a borrowed one or a block stands for a copy.
+Body* Sender::MakeBody(const SendRequest& request, Body::Storage storage) {
   Memory& memory = env().memory;
+  BodyStore& bodies = memory.bodies();
   Account& account = request.essential ? memory.link_account() : memory.send_account();
-  Body* body = borrow ? memory.bodies().NewBorrowed(account, request.header.size, request.payload)
-                      : memory.bodies().New(account, request.header.size, request.payload_size);
-  if (body == nullptr) return nullptr;
-  if (request.header.size != 0) {
-    std::memcpy(body->header(), request.header.data, request.header.size);
+  const size_t header_size = request.header.size;
+  Body* body = nullptr;
+  if (storage == Body::Storage::kBorrowed) {
+    body = bodies.NewBorrowed(account, header_size, request.payload);
+  } else if (storage == Body::Storage::kBlock) {
+    const core::Block& block = **request.block;
+    body = bodies.NewForBlock(account, header_size, block, request.payload_size,
+                              BodyStore::BlockCost(header_size, block));
+  } else {
+    body = bodies.New(account, header_size, request.payload_size);
+    if (body != nullptr)
+      CopySegments(body->segments(), 0, request.payload, 0, request.payload_size);
   }
-  if (!borrow) CopySegments(body->segments(), 0, request.payload, 0, request.payload_size);
+  if (body != nullptr && header_size != 0)
+    std::memcpy(body->header(), request.header.data, header_size);
   return body;
 }
 

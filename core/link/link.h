@@ -68,6 +68,12 @@ class LinkHandler {
   // The whole payload, of `header.length` bytes. Events point into it, so the bytes (not the list)
   // must stay as they are until Transport::Recycle(), even if the link is destroyed first.
   virtual void OnPayload(const FrameHeader& header, Segments payload) = 0;
+  // Stands in for OnPayload() on a HandOverFrame. `block` is null if the
+  // link has no room for it now. If it is not `usable` at all, the peer is asked to send no more.
+  virtual void OnHandOver(const FrameHeader& header, Segments /*payload*/, BlockPtr /*block*/,
+                          bool /*usable*/) {
+    OnDropped(header);
+  }
   virtual void OnPlaced(const FrameHeader& header) = 0;   // It was all written to Target().
   virtual void OnDropped(const FrameHeader& header) = 0;  // It was unwanted, or had no room.
 
@@ -88,6 +94,7 @@ struct LinkLimits {
   bool checksums = true;     // False where bytes cannot be damaged on the way.
   // False where nothing lies between the two ends, so that silence can only mean a silent peer.
   bool can_fail_silently = true;
+  bool lends_blocks = false;
 };
 
 // How much is worth preparing for the next Write().
@@ -139,6 +146,12 @@ class Link : public SlabObject {
   // The owner of a borrowed body wants it back. The link lets go of it if it can, by copying what
   // it has yet to send.
   virtual void LetGo(const Body& /*body*/) {}
+
+  // Takes memory for `size` bytes that the peer can map, of at most `room`. Null if the link has no
+  // such thing, or if its blocks that are in use or lent would then take more than `most`.
+  virtual BlockPtr NewSharedBlock(size_t /*size*/, size_t /*room*/, size_t /*most*/) {
+    return nullptr;
+  }
 
   // Urgent frames use this link, one way or the other. A link that can queue more than a
   // millisecond's worth of bytes should stop doing so.

@@ -31,6 +31,15 @@ void LinkMemory::LetGoOfMapping(size_t bytes) const {
   LetGo(bytes);
 }
 
+bool LinkMemory::TryMapCache(size_t bytes) const {
+  Budget& budget = memory_->budget();
+  while (!budget.TryMap(bytes)) {
+    if (!ReleaseCached()) return false;
+  }
+  budget.NotePeak();
+  return true;
+}
+
 bool LinkMemory::CanSpare(size_t bytes) const {
   const Budget& budget = memory_->budget();
   return bytes <= budget.reservable() && bytes <= budget.limit() - budget.mapped();

@@ -42,6 +42,9 @@ class LinkMemory {
   // For memory that a transport maps by itself.
   [[nodiscard]] bool TryHoldMapping(size_t bytes) const;
   void LetGoOfMapping(size_t bytes) const;
+  // The same for memory that is charged to no account while it is idle, and goes on demand then.
+  [[nodiscard]] bool TryMapCache(size_t bytes) const;
+  void UnmapCache(size_t bytes) const { memory_->budget().Unmap(bytes); }
   // Whether that much could be mapped without touching any reserve, or the room kept for new peers.
   bool CanSpare(size_t bytes) const;
   size_t limit() const { return memory_->budget().limit(); }  // The node's whole budget.

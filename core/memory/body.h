@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/base/base.h"
+#include "core/memory/block.h"
 #include "core/memory/budget.h"
 #include "core/memory/pools.h"
 
@@ -44,6 +45,7 @@ class Body {
     kGrown,     // The same, but taken a step at a time.
     kBorrowed,  // The application's buffers.
     kTaken,     // Where it arrived, in pages that a receive ring has given up.
+    kBlock,     // At the start of a Block, which it owns.
   };
 
   Segments segments() const { return {event.payload, event.segment_count}; }
@@ -53,6 +55,12 @@ class Body {
     return storage == Storage::kGrown ? Less(size(), size_t{steps_} * kGrowthStep) : 0;
   }
   std::byte* header() { return static_cast<std::byte*>(const_cast<void*>(event.header)); }
+  // Null unless it has one. The place behind its one segment holds it.
+  Block* block() const {
+    return storage == Storage::kBlock
+               ? static_cast<Block*>(const_cast<void*>(event.payload[1].data))
+               : nullptr;
+  }
   uint16_t references() const { return references_; }
   // Whether it has another holder besides the caller, such as a link that is writing it.
   bool shared() const { return references_ > 1; }

@@ -132,8 +132,20 @@ bool BodyStore::GrowSlowly(Body& body, size_t size) {
 
 Body* BodyStore::NewBorrowed(Account& account, size_t header_size, Segments payload) {
   Body* body = NewShell(account, header_size, payload, 0);
-  if (body != nullptr) body->storage = Body::Storage::kBorrowed;
+  if (body == nullptr) return nullptr;
+  body->storage = Body::Storage::kBorrowed;
+  borrowed_bytes_ += body->size();
   return Charged(body, account, BorrowedCost(header_size, payload.size()));
+}
+
+Body* BodyStore::NewForBlock(Account& account, size_t header_size, const Block& block, size_t size,
+                             size_t cost) {
+  const std::array<Segment, 2> table{{{block.bytes.data(), size}, {}}};
+  Body* body = NewShell(account, header_size, table, 0);
+  if (body == nullptr) return nullptr;
+  body->event.segment_count = 1;
+  body->storage = Body::Storage::kBlock;
+  return Charged(body, account, cost);
 }
 
 Body* BodyStore::TakeOver(PortAccount& account, size_t header_size, Segments payload) {
@@ -246,6 +258,10 @@ void BodyStore::Free(Body* body) {
   } else if (body->storage == Body::Storage::kTaken) {
     const size_t freed = taken_.Give(body->segments(), *NeighboursOf(*body));
     static_cast<PortAccount&>(account).OnGivenBack(freed + TakenShellCost(*body), cost);
+  } else if (body->storage == Body::Storage::kBorrowed) {
+    borrowed_bytes_ -= body->size();
+  } else if (const BlockPtr block{body->block()}) {
+    block->fence = body->fence;
   }
   if (HasOwnTable(*body)) {
     const size_t count = body->event.segment_count;

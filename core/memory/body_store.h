@@ -25,6 +25,9 @@ class BodyStore {
   // The memory that such a body really holds.
   static size_t Cost(size_t header_size, size_t payload_size);
   static size_t BorrowedCost(size_t header_size, size_t segment_count);
+  static size_t BlockCost(size_t header_size, const Block& block) {
+    return block.bytes.size() + BorrowedCost(header_size, 2);
+  }
 
   // The caller has made sure that `account` has room for the cost, and gets the first reference.
   // These return null if a plugin or the system refuses. The bytes are not initialised.
@@ -34,6 +37,14 @@ class BodyStore {
   // other pages. Null unless that takes no more than a copy, whose cost it has. The batch needs a
   // reference, since other events may lie in those pages.
   Body* TakeOver(PortAccount& account, size_t header_size, Segments payload);
+
+  // For the first `size` bytes of a block. The caller says what it costs, and gives it the block
+  // once nothing can fail any more.
+  Body* NewForBlock(Account& account, size_t header_size, const Block& block, size_t size,
+                    size_t cost);
+  static void GiveBlock(Body& body, BlockPtr block) {
+    const_cast<Segment&>(body.event.payload[1]).data = block.release();
+  }
 
   // For a payload that is still to come. It is charged whole, but has memory only as far as Grow()
   // has asked, so that neither a huge message nor one that never comes costs much at once.
@@ -49,6 +60,8 @@ class BodyStore {
     body.account = &part;
     part.used += body.cost;
   }
+
+  size_t borrowed_bytes() const { return borrowed_bytes_; }  // In all the bodies that there are.
 
   static void Ref(Body* body) { ++body->references_; }
   void Unref(Body* body) {
@@ -68,6 +81,7 @@ class BodyStore {
   PoolSet& pools_;
   Slab slab_{pools_};  // For bodies that are not a port's.
   size_t waste_ = 0;   // Of that, as far as the budget knows.
+  size_t borrowed_bytes_ = 0;
   TakenPages taken_{pools_};
   std::vector<Segment> scratch_;  // The segments of the body that is being made.
 };

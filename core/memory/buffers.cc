@@ -1,7 +1,5 @@
 #include "core/memory/buffers.h"
 
-#include <bit>
-
 #include "core/base/try_heap.h"
 
 namespace neap::core {
@@ -15,15 +13,9 @@ constexpr size_t kBufferCost = 256;
 neap_status Buffers::Allocate(size_t size, void*& data) {
   NEAP_ASSERT(size != 0);
   if (size > budget_.limit()) return NEAP_TOO_LARGE;
-  Record record{.size = size, .held = std::bit_ceil(std::max(size, kPageSize))};
-  record.source = record.held <= pools_.chunks().max_size() ? Source::kChunk : Source::kRegion;
-  if (record.source == Source::kRegion) record.held = RoundUp(size, kPageSize);
+  const Record record{.size = size, .held = pools_.BufferSize(size)};
   if (record.held + kBufferCost > budget_.Room(account_)) return NEAP_NO_MEMORY;
-
-  // A device registers a buffer's whole region, so it must not lie among messages that are kept.
-  std::byte* bytes = record.source == Source::kChunk
-                         ? pools_.TakeChunk(record.held, Lifetime::kPassing)
-                         : pools_.MapAlone(PoolKind::kChunks, record.held);
+  std::byte* bytes = pools_.TakeBuffer(record.held);
   if (bytes == nullptr) return NEAP_NO_MEMORY;
   if (!Add(bytes, record)) {
     Free(bytes, record);
@@ -66,11 +58,7 @@ void Buffers::Release(const void* data) {
 }
 
 void Buffers::Free(const void* data, const Record& record) {
-  if (record.source == Source::kChunk) {
-    pools_.chunks().Free(reinterpret_cast<uintptr_t>(data), record.held, kNoFence);
-  } else if (record.source == Source::kRegion) {
-    pools_.UnmapAlone(PoolKind::kChunks, data, record.held);
-  }
+  if (record.held != 0) pools_.GiveBuffer(data, record.held);
 }
 
 void Buffers::ReleaseAll() {

@@ -39,11 +39,9 @@ class Buffers {
   size_t charged_bytes() const { return account_.used; }
 
  private:
-  enum class Source : uint8_t { kApplication, kChunk, kRegion };
   struct Record {
     size_t size = 0;
-    size_t held = 0;  // The node's memory behind it.
-    Source source = Source::kApplication;
+    size_t held = 0;  // The node's memory behind it, or 0 if it is registered.
   };
 
   bool Add(const std::byte* data, const Record& record);

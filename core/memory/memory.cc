@@ -154,6 +154,7 @@ void Memory::Orphan() {
   std::unique_lock lock(mutex_);
   waker_ = nullptr;
   buffers_.ReleaseAll();
+  peer_buffers_.ReleaseAll();
   FreeReleased(released_.exchange(Orphaned(), std::memory_order_acquire));
   const bool last = kept_count_ == 0;
   if (!last) pools_.ReleaseCached();

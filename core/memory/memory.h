@@ -19,6 +19,7 @@
 #include "core/memory/budget.h"
 #include "core/memory/buffers.h"
 #include "core/memory/fork_mark.h"
+#include "core/memory/peer_buffers.h"
 #include "core/memory/pool_set.h"
 #include "core/memory/slab.h"
 
@@ -63,6 +64,7 @@ class Memory {
   PoolSet& pools() { return pools_; }
   BodyStore& bodies() { return bodies_; }
   Buffers& buffers() { return buffers_; }
+  PeerBuffers& peer_buffers() { return peer_buffers_; }
 
   // Makes a long-lived object. Returns null, and leaves the arguments alone, if there is no memory.
   template <typename T, typename... Args>
@@ -117,6 +119,7 @@ class Memory {
 
   PoolSet pools_;
   Buffers buffers_{budget_, pools_};
+  PeerBuffers peer_buffers_{budget_, pools_};
   Slab state_slab_{pools_.state_pages()};
   BodyStore bodies_{*this, budget_, pools_};
 

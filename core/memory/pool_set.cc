@@ -1,6 +1,7 @@
 #include "core/memory/pool_set.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace neap::core {
 namespace {
@@ -152,6 +153,24 @@ std::byte* PoolSet::MapAlone(PoolKind pool, size_t size) {
 void PoolSet::UnmapAlone(PoolKind pool, const void* data, size_t size) {
   const Region region{.address = reinterpret_cast<uintptr_t>(data)};
   if (ArenaOf(pool).Unmap(region) == NEAP_OK) mapped_alone_[pool] -= size;
+}
+
+size_t PoolSet::BufferSize(size_t size) {
+  const size_t chunk = std::bit_ceil(std::max(size, kPageSize));
+  return IsChunk(chunk) ? chunk : RoundUp(size, kPageSize);
+}
+
+// A device registers a buffer's whole region, so it must not lie among messages that are kept.
+std::byte* PoolSet::TakeBuffer(size_t held) {
+  return IsChunk(held) ? TakeChunk(held, Lifetime::kPassing) : MapAlone(PoolKind::kChunks, held);
+}
+
+void PoolSet::GiveBuffer(const void* data, size_t held, uint64_t fence) {
+  if (IsChunk(held)) {
+    chunks().Free(reinterpret_cast<uintptr_t>(data), held, fence);
+  } else {
+    UnmapAlone(PoolKind::kChunks, data, held);
+  }
 }
 
 void PoolSet::Withdraw(Pool& pool) {

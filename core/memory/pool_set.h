@@ -76,6 +76,12 @@ class PoolSet final : public PageSource {
   // kChunks. `size` is whole pages. Returns null if there is no memory.
   std::byte* MapAlone(PoolKind pool, size_t size);
   void UnmapAlone(PoolKind pool, const void* data, size_t size);
+  // For the application's buffers, which are contiguous: a chunk, or beyond that a region alone.
+  // `held` is what BufferSize() says that one takes.
+  size_t BufferSize(size_t size);
+  bool IsChunk(size_t held) { return held <= chunks().max_size(); }
+  std::byte* TakeBuffer(size_t held);
+  void GiveBuffer(const void* data, size_t held, uint64_t fence = kNoFence);
 
   // What is enrolled joins in shrinking and in the gauges, until it is withdrawn.
   void Enroll(PoolKind kind, Pool& pool) { pools_.emplace_back(kind, &pool); }

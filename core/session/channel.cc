@@ -166,6 +166,7 @@ void Channel::Agree(const Hello& theirs) {
   terms_.fragment_size = std::min(max_fragment_size_, theirs.fragment_size);
   terms_.checksums = terms_.header_checksums && (env().config.checksums || theirs.checksums);
   terms_.credit = env().config.offers_credit && theirs.first_allowance != 0;
+  terms_.takes_blocks = terms_.credit && link_->limits().lends_blocks;
 }
 
 // The limit is long, because the dialler paces its probes by its own profile, which may be slower.
@@ -274,6 +275,11 @@ const char* Channel::FindFault(const FrameHeader& header) const {
     case FrameType::kBegin:
       limit = max_frame_size_;
       break;
+    case FrameType::kHandOver:
+      if (!terms_.credit || !link_->limits().lends_blocks) return "a frame is of no known type";
+      if (header.length < sizeof(HandOverFrame::Name)) return "a frame names no block";
+      limit = max_frame_size_;
+      break;
     case FrameType::kFragment:
       if (header.length == 0) return "a fragment is empty";
       limit = max_fragment_size_;
@@ -365,6 +371,13 @@ bool Channel::Verify(const FrameHeader& header, Segments segments, size_t offset
     NoteLane(header.flow().lane());
     traffic_->OnPacked(header, payload);
   });
+}
+
+void Channel::OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block, bool usable) {
+  if (!Verify(header, payload, 0)) return;
+  terms_.takes_blocks &= usable;
+  NoteLane(header.flow().lane());
+  Guard([&] { traffic_->OnHandOver(header, payload, std::move(block)); });
 }
 
 void Channel::TakePayload(const FrameHeader& header, Segments payload) {

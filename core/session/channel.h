@@ -109,6 +109,9 @@ class Channel final : public SlabObject, private LinkHandler {
   void LetGo(const Body& body) {
     if (state_ != State::kClosed) link_->LetGo(body);
   }
+  BlockPtr NewSharedBlock(size_t size, size_t room, size_t most) {
+    return open() && has_credit() ? link_->NewSharedBlock(size, room, most) : nullptr;
+  }
   bool has_credit() const { return terms_.credit; }
   // Since this end's hello. Until the link is synced, that is one round trip.
   Duration SinceHello() const { return env().now - unanswered_since_; }
@@ -182,6 +185,8 @@ class Channel final : public SlabObject, private LinkHandler {
     return synced() ? traffic_->Target(header) : nullptr;
   }
   void OnPayload(const FrameHeader& header, Segments payload) override;
+  void OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block,
+                  bool usable) override;
   void OnPlaced(const FrameHeader& header) override {
     Guard([&] { TakePlaced(header); });
   }

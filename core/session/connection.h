@@ -68,6 +68,10 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   void CloseLink(LinkFault fault, std::string_view cause) override;
   bool TakeBack(const Body& body) override;
   DirectAccess* direct() const override { return channel_ ? channel_->direct() : nullptr; }
+  // As Link::NewSharedBlock().
+  BlockPtr NewSharedBlock(size_t size, size_t room) {
+    return channel_ ? channel_->NewSharedBlock(size, room, shared_.senders.peer_window) : nullptr;
+  }
   void OnReload(bool new_keys);
   // For when some work on it has been cut short, and may be half done.
   void EndOutOfHeap() { End(NEAP_NO_MEMORY, kOutOfHeap); }

@@ -23,6 +23,11 @@ OneSided* Multiplexer::MakeOneSided(OneSided::Shared& shared) {
   return one_sided_.get();
 }
 
+void Multiplexer::OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block) {
+  if (ReceiveFlow* flow = Acknowledge(header))
+    receiver_.OnHandOver(*flow, HandOverFrame::From(header), payload, std::move(block));
+}
+
 void Multiplexer::OnFlowFrame(const FrameHeader& header, Segments payload) {
   ReceiveFlow* flow = Acknowledge(header);
   if (flow == nullptr) return;
@@ -62,8 +67,9 @@ void Multiplexer::OnDropped(const FrameHeader& header) {
   if (header.type == FrameType::kPacked) {
     const PackedFrame packed = PackedFrame::From(header);
     receiver_.OnLost(*flow, packed.first, packed.count, packed.weight());
-  } else if (header.type == FrameType::kBegin) {
-    const BeginFrame begin = BeginFrame::From(header);
+  } else if (header.type == FrameType::kBegin || header.type == FrameType::kHandOver) {
+    const BeginFrame begin =
+        header.type == FrameType::kBegin ? BeginFrame::From(header) : HandOverFrame::From(header);
     receiver_.OnLost(*flow, begin.sequence, 1, begin.weight());
   }
 }

@@ -40,6 +40,7 @@ class Multiplexer {
     if (ReceiveFlow* flow = Acknowledge(header))
       receiver_.OnPacked(*flow, PackedFrame::From(header), payload);
   }
+  void OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block);
   void OnFlowFrame(const FrameHeader& header, Segments payload);  // Any other of a flow.
   Body* Target(const FrameHeader& header);
   void OnPlaced(const FrameHeader& header);

@@ -65,6 +65,23 @@ struct BeginFrame {
   uint32_t header_size = 0;
 };
 
+// A whole message whose payload lies in a block, which the link lends to the receiver. The frame's
+// payload is the block's name, and then the message's header.
+struct HandOverFrame : BeginFrame {
+  using Name = uint32_t;
+
+  static HandOverFrame From(const FrameHeader& header) {
+    HandOverFrame frame{BeginFrame::From(header)};
+    frame.header_size -= sizeof(Name);
+    return frame;
+  }
+  FrameHeader ToHeader() const {
+    FrameHeader header = BeginFrame::ToHeader();
+    header.type = FrameType::kHandOver;
+    return header;
+  }
+};
+
 // Part of the payload of a message that a BeginFrame has opened.
 struct FragmentFrame {
   static FragmentFrame From(const FrameHeader& header) {
@@ -140,6 +157,7 @@ struct StatusFrame {
   // More flags, in `ack_port`.
   static constexpr uint16_t kLeased = 1;
   static constexpr uint16_t kAnswers = 2;
+  static constexpr uint16_t kTakesBlocks = 4;
 
   static StatusFrame From(const FrameHeader& header) {
     return {.flow = header.flow(),
@@ -150,6 +168,7 @@ struct StatusFrame {
             .limit = header.ack,
             .leased = (header.ack_port & kLeased) != 0,
             .answers = (header.ack_port & kAnswers) != 0,
+            .takes_blocks = (header.ack_port & kTakesBlocks) != 0,
             .paused = HasFlag(header, kPaused),
             .refused = HasFlag(header, kRefused),
             .resend = HasFlag(header, kResend),
@@ -165,7 +184,8 @@ struct StatusFrame {
                .count = rejected,
                .size = received,
                .detail = static_cast<uint16_t>(verdict),
-               .ack_port = static_cast<uint16_t>((leased ? kLeased : 0) | (answers ? kAnswers : 0)),
+               .ack_port = static_cast<uint16_t>((leased ? kLeased : 0) | (answers ? kAnswers : 0) |
+                                                 (takes_blocks ? kTakesBlocks : 0)),
                .ack = limit});
   }
 
@@ -179,6 +199,7 @@ struct StatusFrame {
   uint32_t limit = 0;
   bool leased = false;   // Room is set aside for that credit. Otherwise it is a first allowance.
   bool answers = false;  // A WantFrame has come since the last status.
+  bool takes_blocks = false;  // A HandOverFrame may be sent.
   // The flow is held back. Without credit that means: finish this message, but start no other.
   bool paused = false;
   bool refused = false;  // Data is being dropped for lack of memory.

@@ -35,6 +35,7 @@ enum class FrameType : uint8_t {
   kWant = 17,
   kRetire = 18,
   kRetired = 19,
+  kHandOver = 20,  // Only after a status has said that the flow takes it.
 };
 
 // The low bits of a header's flags. What a bit means depends on the frame's type.

@@ -1,6 +1,7 @@
 #include "tests/sim/actor.h"
 
 #include <array>
+#include <cstring>
 
 namespace neap::sim {
 
@@ -79,6 +80,7 @@ int64_t Actor::AnyDeadline() {
 void Actor::Bind(uint16_t port) {
   const neap_port_options options{
       .flags = static_cast<uint32_t>((port == 1 ? NEAP_PORT_URGENT : 0) |
+                                     (stage_.model.next_number() % 4 != 0 ? NEAP_PORT_SHARED : 0) |
                                      (stage_.OneIn(3) ? NEAP_PORT_ALIGNED : 0)),
       .max_message_size = stage_.OneIn(4) ? stage_.max_size / 2 : 0,
       .queue_limit_bytes = stage_.Pick<uint64_t>({0, 1, 32 * kMiB}),
@@ -130,18 +132,25 @@ neap_status Actor::Send(neap_peer peer, uint16_t port, uint16_t remote_port, siz
   const uint64_t number = stage_.model.next_number();
   const std::string header = Model::Header(number, stage_.OneIn(8) ? 8 + stage_.Below(249) : 8);
   const auto segments = Split(lent_[number] = Model::Payload(number, size), stage_.Below(size + 1));
-  const neap_send_options options{
-      .flags = stage_.Pick<uint32_t>(
-          {plain ? uint32_t{NEAP_SEND_REPORT} : 0, NEAP_SEND_REPORT, NEAP_SEND_BORROW}),
-      .tag = number,
-      .deadline_ns = plain ? 0 : AnyDeadline(),
-      .header = header.data(),
-      .header_size = header.size()};
+  neap_send_options options{.flags = stage_.Pick<uint32_t>({plain ? uint32_t{NEAP_SEND_REPORT} : 0,
+                                                            NEAP_SEND_REPORT, NEAP_SEND_BORROW}),
+                            .tag = number,
+                            .deadline_ns = plain ? 0 : AnyDeadline(),
+                            .header = header.data(),
+                            .header_size = header.size()};
   // Only a payload in one piece can take the engine's short cut.
-  const core::Segment whole{segments[0].data, size};
-  const bool in_one_piece = options.flags == 0 && number % 2 == 0;
+  core::Segment whole{segments[0].data, size};
+  const bool reported = options.flags != 0;
+  void* buffer = nullptr;
+  if (number % 3 == 0 && size != 0 && options.flags != NEAP_SEND_BORROW &&
+      engine().AllocateBufferFor(peer, size, buffer) == NEAP_OK) {
+    whole.data = std::memcpy(buffer, whole.data, size);
+    options.flags |= NEAP_SEND_HAND_OVER;
+  }
+  const bool in_one_piece = buffer != nullptr || (options.flags == 0 && number % 2 == 0);
   const neap_status status = engine().Send(
       port, peer, remote_port, in_one_piece ? core::Segments(&whole, 1) : segments, options);
+  if (status != NEAP_OK && buffer != nullptr) engine().ReleaseBuffer(buffer);
   if (status != NEAP_OK || options.flags != NEAP_SEND_BORROW) lent_.erase(number);
   stage_.model.OnSend({.from = {life_, peer},
                        .port = port,
@@ -149,7 +158,7 @@ neap_status Actor::Send(neap_peer peer, uint16_t port, uint16_t remote_port, siz
                        .to_host = peers_[peer],
                        .header_size = static_cast<uint32_t>(header.size()),
                        .size = static_cast<uint32_t>(size),
-                       .reported = options.flags != 0},
+                       .reported = reported},
                       status);
   if (healthy_ && status != NEAP_OK) stage_.model.Violate("an idle flow took no message");
   return status;

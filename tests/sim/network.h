@@ -45,6 +45,7 @@ struct Conditions {
   // The mean number of bytes between two such faults; 0 for none.
   size_t cut_every = 0;
   size_t corrupt_every = 0;
+  bool lends_blocks = false;
 };
 
 // One way to a host: one of its addresses, over one transport.
@@ -94,7 +95,9 @@ struct Pipe {
 struct Wire : std::enable_shared_from_this<Wire> {
   std::array<Pipe, 2> pipes;  // The first carries what the dialler writes.
   std::array<Pipe, 2> device_pipes;
-  std::array<Dice, 2> ends;  // For the link at each end.
+  std::array<Dice, 2> ends;               // For the link at each end.
+  std::map<uint32_t, std::string> loans;  // The bytes of the blocks that are on their way, by name.
+  uint32_t blocks_made = 0;
 };
 
 class Transport;

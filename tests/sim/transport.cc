@@ -4,16 +4,24 @@
 #include <deque>
 #include <vector>
 
+#include "tests/sim/blocks.h"
 #include "tests/sim/device.h"
 #include "tests/sim/realm.h"
 
 namespace neap::sim {
 namespace {
 
+uint32_t NameIn(core::Segments segments, size_t offset) {
+  core::HandOverFrame::Name name = 0;
+  const core::Segment to{&name, sizeof name};
+  core::CopySegments({&to, 1}, 0, segments, offset, sizeof name);
+  return name;
+}
+
 // Passes a link's calls on, and has what they do count as Neap's.
 class Doorway final : public core::LinkHandler {
  public:
-  explicit Doorway(LinkHandler& core) : core_(core) {}
+  Doorway(LinkHandler& core, Wire& wire) : core_(core), wire_(wire) {}
   LinkHandler* operator->() { return this; }
   LinkHandler& operator*() { return *this; }
 
@@ -41,7 +49,17 @@ class Doorway final : public core::LinkHandler {
     return InNeap([&] { return core_.Target(header); });
   }
   void OnPayload(const Header& header, core::Segments payload) override {
-    InNeap([&] { core_.OnPayload(header, payload); });
+    if (header.type != core::FrameType::kHandOver)
+      return InNeap([&] { core_.OnPayload(header, payload); });
+    const uint32_t name = NameIn(payload, 0);
+    const auto loan = wire_.loans.extract(name);
+    core::BlockPtr block;
+    // Now and then there is no room for one, and more seldom it cannot be mapped.
+    if (loan && name % 7 != 0) {
+      block.reset(HeapBlock::Make(loan.mapped().size()));
+      loan.mapped().copy(reinterpret_cast<char*>(block->bytes.data()), loan.mapped().size());
+    }
+    InNeap([&] { core_.OnHandOver(header, payload, std::move(block), name % 49 != 0); });
   }
   void OnPlaced(const Header& header) override {
     InNeap([&] { core_.OnPlaced(header); });
@@ -57,6 +75,7 @@ class Doorway final : public core::LinkHandler {
   }
 
   LinkHandler& core_;
+  Wire& wire_;
 };
 
 }  // namespace
@@ -80,7 +99,8 @@ class Transport::Link final : public core::Link, private PipeReader {
   core::LinkLimits limits() const override {
     return {.frame_size = transport_.frame_size_,
             .fragment_size = std::max(transport_.frame_size_, network_.conditions.fragment_size),
-            .can_fail_silently = kind() != transports::kShm};
+            .can_fail_silently = kind() != transports::kShm,
+            .lends_blocks = network_.conditions.lends_blocks};
   }
   // Like a ring that comes and goes, it sometimes wants small frames.
   core::Room room() const override {
@@ -95,6 +115,9 @@ class Transport::Link final : public core::Link, private PipeReader {
       for (const core::Segment& segment : frames[taken].segments) {
         bytes.append(static_cast<const char*>(segment.data), segment.size);
       }
+      if (*static_cast<const core::FrameType*>(frames[taken].segments[0].data) ==
+          core::FrameType::kHandOver)
+        Lend(NameIn(frames[taken].segments, core::kFrameHeaderSize));
       if (core::Body* body = frames[taken].body;
           body && network_.conditions.holds_bodies != Duration()) {
         held_.emplace_back(network_.now() + network_.conditions.holds_bodies, core::BodyRef(*body));
@@ -104,6 +127,15 @@ class Transport::Link final : public core::Link, private PipeReader {
     blocked_ = taken < frames.size();
     if (blocked_ || !held_.empty()) OnInput();
     return taken;
+  }
+
+  core::BlockPtr NewSharedBlock(size_t size, size_t room, size_t /*most*/) override {
+    if (!network_.conditions.lends_blocks || core::RoundUp(size, core::kPageSize) > room)
+      return nullptr;
+    HeapBlock* block = HeapBlock::Make(size);
+    block->name = ++wire_->blocks_made;
+    blocks_.PushBack(block->hook);
+    return core::BlockPtr(block);
   }
 
   core::DirectAccess* direct() override {
@@ -116,6 +148,7 @@ class Transport::Link final : public core::Link, private PipeReader {
     network_.Shut(out());
     decoder_.Stop();
     DropHeld(core::kNever);
+    while (HeapBlock* block = blocks_.PopFront()) block->name = 0;
     hook_.Unlink();
     in().reader = wire_->device_pipes[1 - direction_].reader = nullptr;
   }
@@ -152,7 +185,7 @@ class Transport::Link final : public core::Link, private PipeReader {
  private:
   static constexpr size_t kLateTurn = 32 * core::kKiB;
 
-  Doorway handler() const { return Doorway(*core::Link::handler()); }
+  Doorway handler() const { return Doorway(*core::Link::handler(), *wire_); }
   void OnInput() final {
     if (open()) transport_.busy_.PushBack(hook_);
   }
@@ -165,6 +198,17 @@ class Transport::Link final : public core::Link, private PipeReader {
   Dice& dice() const { return wire_->ends[direction_]; }
   Pipe& out() const { return wire_->pipes[direction_]; }
   Pipe& in() const { return wire_->pipes[1 - direction_]; }
+
+  void Lend(uint32_t name) {
+    for (HeapBlock& block : blocks_) {
+      if (block.name != name) continue;
+      wire_->loans[name].assign(reinterpret_cast<const char*>(block.bytes.data()),
+                                block.bytes.size());
+      block.name = 0;
+      return block.hook.Unlink();
+    }
+    NEAP_ASSERT(false);
+  }
 
   void DropHeld(Time now) {
     while (!held_.empty() && held_.front().first <= now) held_.pop_front();
@@ -208,6 +252,7 @@ class Transport::Link final : public core::Link, private PipeReader {
   bool blocked_ = false;
   std::deque<std::pair<Time, core::BodyRef>> held_;  // And until when.
   transports::StreamDecoder decoder_;
+  core::List<HeapBlock> blocks_;  // Those that it may yet lend.
   Device device_;
   core::Hook<Link> hook_{this};
 };

@@ -48,6 +48,7 @@ class Trial : private Stage {
         .cut_every = Pick<size_t>({0, 0, 3 * kKiB, 100 * kKiB, 2 * kMiB}),
         .corrupt_every = Pick<size_t>({0, 0, 0, 200 * kKiB}),
     };
+    world.network.conditions.lends_blocks = true;
     corrupts = world.network.conditions.corrupt_every != 0;
     refuse_odds_ = Pick<uint64_t>({0, 0, 2, 10});
     // An ack carries 32 bits of a number. No flow lives to see all 64 wrap.

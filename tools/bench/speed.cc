@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "absl/strings/str_format.h"
+#include "tools/bench/instructions.h"
 #include "tools/bench/reply_contenders.h"
 #include "tools/bench/spread.h"
 #include "tools/bench/system_calls.h"
@@ -23,8 +24,7 @@ struct Race {
   Load load;
   std::vector<Contender> rivals;
   double target = 0;
-  std::vector<Contender> others;  // Only shown.
-  double target_when_far = target;
+  std::vector<Contender> others;           // Only shown.
   std::vector<Contender> neap = {Neap()};  // Its settings.
   double urgent_p99_target_us = 0;         // For a line of its own.
   bool cost = false;  // Compares the time that a message takes, and not the rate.
@@ -188,7 +188,7 @@ class Referee {
       others += (others.empty() ? "" : "; ") + describe(lane);
     }
     const double ratio = best == nullptr ? 0 : median(ours) / median(*best);
-    const double target = state == "far" ? race_.target_when_far : race_.target;
+    const double target = race_.target;
     const std::string verdict =
         fair ? Verdict(rate() ? ratio >= target : ratio <= target) : "not judged";
     PrintCells({name, StrFormat("%s, %d runs", state, Runs(state)),
@@ -310,11 +310,17 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
   const std::vector ucx = {Ucx(), TunedUcx()};
   const std::vector sockets = {BareSocket(), BlockingSocket()};
   return {
-      {"shm-latency", race({{"shm", kLatency, 64}, {Ucx()}, 1.25, {CacheLine()}, 1.1})},
+      {"shm-latency", race({{"shm", kLatency, 64}, {Ucx()}, 1.25, {CacheLine()}})},
+      {"shm-instructions", CountInstructions},
       {"shm-sleeping", race({{"shm", kSleeping, 64}})},
       {"shm-64", race({{"shm", kStream, 64}, {Ucx()}, 4})},
       {"shm-4k", race({{"shm", kStream, 4 * kKiB, /*lend=*/true}, ucx, 1.1, {CopyingNeap()}})},
       {"shm-1m", race({{"shm", kStream, kMiB}, {Ucx(), TunedUcx(), TunedUcxTags()}, 1})},
+      {"shm-handed-over", race({.load = {"shm", kStream, 4 * kKiB},
+                                .rivals = {NeapHandingOver("4 KiB", 4 * kKiB)},
+                                .target = 2,
+                                .neap = {NeapHandingOver("1 MiB", kMiB)},
+                                .cost = true})},
       {"shm-read", one_sided("shm", kRead)},
       {"shm-write", one_sided("shm", kWrite)},
       {"shm-reply-64", replies("shm", 64, 1, 0.85)},
@@ -333,7 +339,7 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
       {"tcp-4k", race({{"tcp", kStream, 4 * kKiB}, {ZeroMq()}, 4, {TunedUcx()}})},
       {"tcp-1m", race({{"tcp", kStream, kMiB}, sockets, 0.75, {TunedUcxTags(), ZeroMq()}})},
       {"tcp-1m-no-checksums",
-       race({{"tcp", kStream, kMiB}, sockets, 0.9, {}, 0.9, {Neap("Neap", {"checksums=false"})}})},
+       race({{"tcp", kStream, kMiB}, sockets, 0.9, {}, {Neap("Neap", {"checksums=false"})}})},
       {"tcp-read", one_sided("tcp", kRead)},
       {"tcp-write", one_sided("tcp", kWrite)},
       {"tcp-urgent", race({.load = {"tcp", kStream, 16 * kMiB},

@@ -1,4 +1,4 @@
-// A one-way stream between two nodes of Neap, spread over many ports.
+// A one-way stream between two nodes of Neap, in the shapes that `neap perf` does not make.
 #ifndef NEAP_TOOLS_BENCH_SPREAD_H_
 #define NEAP_TOOLS_BENCH_SPREAD_H_
 
@@ -11,6 +11,8 @@ namespace neap::bench {
 
 // Each end binds so many ports. The sender's take turns, and each sends to its own counterpart.
 Contender NeapOverPorts(const std::string& name, uint16_t ports);
+// Buffers of that size are handed over to one port. Neither end touches their bytes.
+Contender NeapHandingOver(const std::string& name, size_t size);
 
 }  // namespace neap::bench
 

@@ -69,6 +69,12 @@ class Duplex final : public core::SlabObject, private RingHolder {
   // After making any of `done` true. True if the caller has to wake the peer.
   bool TakeBell(uint64_t done);
 
+  // The words in which this side and the peer return blocks.
+  Word& returned() const { return file_.record<ReleaseRecord>(side_, kReleaseRecord).returned; }
+  Word& peer_returned() const {
+    return file_.record<ReleaseRecord>(Other(side_), kReleaseRecord).returned;
+  }
+
   core::Hook<Duplex> hook{this};  // For whoever keeps it after its link.
 
  private:

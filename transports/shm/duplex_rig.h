@@ -36,6 +36,7 @@ class DuplexRig {
   }
 
   Duplex& duplex() { return *duplex_; }
+  core::LinkMemory memory() { return core::LinkMemory(*memory_); }
   RingPool& pool() { return pool_; }
   size_t charged() const { return pool_.footprint().in_use; }
 

@@ -12,6 +12,7 @@
 namespace neap::transports::shm {
 
 inline constexpr uint64_t kSetupMagic = 0x6d68732d'7061656e;  // "neap-shm"
+inline constexpr uint64_t kBlockMagic = 0x6b6c622d'7061656e;  // "neap-blk"
 inline constexpr uint32_t kLayoutVersion = 1;
 
 enum Side : uint8_t { kDialler, kAcceptor };
@@ -34,6 +35,7 @@ struct BellRecord {
 };
 struct ReleaseRecord {
   std::array<Word, kTierCount> released;  // Of the rings that this side reads.
+  Word returned;  // A slot's bit flips when this side is done with the block that it was lent.
 };
 struct StatusRecord {
   std::array<uint64_t, kTierCount> status;  // The lock and attached bits of those that it writes.
@@ -47,6 +49,15 @@ struct Setup {
   std::array<std::array<uint32_t, kRecordsPerSide>, 2> records{};  // Their offsets, by side.
 };
 static_assert(sizeof(Setup) == 40);
+
+// A later packet, which comes with a block's memfd. With a size of 0 it withdraws the block.
+struct BlockOffer {
+  uint64_t magic = kBlockMagic;
+  uint32_t name = 0;
+  uint32_t size = 0;
+};
+inline constexpr size_t kBlockSlots = 64;
+constexpr size_t SlotOf(uint32_t name) { return name % kBlockSlots; }
 
 // Room for the records even at a page each. Only the pages up to the last record are touched.
 inline constexpr size_t kRecordAreaSize = 32 * core::kKiB;

@@ -89,7 +89,30 @@ absl::Status ClaimPort(Binding& binding) {
 }
 
 struct Packet {
-  explicit Packet(Setup& setup) : bytes{&setup, sizeof setup} {}
+  explicit Packet(auto& content) : bytes{&content, sizeof content} {}
+
+  bool Send(const Descriptor& socket, const Descriptor& memfd) {
+    if (memfd.valid()) {
+      const cmsghdr header{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+      const int fd = memfd.get();
+      std::memcpy(control.data(), &header, sizeof header);
+      std::memcpy(control.data() + CMSG_LEN(0), &fd, sizeof fd);
+    } else {
+      message.msg_controllen = 0;
+    }
+    return sendmsg(socket.get(), &message, MSG_NOSIGNAL) >= 0;
+  }
+  // As recvmsg().
+  ssize_t Receive(const Descriptor& socket, Descriptor& memfd) {
+    const ssize_t size = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+    const cmsghdr* header = size < 0 ? nullptr : CMSG_FIRSTHDR(&message);
+    if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+      int fd = -1;
+      std::memcpy(&fd, control.data() + CMSG_LEN(0), sizeof fd);
+      memfd = Descriptor(fd);
+    }
+    return size;
+  }
 
   iovec bytes;
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -170,29 +193,14 @@ pid_t ProcessOf(const Descriptor& socket) {
 
 absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd) {
   Setup copy = setup;
-  Packet packet(copy);
-  if (memfd.valid()) {
-    const cmsghdr header{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
-    const int fd = memfd.get();
-    std::memcpy(packet.control.data(), &header, sizeof header);
-    std::memcpy(packet.control.data() + CMSG_LEN(0), &fd, sizeof fd);
-  } else {
-    packet.message.msg_controllen = 0;
-  }
-  if (sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL) >= 0) return absl::OkStatus();
+  if (Packet(copy).Send(socket, memfd)) return absl::OkStatus();
   return SandboxError("send the set-up", errno, "sendmsg() with descriptors");
 }
 
 Arrival ReceiveSetup(const Descriptor& socket, Setup& setup, Descriptor& memfd) {
   Packet packet(setup);
-  const ssize_t size = recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
+  const ssize_t size = packet.Receive(socket, memfd);
   if (size < 0) return errno == EAGAIN || errno == EINTR ? Arrival::kNothing : Arrival::kClosed;
-  const cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
-  if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
-    int fd = -1;
-    std::memcpy(&fd, packet.control.data() + CMSG_LEN(0), sizeof fd);
-    memfd = Descriptor(fd);
-  }
   if (size == 0) return Arrival::kClosed;
   if (static_cast<size_t>(size) < offsetof(Setup, ring_size) || setup.magic != kSetupMagic) {
     return Arrival::kMalformed;
@@ -202,6 +210,16 @@ Arrival ReceiveSetup(const Descriptor& socket, Setup& setup, Descriptor& memfd) 
     return memfd.valid() ? Arrival::kMalformed : Arrival::kNoDescriptors;
   }
   return size == sizeof setup ? Arrival::kSetup : Arrival::kMalformed;
+}
+
+bool SendOffer(const Descriptor& socket, BlockOffer offer, const Descriptor& memfd) {
+  return Packet(offer).Send(socket, memfd);
+}
+
+Notice ReceiveNotice(const Descriptor& socket, BlockOffer& offer, Descriptor& memfd) {
+  const ssize_t size = Packet(offer).Receive(socket, memfd);
+  if (size <= 0) return size == 0 ? Notice::kClosed : Notice::kNothing;
+  return size == sizeof offer && offer.magic == kBlockMagic ? Notice::kOffer : Notice::kBell;
 }
 
 }  // namespace neap::transports::shm

@@ -40,6 +40,12 @@ enum class Arrival : uint8_t { kNothing, kSetup, kClosed, kMalformed, kNoDescrip
 // Keeps at most one descriptor. A Setup of another version has only its magic and version checked.
 Arrival ReceiveSetup(const Descriptor& socket, Setup& setup, Descriptor& memfd);
 
+// The packets that follow the set-up. The first returns false if the socket takes none now.
+bool SendOffer(const Descriptor& socket, BlockOffer offer, const Descriptor& memfd);
+enum class Notice : uint8_t { kNothing, kBell, kOffer, kClosed };
+// `memfd` stays invalid if this process is out of descriptors.
+Notice ReceiveNotice(const Descriptor& socket, BlockOffer& offer, Descriptor& memfd);
+
 }  // namespace neap::transports::shm
 
 #endif  // NEAP_TRANSPORTS_SHM_RENDEZVOUS_H_

@@ -18,27 +18,10 @@ namespace {
 // A file that cannot shrink cannot cause SIGBUS.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
-const char* FindFault(const Descriptor& memfd, const Setup& offer) {
+const char* FindFaultInOffer(const Descriptor& memfd, const Setup& offer) {
   if (!IsRingSize(offer.ring_size)) return "its ring size is not allowed";
   if (!HasPlacedRecords(offer)) return "its records are misplaced";
-  // The seals come first: only memory has them, so the later calls cannot block.
-  const int seals = fcntl(memfd.get(), F_GET_SEALS);
-  if (seals < 0 || (seals & kSeals) != kSeals) return "it is not a memfd with a sealed size";
-  if ((seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) != 0 ||
-      (fcntl(memfd.get(), F_GETFL) & O_ACCMODE) != O_RDWR) {
-    return "it is not writable";
-  }
-  // A hole in huge pages may be impossible to fill, and that is SIGBUS too.
-  struct statfs system {};
-  if (fstatfs(memfd.get(), &system) != 0 || system.f_type != TMPFS_MAGIC) {
-    return "it is not made of ordinary pages";
-  }
-  struct stat file {};
-  if (fstat(memfd.get(), &file) != 0 ||
-      static_cast<size_t>(file.st_size) != FileSize(offer.ring_size)) {
-    return "its size does not match its layout";
-  }
-  return nullptr;
+  return FindFault(memfd, FileSize(offer.ring_size));
 }
 
 }  // namespace
@@ -53,27 +36,20 @@ SharedFile::~SharedFile() {
 }
 
 absl::StatusOr<SharedFile> SharedFile::Map(const Descriptor& memfd, const Setup& setup) {
-  const size_t size = FileSize(setup.ring_size);
-  // After mlockall(), a mapping that can be touched would be filled at once, past the budget.
-  void* data = mmap(nullptr, size, PROT_NONE, MAP_SHARED, memfd.get(), 0);
-  if (data == MAP_FAILED) return SystemError("map a memfd", errno);
-  SharedFile file(static_cast<std::byte*>(data), setup);
-  munlock(data, size);
-  if (mprotect(data, size, PROT_READ | PROT_WRITE) != 0) return SystemError("map a memfd", errno);
-  madvise(data, size, MADV_NOHUGEPAGE);  // One would hold more than was charged.
-  madvise(data, size, MADV_DONTFORK);    // A child neither spoils the rings nor keeps them alive.
-  return file;
+  std::byte* data = MapShared(memfd, FileSize(setup.ring_size), PROT_READ | PROT_WRITE);
+  if (data == nullptr) return SystemError("map a memfd", errno);
+  return SharedFile(data, setup);
 }
 
 absl::StatusOr<SharedFile> SharedFile::Create(const Setup& offer, Descriptor& memfd) {
-  absl::StatusOr<Descriptor> created = NewMemfd(offer.ring_size);
+  absl::StatusOr<Descriptor> created = NewMemfd("neap-link", FileSize(offer.ring_size));
   if (!created.ok()) return created.status();
   memfd = *std::move(created);
   return Map(memfd, offer);
 }
 
 absl::StatusOr<SharedFile> SharedFile::Open(const Descriptor& memfd, const Setup& offer) {
-  if (const char* fault = FindFault(memfd, offer)) {
+  if (const char* fault = FindFaultInOffer(memfd, offer)) {
     return core::Fail(NEAP_INVALID_ARGUMENT,
                       absl::StrFormat("the memory that it offers is refused: %s", fault));
   }
@@ -92,20 +68,53 @@ std::span<std::byte> SharedFile::small_ring_pages() const {
           data_ + core::RoundUp(kRecordAreaSize + 2 * kSmallRingSize, page)};
 }
 
-absl::StatusOr<Descriptor> NewMemfd(size_t ring_size) {
-  const size_t size = FileSize(ring_size);
+absl::StatusOr<Descriptor> NewMemfd(const char* name, size_t size) {
   // The kernel would answer with a signal that ends the process.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
     return core::Forbidden(absl::StrFormat(
         "a link's memory is a file of %d KiB; raise the limit on file size (ulimit -f)",
         size / core::kKiB));
   }
-  Descriptor memfd(memfd_create("neap-link", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  Descriptor memfd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!memfd.valid() || ftruncate(memfd.get(), static_cast<off_t>(size)) != 0 ||
       fcntl(memfd.get(), F_ADD_SEALS, kSeals) != 0) {
     return SandboxError("create a memfd", errno, "memfd_create(), ftruncate() and fcntl()");
   }
   return memfd;
+}
+
+const char* FindFault(const Descriptor& memfd, size_t size) {
+  // The seals come first: only memory has them, so the later calls cannot block.
+  const int seals = fcntl(memfd.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & kSeals) != kSeals) return "it is not a memfd with a sealed size";
+  if ((seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) != 0 ||
+      (fcntl(memfd.get(), F_GETFL) & O_ACCMODE) != O_RDWR) {
+    return "it is not writable";
+  }
+  // A hole in huge pages may be impossible to fill, and that is SIGBUS too.
+  struct statfs system {};
+  if (fstatfs(memfd.get(), &system) != 0 || system.f_type != TMPFS_MAGIC) {
+    return "it is not made of ordinary pages";
+  }
+  struct stat file {};
+  if (fstat(memfd.get(), &file) != 0 || static_cast<size_t>(file.st_size) != size) {
+    return "its size does not match its layout";
+  }
+  return nullptr;
+}
+
+std::byte* MapShared(const Descriptor& memfd, size_t size, int access) {
+  // After mlockall(), a mapping that can be touched would be filled at once, past the budget.
+  void* data = mmap(nullptr, size, PROT_NONE, MAP_SHARED, memfd.get(), 0);
+  if (data == MAP_FAILED) return nullptr;
+  munlock(data, size);
+  if (mprotect(data, size, access) != 0) {
+    munmap(data, size);
+    return nullptr;
+  }
+  madvise(data, size, MADV_NOHUGEPAGE);  // One would hold more than was charged.
+  madvise(data, size, MADV_DONTFORK);    // A child neither spoils the file nor keeps it alive.
+  return static_cast<std::byte*>(data);
 }
 
 bool Populate(std::span<std::byte> pages) {

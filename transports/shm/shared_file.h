@@ -44,8 +44,12 @@ class SharedFile {
   Setup setup_;
 };
 
-// The sealed file that a dialler needs, still without pages. A sandbox may forbid that.
-absl::StatusOr<Descriptor> NewMemfd(size_t ring_size);
+// A sealed file, still without pages. A sandbox may forbid that.
+absl::StatusOr<Descriptor> NewMemfd(const char* name, size_t size);
+// Why a peer's file is not safe to map at that size, or null.
+const char* FindFault(const Descriptor& memfd, size_t size);
+// Null, with errno set, on failure. `access` is as for mmap().
+std::byte* MapShared(const Descriptor& memfd, size_t size, int access);
 
 // These two take pages of the system's size. The kernel would round a part of one up.
 //

@@ -33,6 +33,17 @@ constexpr size_t kLightWrite = 512;
 constexpr size_t kBytesPerQuota = 2 * kKiB;
 // The quota of a link that is late.
 constexpr size_t kLateQuota = 128;
+// A block counts against the quota with one part in this many of its bytes.
+constexpr size_t kBlockDiscount = 8;
+// More than a socket of the usual size holds.
+constexpr size_t kMostNotices = 1024;
+
+uint32_t NameIn(core::Segments segments, size_t offset) {
+  core::HandOverFrame::Name name = 0;
+  const core::Segment to{&name, sizeof name};
+  core::CopySegments({&to, 1}, 0, segments, offset, sizeof name);
+  return name;
+}
 
 // The writer fills one share of a ring while the reader works on another.
 size_t ShareOf(const RingEnd& ring) { return std::max(ring.capacity() / 4, kSmallRingSize); }
@@ -141,7 +152,8 @@ core::LinkLimits ShmLink::limits() const {
   return {.frame_size = kFrameSize,
           .fragment_size = kFragmentSize,
           .checksums = false,
-          .can_fail_silently = false};
+          .can_fail_silently = false,
+          .lends_blocks = true};
 }
 
 core::Room ShmLink::room() const {
@@ -155,6 +167,8 @@ void ShmLink::Close() {
   open_ = false;
   poll_hook.Unlink();
   rest_.reset();
+  lender_.reset();
+  borrower_.reset();
 }
 
 void ShmLink::OnReady(uint32_t events) {
@@ -163,13 +177,32 @@ void ShmLink::OnReady(uint32_t events) {
     if (!core::TryHeap([&] { OnSetup(); })) handler()->OnClosed(core::kOutOfHeap);
     return;
   }
-  // With no room for descriptors, the kernel closes any that come along.
-  char bell = 0;
-  const ssize_t size = recv(socket_.get(), &bell, sizeof bell, 0);
-  context_.stats.reads.Add();
-  hung_up_ = size == 0 || (events & (EPOLLHUP | EPOLLERR)) != 0 || hung_up_;
+  ReadNotice();
+  hung_up_ |= (events & (EPOLLHUP | EPOLLERR)) != 0;
   Unpark();
   Poll();
+}
+
+// False if there was none.
+bool ShmLink::ReadNotice() {
+  BlockOffer offer;
+  Descriptor memfd;
+  const Notice notice = ReceiveNotice(socket_, offer, memfd);
+  context_.stats.reads.Add();
+  hung_up_ |= notice == Notice::kClosed;
+  if (notice == Notice::kOffer && MakeBorrower() != nullptr) borrower_->OnOffer(offer, memfd);
+  return notice == Notice::kOffer || notice == Notice::kBell;
+}
+
+Borrower* ShmLink::MakeBorrower() {
+  if (!borrower_) borrower_ = context_.memory.New<Borrower>(context_.blocks, duplex_->returned());
+  return borrower_.get();
+}
+
+core::BlockPtr ShmLink::NewSharedBlock(size_t size, size_t room, size_t most) {
+  if (!lender_)
+    lender_ = context_.memory.New<Lender>(context_.blocks, socket_, duplex_->peer_returned());
+  return lender_ ? lender_->Take(size, room, most) : nullptr;
 }
 
 bool ShmLink::Park() {
@@ -248,7 +281,11 @@ bool ShmLink::Deliver(const Record& record, bool& released) {
   const size_t cost = std::max<size_t>(in_place ? core::PackedFrame::From(header).count : 0,
                                        record.size / kBytesPerQuota);
   context_.quota -= std::min(context_.quota, std::max<size_t>(cost, 1));
-  handler()->OnPayload(header, record.payload());
+  if (header.type != FrameType::kHandOver) [[likely]] {
+    handler()->OnPayload(header, record.payload());
+  } else {
+    DeliverBlock(header, record);
+  }
   if (!open_) return false;
   // The core has copied any other kind of frame by now.
   RingReader& ring = duplex_->latest_reader();
@@ -257,6 +294,20 @@ bool ShmLink::Deliver(const Record& record, bool& released) {
     released = true;
   }
   return true;
+}
+
+void ShmLink::DeliverBlock(const FrameHeader& header, const Record& record) {
+  const uint32_t name = NameIn(record.payload(), 0);
+  const size_t size = core::HandOverFrame::From(header).payload_size;
+  // Its offer was sent first, so it is in the socket unless that has been read.
+  const auto known = [&] { return borrower_ && borrower_->Has(name); };
+  for (size_t reads = 0; !known() && reads < kMostNotices && ReadNotice();) ++reads;
+  // The application will read those bytes, so they count against the batch. But it gets several.
+  context_.quota = core::Less(context_.quota, size / kBytesPerQuota / kBlockDiscount);
+  const bool usable = known();
+  core::BlockPtr block = usable ? borrower_->Borrow(name, size) : nullptr;
+  if (!block && borrower_) borrower_->Return(name);
+  handler()->OnHandOver(header, record.payload(), std::move(block), usable);
 }
 
 void ShmLink::Recycle() {
@@ -315,6 +366,8 @@ bool ShmLink::Push(RingWriter& ring, const OutFrame& frame) {
   if (frame.body == nullptr) [[likely]] {
     if (!Fits(ring, size)) return false;
     ring.Push(duplex_->TakeNumber(), frame.segments[0].data, frame.segments, kHeadSize, size);
+    if (*static_cast<const FrameType*>(frame.segments[0].data) == FrameType::kHandOver) [[unlikely]]
+      lender_->OnLent(NameIn(frame.segments, kHeadSize));
     return true;
   }
   std::memcpy(&rest_header_, frame.segments[0].data, sizeof rest_header_);

@@ -14,6 +14,7 @@
 #include "transports/event_loop.h"
 #include "transports/kinds.h"
 #include "transports/shm/duplex.h"
+#include "transports/shm/exchange.h"
 #include "transports/shm/rendezvous.h"
 #include "transports/shm/ring_pool.h"
 
@@ -29,6 +30,7 @@ struct ShmContext {
   core::TransportStats& stats;
   const size_t ring_size;
   RingPool pool{memory};
+  BlockPool blocks{memory};
   std::optional<Setup> offer;  // From the first dial on.
 
   core::List<ShmLink> polled;   // The others have asked their peers to wake them.
@@ -52,6 +54,7 @@ class ShmLink final : public core::Link, private Watcher {
   size_t Write(std::span<const core::OutFrame> frames) override;
   bool TryWriteShort(const core::FrameHeader& header, core::Segment payload) override;
   void LetGo(const core::Body& body) override;
+  core::BlockPtr NewSharedBlock(size_t size, size_t room, size_t most) override;
   bool IsSameUser() const override { return CheckUser(socket_, {}).ok(); }
   int PeerProcess() const override { return ProcessOf(socket_); }
   void Close() override;
@@ -93,9 +96,12 @@ class ShmLink final : public core::Link, private Watcher {
     if (duplex_->TakeBell(done)) RingBell();
   }
   void RingBell();
+  bool ReadNotice();
+  Borrower* MakeBorrower();
 
   [[gnu::always_inline]] inline void Receive();
   [[gnu::always_inline]] inline bool Deliver(const Record& record, bool& released);
+  [[gnu::noinline]] void DeliverBlock(const core::FrameHeader& header, const Record& record);
 
   bool Push(RingWriter& ring, const core::OutFrame& frame);
   bool PushRest(RingWriter& ring);
@@ -105,6 +111,9 @@ class ShmLink final : public core::Link, private Watcher {
   ShmContext& context_;
   Descriptor socket_;
   std::unique_ptr<Duplex> duplex_;
+  // Null until a block goes that way.
+  std::unique_ptr<Lender> lender_;
+  std::unique_ptr<Borrower> borrower_;
   const Side side_;
   bool open_ = false;  // Set up, and not yet closed.
   bool hung_up_ = false;

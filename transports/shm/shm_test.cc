@@ -1,6 +1,7 @@
 // What is special to shared memory, seen through the public API and the kernel's counts.
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <random>
@@ -30,6 +31,20 @@ struct Client {
   TestNode& self;
   Port port;
   Peer peer;
+};
+
+class LoweredLimit {
+ public:
+  LoweredLimit(int resource, rlim_t value) : resource_(resource) {
+    getrlimit(resource, &before_);
+    const rlimit lowered{value, before_.rlim_max};
+    NEAP_ASSERT(setrlimit(resource, &lowered) == 0);
+  }
+  ~LoweredLimit() { setrlimit(resource_, &before_); }
+
+ private:
+  int resource_;
+  rlimit before_{};
 };
 
 class Shm : public ::testing::Test {
@@ -339,6 +354,54 @@ TEST_F(Shm, PeersBeyondItsShareOfTheBudgetUseTcp) {
                                            std::string("shm");
                                   }),
             2 * kMiB / kIdleBytes);
+}
+
+TEST_F(Shm, BuffersThatAreHandedOverSurviveAMoveToTcp) {
+  TestNode& server = Serve({kBoth}, {.shared = true});
+  server.keep = true;
+  const Client client = Dial(server.address, {kBoth});
+  ASSERT_EQ(TransportOf(client), "shm");
+  const auto fill = [&](size_t seed) {
+    Buffer buffer = client.self.node.AllocateFor(client.peer, kMiB).value();
+    std::ranges::copy(AsBytes(Pattern(kMiB, seed)), buffer.bytes().begin());
+    return buffer;
+  };
+  // The first is kept, the second is on its way, the third is queued, and the last is still ours.
+  std::array buffers = {fill(0), fill(1), fill(2), fill(3)};
+  const auto send = [&](size_t index) {
+    return client.port.HandOver(client.peer, kService, buffers.at(index), kMiB).ok();
+  };
+  ASSERT_TRUE(send(0) && Await(server.messages, 1) && send(1));
+  client.self.Poll();
+  ASSERT_TRUE(send(2));
+  {
+    const LoweredLimit no_files(RLIMIT_FSIZE, kMiB);
+    ASSERT_TRUE(client.self.node.ResetLink(client.peer).ok());
+    ASSERT_TRUE(Await(client.self.moves, 1));
+    EXPECT_EQ(TransportOf(client), "tcp");
+    ASSERT_TRUE(send(3) && Await(server.messages, 4));
+  }
+  for (size_t n = 0; n < 4; ++n)
+    EXPECT_TRUE(server.kept.at(n)->ToString() == Pattern(kMiB, n)) << n;
+}
+
+TEST_F(Shm, AReceiverWithoutDescriptorsGetsCopiesOfWhatIsHandedOver) {
+  TestNode& server = Serve({}, {.shared = true});
+  const Client client = Dial(server.address);
+  ASSERT_EQ(TransportOf(client), "shm");
+  for (size_t n = 0; n < 5; ++n) {
+    Buffer buffer = client.self.node.AllocateFor(client.peer, kMiB).value();
+    std::ranges::copy(AsBytes(Pattern(kMiB, n)), buffer.bytes().begin());
+    const LoweredLimit no_descriptors(RLIMIT_NOFILE, 0);
+    ASSERT_TRUE(client.port.HandOver(client.peer, kService, buffer, kMiB, {.report = true}).ok());
+    // The cluster's own wait needs descriptors.
+    for (int polls = 0; polls < 10000 && server.messages.size() == n; ++polls) {
+      client.self.Poll();
+      server.Poll(1ms);
+    }
+    EXPECT_TRUE(server.messages.at(n).payload == Pattern(kMiB, n));
+  }
+  EXPECT_EQ(client.self.node.stats().messages_resent, 1);
 }
 
 TEST_F(Shm, AScribblerSpoilsOnlyItsOwnLink) {

@@ -165,7 +165,7 @@ class ShmTransport final : public core::Transport {
 }  // namespace shm
 
 absl::Status CheckShmDial(const ShmOptions& options) {
-  return shm::NewMemfd(options.ring_size).status();
+  return shm::NewMemfd("neap-link", shm::FileSize(options.ring_size)).status();
 }
 
 absl::StatusOr<std::unique_ptr<core::Transport>> NewShmTransport(ShmOptions options,

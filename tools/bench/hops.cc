@@ -88,6 +88,7 @@ int main(int count, char** arguments) try {
       static_cast<neap_peer>(client.node.Connect(server.node.Listen().value().front()).value());
   PingPong(&client, &server, kWarmUpHops);
   Measured(client, server, std::string(arguments[2]) == "hop", std::stoi(arguments[3]));
+  std::puts("measured");
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "hops: %s\n", error.what());

@@ -73,7 +73,7 @@ void Pass::Begin(bool spinning) {
 }
 
 [[gnu::hot]] bool Pass::BeginBriefly() {
-  if (parts_.env.closing) return false;
+  if (parts_.env.closing || parts_.peers.has_down()) return false;
   FlushSome();
   if (!ReadClockBriefly()) return false;
   FreeBatch();

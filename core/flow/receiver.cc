@@ -19,6 +19,11 @@ bool IsNext(const ReceiveFlow& flow, uint64_t sequence) {
          !flow.refused && !flow.claimed;
 }
 
+void Refuse(ReceiveFlow& flow, Port& port, const RecordHeader& record) {
+  port.grants.Refuse(flow, Weight(size_t{record.header_size} + record.payload_size),
+                     BodyStore::Cost(record.header_size, record.payload_size));
+}
+
 }  // namespace
 
 ReceiveFlow* Receiver::FindOrMakeFlow(FlowId id) {
@@ -108,7 +113,7 @@ bool Receiver::Admit(const Arrival& arrival, uint64_t sequence, const RecordHead
   const bool over_limit =
       holding != nullptr && holding->held() != 0 && holding->held() + cost > port->peer_limit;
   if (over_limit || cost > RoomFor({flow, port, covered})) {
-    port->grants.Refuse(flow, Weight(size_t{record.header_size} + record.payload_size), cost);
+    Refuse(flow, *port, record);
     return false;
   }
   return true;
@@ -319,9 +324,9 @@ void Receiver::OnHandOver(ReceiveFlow& flow, const HandOverFrame& frame, Segment
   const RecordHeader record{frame.source_port, static_cast<uint16_t>(frame.header_size),
                             frame.payload_size};
   if (Admit(arrival, frame.sequence, record)) {
-    Body* body = block && port->takes_blocks
-                     ? shared_.ports.NewBody(*port, *this, record, std::move(block))
-                     : nullptr;
+    // That is no shortage, which would hold up every other peer too.
+    if (!block || !port->takes_blocks) return Refuse(flow, *port, record);
+    Body* body = shared_.ports.NewBody(*port, *this, record, std::move(block));
     if (body == nullptr)
       return RefuseInShortage(flow, *port, record.header_size, record.payload_size);
     const Segment to{body->header(), record.header_size};

@@ -68,12 +68,13 @@ class LinkHandler {
   // The whole payload, of `header.length` bytes. Events point into it, so the bytes (not the list)
   // must stay as they are until Transport::Recycle(), even if the link is destroyed first.
   virtual void OnPayload(const FrameHeader& header, Segments payload) = 0;
-  // Stands in for OnPayload() on a HandOverFrame. `block` is null if the
-  // link has no room for it now. If it is not `usable` at all, the peer is asked to send no more.
-  virtual void OnHandOver(const FrameHeader& header, Segments /*payload*/, BlockPtr /*block*/,
-                          bool /*usable*/) {
+  // Stands in for OnPayload() on a HandOverFrame. `block` is null if the link cannot borrow it.
+  virtual void OnHandOver(const FrameHeader& header, Segments /*payload*/, BlockPtr /*block*/) {
     OnDropped(header);
   }
+  // Whether the link has mapped all the blocks that the peer may lend. While it has not, the peer
+  // is asked to lend none.
+  virtual void OnCanBorrow(bool /*can*/) {}
   virtual void OnPlaced(const FrameHeader& header) = 0;   // It was all written to Target().
   virtual void OnDropped(const FrameHeader& header) = 0;  // It was unwanted, or had no room.
 

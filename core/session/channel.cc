@@ -373,9 +373,8 @@ bool Channel::Verify(const FrameHeader& header, Segments segments, size_t offset
   });
 }
 
-void Channel::OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block, bool usable) {
+void Channel::OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block) {
   if (!Verify(header, payload, 0)) return;
-  terms_.takes_blocks &= usable;
   NoteLane(header.flow().lane());
   Guard([&] { traffic_->OnHandOver(header, payload, std::move(block)); });
 }

@@ -185,8 +185,8 @@ class Channel final : public SlabObject, private LinkHandler {
     return synced() ? traffic_->Target(header) : nullptr;
   }
   void OnPayload(const FrameHeader& header, Segments payload) override;
-  void OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block,
-                  bool usable) override;
+  void OnHandOver(const FrameHeader& header, Segments payload, BlockPtr block) override;
+  void OnCanBorrow(bool can) override { terms_.takes_blocks = can && terms_.credit; }
   void OnPlaced(const FrameHeader& header) override {
     Guard([&] { TakePlaced(header); });
   }

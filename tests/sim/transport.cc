@@ -59,7 +59,8 @@ class Doorway final : public core::LinkHandler {
       block.reset(HeapBlock::Make(loan.mapped().size()));
       loan.mapped().copy(reinterpret_cast<char*>(block->bytes.data()), loan.mapped().size());
     }
-    InNeap([&] { core_.OnHandOver(header, payload, std::move(block), name % 49 != 0); });
+    core_.OnCanBorrow(name % 49 != 0);
+    InNeap([&] { core_.OnHandOver(header, payload, std::move(block)); });
   }
   void OnPlaced(const Header& header) override {
     InNeap([&] { core_.OnPlaced(header); });

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "transports/kinds.h"
+#include "transports/shm/shared_file.h"
 
 namespace neap::transports::shm {
 namespace {
@@ -23,6 +24,7 @@ SharedBlock::SharedBlock(BlockPool& pool, BlockHome& home, std::span<std::byte> 
 }
 
 SharedBlock::~SharedBlock() {
+  if (punch_) Punch(bytes);
   munmap(bytes.data(), bytes.size());
   Uncount();
   if (pool_ != nullptr) --pool_->count_;
@@ -58,7 +60,8 @@ core::BlockPtr SharedBlock::Use(size_t held) {
   return core::BlockPtr(this);
 }
 
-void SharedBlock::Orphan() {
+void SharedBlock::Orphan(bool punch) {
+  punch_ = punch;
   home_ = nullptr;
   name = 0;
   if (!in_use_) delete this;

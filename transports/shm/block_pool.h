@@ -50,7 +50,8 @@ class SharedBlock final : public core::Block, public core::SlabObject {
   // It must be resident. `held` is what the links' account holds for it meanwhile.
   core::BlockPtr Use(size_t held = 0);
   // Its home is going, or has given its place to another. It is destroyed once it is not in use.
-  void Orphan();
+  // With `punch` its pages go then, even if a peer that is stopped still maps them.
+  void Orphan(bool punch = false);
 
  private:
   friend class BlockPool;
@@ -64,6 +65,7 @@ class SharedBlock final : public core::Block, public core::SlabObject {
   const uint32_t id_;
   bool resident_ = false;
   bool in_use_ = false;
+  bool punch_ = false;
   size_t held_ = 0;
   core::Time idle_since_;
   core::Hook<SharedBlock> hook_{this};

@@ -1,5 +1,7 @@
 #include "transports/shm/exchange.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -15,6 +17,9 @@ namespace {
 
 // Below this, a copy costs no more than a loan.
 constexpr size_t kMinBlockSize = 16 * core::kKiB;
+// A descriptor that lies in a socket counts against a limit which all of the user's processes
+// share.
+constexpr uint32_t kMostUnreadOffers = 16;
 
 constexpr uint64_t BitOf(size_t slot) { return uint64_t{1} << slot; }
 
@@ -35,12 +40,13 @@ SharedBlock* MapBlock(BlockPool& pool, BlockHome& home, const Descriptor& memfd,
 
 }  // namespace
 
-// The peer may go on reading what it has been lent, so nothing is punched. The kernel frees each
-// file with its last mapping.
+// The peer may go on reading what it has been lent. The kernel frees that with its last mapping.
 Lender::~Lender() {
-  for (const Slot& slot : slots_) {
-    if (slot.block != nullptr) slot.block->Orphan();
+  const uint64_t lent = away();
+  for (size_t index = 0; index < used_slots_; ++index) {
+    if (SharedBlock* block = slots_[index].block) block->Orphan((lent & BitOf(index)) == 0);
   }
+  loans_.bytes -= loaned_;
 }
 
 core::BlockPtr Lender::Take(size_t size, size_t room, size_t most) {
@@ -56,8 +62,8 @@ core::BlockPtr Lender::Take(size_t size, size_t room, size_t most) {
       chosen = &slot;
   }
   if (chosen == nullptr) {
-    chosen = MakePlace(size, std::max(most, size));
-    if (chosen == nullptr || !Fill(*chosen, size)) return nullptr;
+    chosen = PeerReadsOffers() ? MakePlace(size, std::max(most, size)) : nullptr;
+    if (chosen == nullptr || !NodeMayLend(size) || !Fill(*chosen, size)) return nullptr;
   }
   chosen->block->name = chosen->block->id();
   return chosen->block->Use();
@@ -94,6 +100,33 @@ Lender::Slot* Lender::MakePlace(size_t size, size_t most) {
   return empty;
 }
 
+// Nothing announces the end of a loan, so each call looks at one more lender.
+bool Lender::NodeMayLend(size_t size) {
+  CountLoans();
+  if (Lender* next = loans_.lenders.front()) next->CountLoans();
+  const core::Footprint blocks = pool_.footprint();
+  return loans_.bytes + blocks.in_use + blocks.cached + size <= pool_.memory().limit() / 2;
+}
+
+void Lender::CountLoans() {
+  const uint64_t lent = away();
+  loans_.bytes -= std::exchange(loaned_, 0);
+  for (size_t index = 0; index < used_slots_; ++index) {
+    if (slots_[index].block == nullptr && (lent & BitOf(index)) != 0) loaned_ += slots_[index].size;
+  }
+  loans_.bytes += loaned_;
+  loans_hook_.Unlink();
+  if (loaned_ != 0) loans_.lenders.PushBack(loans_hook_);
+}
+
+bool Lender::PeerReadsOffers() {
+  int unread = 0;
+  if (unread_offers_ == kMostUnreadOffers && ioctl(socket_.get(), SIOCOUTQ, &unread) == 0 &&
+      unread == 0)
+    unread_offers_ = 0;
+  return unread_offers_ < kMostUnreadOffers;
+}
+
 bool Lender::Fill(Slot& slot, size_t size) {
   const absl::StatusOr<Descriptor> memfd = NewMemfd("neap-block", size);
   if (!memfd.ok()) return false;
@@ -108,6 +141,7 @@ bool Lender::Fill(Slot& slot, size_t size) {
     return false;
   }
   slot = {block, size};
+  ++unread_offers_;
   used_slots_ = std::max(used_slots_, index + 1);
   return true;
 }
@@ -119,11 +153,10 @@ void Lender::OnLent(uint32_t name) {
 
 void Lender::Drop(Slot& slot) {
   SharedBlock& block = *std::exchange(slot.block, nullptr);
-  // A peer that is stopped would keep the pages alive.
-  if ((away() & BitOf(SlotOf(block.id()))) == 0) Punch(block.bytes);
   // If this is lost, the peer's mapping goes with the slot's next offer.
   SendOffer(socket_, {.name = block.id()}, Descriptor());
-  block.Orphan();
+  block.Orphan((away() & BitOf(SlotOf(block.id()))) == 0);
+  CountLoans();
 }
 
 Borrower::~Borrower() {
@@ -135,16 +168,21 @@ Borrower::~Borrower() {
 void Borrower::OnOffer(const BlockOffer& offer, const Descriptor& memfd) {
   const size_t index = SlotOf(offer.name);
   SharedBlock*& block = slots_[index];
+  missing_ &= ~BitOf(index);
   if (offer.size == 0 && block != nullptr && block->in_use()) {
     withdrawn_ |= BitOf(index);
     return;
   }
   withdrawn_ &= ~BitOf(index);
   if (block != nullptr) std::exchange(block, nullptr)->Orphan();
-  if (offer.size == 0 || offer.size % core::SystemPageSize() != 0 ||
-      FindFault(memfd, offer.size) != nullptr)
-    return;
-  block = MapBlock(pool_, *this, memfd, offer.size, PROT_READ, offer.name);
+  if (offer.size == 0) return;
+  // Address space may be limited too, so one peer gets no more of it than the budget could fill.
+  size_t mapped = offer.size;
+  for (const SharedBlock* other : slots_) mapped += other != nullptr ? other->bytes.size() : 0;
+  if (mapped <= pool_.memory().limit() && offer.size % core::SystemPageSize() == 0 &&
+      FindFault(memfd, offer.size) == nullptr)
+    block = MapBlock(pool_, *this, memfd, offer.size, PROT_READ, offer.name);
+  if (block == nullptr) missing_ |= BitOf(index);
 }
 
 bool Borrower::Has(uint32_t name) const {

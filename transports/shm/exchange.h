@@ -18,11 +18,20 @@
 
 namespace neap::transports::shm {
 
+class Lender;
+
+// The blocks that a node has let go of while its peers still had them. They are no longer in its
+// budget, but the kernel goes on charging it for their pages.
+struct Loans {
+  size_t bytes = 0;
+  core::List<Lender> lenders;  // Those that have a part in them.
+};
+
 class Lender final : public core::SlabObject, private BlockHome {
  public:
   // All must outlive it. `returned` is the peer's word.
-  Lender(BlockPool& pool, const Descriptor& socket, const Word& returned)
-      : pool_(pool), socket_(socket), returned_(returned) {}
+  Lender(BlockPool& pool, Loans& loans, const Descriptor& socket, const Word& returned)
+      : pool_(pool), loans_(loans), socket_(socket), returned_(returned) {}
   ~Lender();
 
   // As core::Link::NewSharedBlock().
@@ -42,15 +51,22 @@ class Lender final : public core::SlabObject, private BlockHome {
 
   uint64_t away() const { return lent_ ^ returned_.load(std::memory_order_acquire); }
   Slot* MakePlace(size_t size, size_t most);
+  bool NodeMayLend(size_t size);
+  bool PeerReadsOffers();
   bool Fill(Slot& slot, size_t size);
   void Drop(Slot& slot);
+  void CountLoans();
 
   BlockPool& pool_;
+  Loans& loans_;
+  size_t loaned_ = 0;  // Its part in those.
+  core::Hook<Lender> loans_hook_{this};
   const Descriptor& socket_;
   const Word& returned_;
   uint64_t lent_ = 0;  // A slot's bit flips with each loan.
   uint32_t offers_ = 0;
-  size_t used_slots_ = 0;  // None beyond these has ever had a block.
+  uint32_t unread_offers_ = 0;  // At most.
+  size_t used_slots_ = 0;       // None beyond these has ever had a block.
   std::array<Slot, kBlockSlots> slots_{};
 };
 
@@ -63,6 +79,7 @@ class Borrower final : public core::SlabObject, private BlockHome {
   // An offer that is not acceptable, or for which there is no room, leaves its slot empty.
   void OnOffer(const BlockOffer& offer, const Descriptor& memfd);
   bool Has(uint32_t name) const;
+  bool has_all() const { return missing_ == 0; }  // Of those that are on offer.
   // Takes up the loan of a block that it has, for a payload of `size`. Null if the block does not
   // suit that, or the budget has no room for it.
   core::BlockPtr Borrow(uint32_t name, size_t size);
@@ -75,7 +92,8 @@ class Borrower final : public core::SlabObject, private BlockHome {
 
   BlockPool& pool_;
   Word& returned_;
-  uint64_t returns_ = 0;    // This end's own copy of the word.
+  uint64_t returns_ = 0;  // This end's own copy of the word.
+  uint64_t missing_ = 0;
   uint64_t withdrawn_ = 0;  // The slots whose blocks go when their loans end.
   std::array<SharedBlock*, kBlockSlots> slots_{};
 };

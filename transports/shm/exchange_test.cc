@@ -59,7 +59,8 @@ class Exchange : public ::testing::Test {
   Descriptor out_;
   Descriptor in_;
   Word returned_ = 0;
-  Lender lender_{ours_, out_, returned_};
+  Loans loans_;
+  Lender lender_{ours_, loans_, out_, returned_};
   Borrower borrower_{theirs_, returned_};
 };
 
@@ -132,10 +133,54 @@ TEST_F(Exchange, AFileThatCouldRaiseSigbusIsNeverMapped) {
 }
 
 TEST_F(Exchange, ABlockBeyondTheReceiversBudgetIsNotBorrowed) {
-  borrower_.OnOffer({.name = 65, .size = 16 * kMiB}, NewMemfd("large", 16 * kMiB).value());
+  borrower_.OnOffer({.name = 65, .size = 8 * kMiB}, NewMemfd("large", 8 * kMiB).value());
   ASSERT_TRUE(borrower_.Has(65));
-  EXPECT_EQ(borrower_.Borrow(65, 16 * kMiB), nullptr);
+  EXPECT_EQ(borrower_.Borrow(65, 8 * kMiB), nullptr);
   EXPECT_EQ(Resident(theirs_), 0);
+}
+
+TEST_F(Exchange, OffersBeyondTheReceiversBudgetAreMissingUntilTheyAreWithdrawn) {
+  const Descriptor memfd = NewMemfd("large", 5 * kMiB).value();
+  borrower_.OnOffer({.name = 65, .size = 5 * kMiB}, memfd);
+  EXPECT_TRUE(borrower_.has_all());
+  borrower_.OnOffer({.name = 66, .size = 5 * kMiB}, memfd);
+  EXPECT_FALSE(borrower_.Has(66));
+  EXPECT_FALSE(borrower_.has_all());
+  borrower_.OnOffer({.name = 66}, Descriptor());
+  EXPECT_TRUE(borrower_.has_all());
+}
+
+TEST_F(Exchange, APeerThatReadsNoOffersGetsOnlyAFew) {
+  std::vector<BlockPtr> taken;
+  while (BlockPtr block = Take(16 * kKiB)) taken.push_back(std::move(block));
+  EXPECT_EQ(taken.size(), 16);
+  ReadOffers();
+  EXPECT_NE(Take(16 * kKiB), nullptr);
+}
+
+TEST_F(Exchange, ANodeLendsHalfItsBudgetAtMostEvenAfterItHasLetGo) {
+  Word unused = 0;
+  Lender other(ours_, loans_, out_, unused);
+  std::vector<BlockPtr> held;
+  while (BlockPtr block = lender_.Take(kMiB, SIZE_MAX, SIZE_MAX)) {
+    held.push_back(Lend(std::move(block), 'a'));
+    ours_.Shrink({}, core::Urgency::kNow);
+  }
+  EXPECT_EQ(held.size(), 4);
+  EXPECT_EQ(other.Take(kMiB, SIZE_MAX, SIZE_MAX), nullptr);
+  held.clear();
+  EXPECT_NE(other.Take(kMiB, SIZE_MAX, SIZE_MAX), nullptr);
+}
+
+TEST_F(Exchange, WhatIsNotLentLosesItsPagesWhenItsLinkHasGone) {
+  BlockPtr block = Lender(ours_, loans_, out_, returned_).Take(kSize, SIZE_MAX, kMiB);
+  std::ranges::fill(block->bytes, std::byte{1});
+  BlockOffer offer;
+  Descriptor memfd;
+  ASSERT_EQ(ReceiveNotice(in_, offer, memfd), Notice::kOffer);
+  EXPECT_EQ(lseek(memfd.get(), 0, SEEK_HOLE), kSize);
+  block.reset();
+  EXPECT_EQ(lseek(memfd.get(), 0, SEEK_HOLE), 0);
 }
 
 }  // namespace

@@ -190,7 +190,10 @@ bool ShmLink::ReadNotice() {
   const Notice notice = ReceiveNotice(socket_, offer, memfd);
   context_.stats.reads.Add();
   hung_up_ |= notice == Notice::kClosed;
-  if (notice == Notice::kOffer && MakeBorrower() != nullptr) borrower_->OnOffer(offer, memfd);
+  if (notice == Notice::kOffer) {
+    if (MakeBorrower() != nullptr) borrower_->OnOffer(offer, memfd);
+    handler()->OnCanBorrow(borrower_ && borrower_->has_all());
+  }
   return notice == Notice::kOffer || notice == Notice::kBell;
 }
 
@@ -201,7 +204,8 @@ Borrower* ShmLink::MakeBorrower() {
 
 core::BlockPtr ShmLink::NewSharedBlock(size_t size, size_t room, size_t most) {
   if (!lender_)
-    lender_ = context_.memory.New<Lender>(context_.blocks, socket_, duplex_->peer_returned());
+    lender_ = context_.memory.New<Lender>(context_.blocks, context_.loans, socket_,
+                                          duplex_->peer_returned());
   return lender_ ? lender_->Take(size, room, most) : nullptr;
 }
 
@@ -304,10 +308,9 @@ void ShmLink::DeliverBlock(const FrameHeader& header, const Record& record) {
   for (size_t reads = 0; !known() && reads < kMostNotices && ReadNotice();) ++reads;
   // The application will read those bytes, so they count against the batch. But it gets several.
   context_.quota = core::Less(context_.quota, size / kBytesPerQuota / kBlockDiscount);
-  const bool usable = known();
-  core::BlockPtr block = usable ? borrower_->Borrow(name, size) : nullptr;
-  if (!block && borrower_) borrower_->Return(name);
-  handler()->OnHandOver(header, record.payload(), std::move(block), usable);
+  core::BlockPtr block = known() ? borrower_->Borrow(name, size) : nullptr;
+  if (!block && MakeBorrower() != nullptr) borrower_->Return(name);
+  handler()->OnHandOver(header, record.payload(), std::move(block));
 }
 
 void ShmLink::Recycle() {

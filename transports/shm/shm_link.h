@@ -31,6 +31,7 @@ struct ShmContext {
   const size_t ring_size;
   RingPool pool{memory};
   BlockPool blocks{memory};
+  Loans loans;
   std::optional<Setup> offer;  // From the first dial on.
 
   core::List<ShmLink> polled;   // The others have asked their peers to wake them.

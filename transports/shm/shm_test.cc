@@ -401,7 +401,7 @@ TEST_F(Shm, AReceiverWithoutDescriptorsGetsCopiesOfWhatIsHandedOver) {
     }
     EXPECT_TRUE(server.messages.at(n).payload == Pattern(kMiB, n));
   }
-  EXPECT_EQ(client.self.node.stats().messages_resent, 1);
+  EXPECT_EQ(client.self.node.stats().messages_resent, 0);
 }
 
 TEST_F(Shm, AScribblerSpoilsOnlyItsOwnLink) {

@@ -306,7 +306,7 @@ size_t TcpLink::Transmit(std::span<Segment> segments) {
 
 size_t TcpLink::Write(std::span<const OutFrame> frames) {
   if (awaiting_room_) return 0;
-  std::array<Segment, IOV_MAX> segments;  // NOLINT(*-member-init)
+  auto& segments = context_.gathered;
   size_t count = 0;
   for (const OutFrame& frame : frames) {
     for (const Segment& segment : frame.segments) {

@@ -4,6 +4,7 @@
 #define NEAP_TRANSPORTS_TCP_TCP_LINK_H_
 
 #include <array>
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -49,6 +50,9 @@ struct TcpContext {  // NOLINT(*-member-init)
   std::array<std::byte, 32 * core::kKiB> spill;
   core::Segment spilt{};
   bool spill_in_use = false;
+
+  // For one write. It would be too much for the small stack of a thread that only sends.
+  std::array<core::Segment, IOV_MAX> gathered;
 };
 
 class TcpLink final : public core::Link, private Watcher {

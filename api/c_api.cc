@@ -437,9 +437,10 @@ neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const nea
     return PollFully(node, timeout_ns, batch);
   const neap_status status = Guard(
       nullptr, [&]() __attribute__((always_inline)) {
+        const neap::core::Pass& pass = Unwrap(node)->engine().pass();
         if (!Unwrap(node)->TryPollBriefly()) [[unlikely]]
           return PollFully(node, 0, batch);
-        const std::span<const neap_event> events = Unwrap(node)->engine().pass().events();
+        const std::span<const neap_event> events = pass.events();
         *batch = {events.data(), events.size(), sizeof(neap_event)};
         return neap_status{NEAP_OK};
       });

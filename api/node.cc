@@ -219,17 +219,18 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
     if (interrupted || !pass.events().empty() || pass.now() >= deadline) break;
     pass.Begin(/*spinning=*/false);
   }
-  // After input with events, raising it is the cheapest way to a new edge, and replies need it
-  // anyway.
-  if (fd_state_ != FdState::kUnused)
+  if (fd_is_watched()) {
+    // After input with events, raising it is the cheapest way to a new edge, and replies need it
+    // anyway.
     UpdateFd(/*raise=*/loop_->found_input() && !pass.events().empty());
+  }
   return pass.events();
 }
 
 void Node::Flush() {
   engine_->pass().Flush();
   engine_->pass().Stir();
-  if (fd_state_ == FdState::kUnused) return;
+  if (!fd_is_watched()) return;
   if (fd_state_ == FdState::kRaised) loop_->ClearWake();
   UpdateFd();
 }
@@ -257,13 +258,16 @@ void Node::NoteChangeSlowly() {
 }
 
 void Node::UpdateFd(bool raise) {
-  if (raise || woken_.load() || !engine_->pass().Arm()) {
-    fd_state_ = FdState::kRaised;
-    loop_->Wake();
-  } else {
-    fd_state_ = FdState::kQuiet;
-    loop_->SetAlarm(engine_->pass().NextTimer()).IgnoreError();  // Only the first can fail.
-  }
+  if (!raise && TryRest()) return;
+  fd_state_ = FdState::kRaised;
+  loop_->Wake();
+}
+
+bool Node::TryRest() {
+  if (woken_.load() || !engine_->pass().Arm()) return false;
+  fd_state_ = FdState::kQuiet;
+  loop_->SetAlarm(engine_->pass().NextTimer()).IgnoreError();  // Only the first can fail.
+  return true;
 }
 
 }  // namespace neap::api

@@ -68,6 +68,10 @@ class Node {
   void Wake();
 
   int Fd();
+  // For a progress thread. Fd() need not be truthful from the first of these until the second
+  // succeeds, which it does unless there is work.
+  void Unwatch() { fd_state_ = FdState::kUnwatched; }
+  bool TryRest();
   // After a poll by the application, which may watch Fd() for edges. A raised one has its edge.
   void RenewEdge() {
     if (fd_state_ == FdState::kQuiet) loop_->RenewEdge();
@@ -80,10 +84,11 @@ class Node {
   }
 
  private:
-  enum class FdState : uint8_t { kUnused, kQuiet, kRaised };
+  enum class FdState : uint8_t { kUnused, kUnwatched, kQuiet, kRaised };
 
   explicit Node(deploy::Settings settings) : settings_(std::move(settings)) {}
 
+  bool fd_is_watched() const { return fd_state_ >= FdState::kQuiet; }
   absl::Status AddTransports();
   absl::Status Join(Metrics& metrics);
   absl::Status ServeMetrics();

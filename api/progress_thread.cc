@@ -105,6 +105,7 @@ bool ProgressThread::MakePass() {
   woke_follower_ = flushed_ = false;
   try {
     if (unsorted_.empty()) {
+      node_.Unwatch();
       unsorted_ = node_.Poll({});
       batch_size_ = unsorted_.size();
       dropped_.reset();
@@ -119,7 +120,11 @@ bool ProgressThread::MakePass() {
 void ProgressThread::AwaitWork(Lock& lock, core::Time deadline) {
   const core::Time now = node_.memory().clock().Now();
   // Nothing announces that the heap has room again, and another pass would end the batch.
-  if (!unsorted_.empty()) deadline = std::min(deadline, now + kRetryTime);
+  if (!unsorted_.empty()) {
+    deadline = std::min(deadline, now + kRetryTime);
+  } else if (!node_.TryRest()) {
+    deadline = now;  // Other threads still get a chance at the lock.
+  }
   pollfd entry{unsorted_.empty() ? fd_ : -1, POLLIN, 0};
   const timespec limit = transports::ToTimespec(std::max(deadline, now) - now);
   lock.unlock();
@@ -166,6 +171,9 @@ void ProgressThread::PollFor(Lock& lock, uint16_t port, const Inbox& inbox, core
     const auto found = inboxes_.find(port);
     return found != inboxes_.end() && found->second.get() == &inbox;
   };
+  // The answer to what this thread has just sent is seldom there yet.
+  if (unsorted_.empty() && node_.memory().clock().Now() < deadline && node_.TryRest())
+    AwaitWork(lock, deadline);
   for (;;) {
     polled_ = true;
     if (!MakePass() || !inbox.events.empty() || !bound() ||

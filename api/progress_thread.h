@@ -91,8 +91,8 @@ class ProgressThread {
   std::map<neap_peer, neap_event*> unread_moves_;  // The latest of each peer.
   // The rest of the batch, which waits here while the heap is exhausted.
   std::span<const neap_event> unsorted_;
-  std::bitset<core::Batch::kCapacity>
-      dropped_;  // Those whose port has been unbound, from the back.
+  // Those whose port has been unbound, from the back.
+  std::bitset<core::Batch::kCapacity> dropped_;
   int fd_ = -1;
   int followers_ = 0;           // Threads that sleep while another polls.
   bool woke_follower_ = false;  // The latest pass has.

@@ -35,7 +35,7 @@ timespec ToTimespec(Duration time) {
 }
 
 Time SystemClock::Now() const {
-  timespec now{};
+  timespec now;  // NOLINT(*-member-init)
   clock_gettime(CLOCK_MONOTONIC, &now);
   return Time(now.tv_sec * core::kSecond + Duration(now.tv_nsec));
 }

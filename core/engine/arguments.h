@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/base/base.h"
+#include "core/flow/send_queue.h"
 
 namespace neap::core {
 
@@ -18,6 +19,16 @@ const char* MistakeInExposure(Segment range, uint32_t flags, Segment buffer);
 
 // Such a deadline is valid, but can hardly be meant. The node was opened at `opened`.
 const char* OddityOfDeadline(Time deadline, Time opened, Time now);
+
+// Whether a send may take the fast path: it is valid, has no flags and no deadline, and its payload
+// is one segment that fits a queue entry.
+[[gnu::always_inline]] inline bool IsPlain(const Segments& payload,
+                                           const neap_send_options& options) {
+  return Likely(options.flags == 0) && Likely(options.deadline_ns == 0) &&
+         Likely(payload.size() == 1) && Likely(payload[0].data != nullptr) &&
+         Likely(options.header_size <= (options.header != nullptr ? NEAP_MAX_HEADER : 0)) &&
+         Likely(payload[0].size <= Entry::kMaxInline - options.header_size);
+}
 
 }  // namespace neap::core
 

@@ -11,16 +11,6 @@ namespace {
 
 absl::Status Closing() { return Fail(NEAP_CLOSED, "the node is closing; open a new one"); }
 
-// Whether a send may take the fast path: it is valid, has no flags and no deadline, and its payload
-// is one segment that fits a queue entry.
-[[gnu::always_inline]] inline bool IsPlain(const Segments& payload,
-                                           const neap_send_options& options) {
-  return Likely(options.flags == 0) && Likely(options.deadline_ns == 0) &&
-         Likely(payload.size() == 1) && Likely(payload[0].data != nullptr) &&
-         Likely(options.header_size <= (options.header != nullptr ? NEAP_MAX_HEADER : 0)) &&
-         Likely(payload[0].size <= Entry::kMaxInline - options.header_size);
-}
-
 }  // namespace
 
 Engine::Engine(const Config& config, Wiring wiring)
@@ -211,21 +201,6 @@ neap_status Engine::CheckSegments(const char* call, Segments segments, size_t li
   return NEAP_OK;
 }
 
-[[gnu::hot]] neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
-                                      const Segments& payload, const neap_send_options& options) {
-  const Port* from = ports_.FindRecent(port);
-  Connection* connection = peers_.Find(peer);
-  if (Likely(from != nullptr) && Likely(port != NEAP_PING_PORT) && Likely(connection != nullptr) &&
-      Likely(!connection->closing()) && Likely(IsPlain(payload, options)) &&
-      Likely(connection->traffic().sender().TrySendPlain(
-          port, {remote_port, from->lane}, options.tag, {options.header, options.header_size},
-          payload[0]))) {
-    env_.stats.messages_sent.Add();
-    return NEAP_OK;
-  }
-  return CheckAndSend(port, peer, remote_port, payload, options);
-}
-
 neap_status Engine::CheckSend(const char* call, uint16_t port, neap_peer peer, uint16_t remote_port,
                               Segments payload, const neap_send_options& options,
                               SendRequest& request) {
@@ -258,9 +233,10 @@ neap_status Engine::CheckSend(const char* call, uint16_t port, neap_peer peer, u
   return CheckSegments(call, payload, env_.config.max_message_size, request.payload_size);
 }
 
-[[gnu::noinline]] neap_status Engine::CheckAndSend(uint16_t port, neap_peer peer,
-                                                   uint16_t remote_port, const Segments& payload,
-                                                   const neap_send_options& options) {
+[[gnu::hot, gnu::flatten]] neap_status Engine::CheckAndSend(uint16_t port, neap_peer peer,
+                                                            uint16_t remote_port,
+                                                            const Segments& payload,
+                                                            const neap_send_options& options) {
   SendRequest request;
   neap_status status = CheckSend("neap_send", port, peer, remote_port, payload, options, request);
   if (status != NEAP_OK) return status;

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "core/base/random.h"
+#include "core/engine/arguments.h"
 #include "core/engine/pass.h"
 #include "core/engine/ping_service.h"
 #include "core/session/admission.h"
@@ -61,8 +62,9 @@ class Engine {
   neap_status ResetLink(neap_peer peer);
   neap_status GetPeerInfo(neap_peer peer, neap_peer_info& info) const;
 
-  neap_status Send(uint16_t port, neap_peer peer, uint16_t remote_port, const Segments& payload,
-                   const neap_send_options& options);
+  [[gnu::always_inline]] inline neap_status Send(uint16_t port, neap_peer peer,
+                                                 uint16_t remote_port, const Segments& payload,
+                                                 const neap_send_options& options);
   neap_status Cancel(uint16_t port, neap_peer peer, uint64_t tag);
   neap_status Keep(const neap_event* message, const neap_event*& kept);
   // For an owner that passes events on to other threads. Each message gets memory of its own before
@@ -123,6 +125,22 @@ class Engine {
   Batch batch_;
   FrameBuilder builder_;
 };
+
+neap_status Engine::Send(uint16_t port, neap_peer peer, uint16_t remote_port,
+                         const Segments& payload, const neap_send_options& options) {
+  if (!IsPlain(payload, options)) return CheckAndSend(port, peer, remote_port, payload, options);
+  const Port* from = ports_.FindRecent(port);
+  Connection* connection = peers_.Find(peer);
+  if (Likely(from != nullptr) && Likely(port != NEAP_PING_PORT) && Likely(connection != nullptr) &&
+      Likely(!connection->closing()) &&
+      Likely(connection->traffic().sender().TrySendPlain(
+          port, {remote_port, from->lane}, options.tag, {options.header, options.header_size},
+          payload[0]))) {
+    env_.stats.messages_sent.Add();
+    return NEAP_OK;
+  }
+  return CheckAndSend(port, peer, remote_port, payload, options);
+}
 
 }  // namespace neap::core
 

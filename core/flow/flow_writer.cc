@@ -8,19 +8,20 @@ namespace {
 // A body in more pieces than this is copied into a packed frame rather than referred to.
 constexpr size_t kMaxReferredPieces = 8;
 
-void WriteBodyRecord(FrameBuilder& builder, Entry& entry) {
+[[gnu::always_inline]] inline void WriteBodyRecord(FrameBuilder& builder, Entry& entry) {
   Body& body = *entry.body();
   std::memcpy(builder.Stage(sizeof(RecordHeader)), &entry.record, sizeof(RecordHeader));
   CopyShort(builder.Stage(entry.record.header_size), body.header(), entry.record.header_size);
   const size_t pieces = body.segments().size();
   const bool refer = pieces <= kMaxReferredPieces && pieces + 2 <= builder.segments_left();
-  ForEachPiece(body.segments(), 0, body.size(), [&](const std::byte* data, size_t size) {
+  for (const Segment piece : body.segments()) {
+    if (piece.size == 0) continue;
     if (refer) {
-      builder.Refer(data, size);
+      builder.Refer(piece.data, piece.size);
     } else {
-      std::memcpy(builder.Stage(size), data, size);
+      std::memcpy(builder.Stage(piece.size), piece.data, piece.size);
     }
-  });
+  }
 }
 
 }  // namespace
@@ -176,18 +177,22 @@ FrameHeader FlowWriter::WritePacked(FrameBuilder& builder) {
   while (at.sequence != end) {
     Entry& entry = at.entry();
     const size_t size = sizeof(RecordHeader) + entry.size();
-    if (size > room || (entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0) break;
-    if (at.weight + Weight(entry.size()) > limit && at.sequence != first) [[unlikely]]
+    // Worked out before the copy, after which the compiler would have to read the entry again.
+    Position behind = at;
+    behind.Pass(entry);
+    if (size > room || (behind.weight > limit && at.sequence != first)) [[unlikely]]
       break;
+    if (entry.flags != 0) [[unlikely]] {
+      if ((entry.flags & (Entry::kGivenUp | Entry::kGated)) != 0 || MayLend(entry)) break;
+      flags |= entry.flags;
+    }
     if ((entry.flags & Entry::kHasBody) == 0) [[likely]] {
       CopyShort(builder.Stage(size), &entry.record, size);
     } else {
-      if (MayLend(entry)) break;
       WriteBodyRecord(builder, entry);
     }
     room -= size;
-    flags |= entry.flags;
-    at.Pass(entry);
+    at = behind;
   }
   const uint64_t weight = at.weight - cursor_.at.weight;
   cursor_.at = at;

@@ -106,7 +106,7 @@ class FrameBuilder {  // NOLINT(*-member-init)
   std::span<const Receipt> receipts() const { return {receipts_.data(), frame_count_}; }
 
  private:
-  static constexpr size_t kMaxFrames = 64;
+  static constexpr size_t kMaxFrames = 256;
   static constexpr size_t kSegmentsPerFrame = 80;
 
   void EndRun() {

@@ -53,6 +53,11 @@ class SendBudget {
  public:
   SendBudget(Env& env, Batch& batch) : env_(env), batch_(batch) {}
 
+  // Whether nobody waits and there is so much room that both of the next two are true.
+  bool HasPlenty(size_t cost) const {
+    return turns_.empty() && oversized_.empty() &&
+           env_.memory.send_account().used + 2 * cost <= room();
+  }
   // A `light` send is for a flow that has next to nothing queued.
   bool TakesWithoutCredit(size_t cost, bool light) const;
   // Whether a send that nothing was set aside for may have the room, and need not wait for a turn.

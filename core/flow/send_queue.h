@@ -83,9 +83,10 @@ struct QueuePage {
   }
 
   QueuePage* next = nullptr;
-  uint32_t end = sizeof(QueuePage);  // The offset behind the last entry.
-  bool plain = true;                 // No entry has a flag, so an ack can free it unread.
-  // Where the flow stands behind this page. Set once there is a next one.
+  bool plain = true;  // No entry has a flag, so an ack can free it unread.
+  // These are set once there is a next page. The heads of all pages share a few sets of the cache,
+  // so appending must not touch them.
+  uint32_t end = 0;  // The offset behind the last entry.
   uint64_t end_sequence = 0;
   uint64_t end_weight = 0;
 };
@@ -133,7 +134,7 @@ class SendQueue {
 
   bool empty() const { return head_.sequence == end_sequence_; }
   Position& head() { return head_; }
-  Position end() const { return {tail_, tail_->end, end_sequence_, end_weight_}; }  // If not empty.
+  Position end() const { return {tail_, tail_end_, end_sequence_, end_weight_}; }  // If not empty.
   uint64_t end_sequence() const { return end_sequence_; }
   size_t weight() const { return WeightFrom(head_); }
   size_t WeightFrom(const Position& at) const { return end_weight_ - at.weight; }
@@ -142,26 +143,26 @@ class SendQueue {
   // Numbers an empty queue anew.
   void Restart(uint64_t first) { head_.sequence = end_sequence_ = first; }
 
-  bool HasRoom(size_t span) const {
-    return Likely(tail_ != nullptr) && tail_->end + span <= kPageSize;
-  }
+  bool HasRoom(size_t span) const { return tail_end_ + span <= kPageSize; }
   // Takes the page. If the queue was empty, positions other than head() must be set to it anew.
   void AddPage(std::byte* memory) {
     auto* page = new (memory) QueuePage;
     if (tail_ == nullptr) {
       head_.page = page;
-      head_.offset = page->end;
+      head_.offset = sizeof(QueuePage);
     } else {
+      tail_->end = static_cast<uint32_t>(tail_end_);
       tail_->next = page;
       tail_->end_sequence = end_sequence_;
       tail_->end_weight = end_weight_;
     }
     tail_ = page;
+    tail_end_ = sizeof(QueuePage);
   }
   // The caller fills in the entry.
   Entry& Append(size_t span, size_t weight) {
-    auto* entry = reinterpret_cast<Entry*>(reinterpret_cast<std::byte*>(tail_) + tail_->end);
-    tail_->end += span;
+    auto* entry = reinterpret_cast<Entry*>(reinterpret_cast<std::byte*>(tail_) + tail_end_);
+    tail_end_ += span;
     end_weight_ += weight;
     ++end_sequence_;
     return *entry;
@@ -171,11 +172,14 @@ class SendQueue {
   // that are no further than the new head must be set to it anew.
   void Pop(const Entry& entry, PageSource& pages) {
     head_.Pass(entry);
-    if (head_.offset != head_.page->end) return;
     QueuePage* page = head_.page;
+    if (head_.offset != (page == tail_ ? tail_end_ : page->end)) return;
     head_.page = page->next;
     head_.offset = sizeof(QueuePage);
-    if (page == tail_) tail_ = nullptr;
+    if (page == tail_) {
+      tail_ = nullptr;
+      tail_end_ = kPageSize;
+    }
     pages.GivePage(reinterpret_cast<std::byte*>(page));
   }
 
@@ -194,6 +198,7 @@ class SendQueue {
  private:
   Position head_;
   QueuePage* tail_ = nullptr;
+  size_t tail_end_ = kPageSize;  // The offset behind its last entry. Without one, there is no room.
   uint64_t end_sequence_;
   uint64_t end_weight_ = 0;
 };

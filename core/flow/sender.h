@@ -25,16 +25,17 @@ struct SendRequest {
   FlowId flow;
   uint8_t flags = 0;  // Entry::Flags
   bool borrow = false;
-  bool essential = false;  // Its body is charged to the links' account, which has the headroom.
+  bool essential = false;   // Its body is charged to the links' account, which has the headroom.
+  uint32_t extra_cost = 0;  // What the caller is about to take from the budget as well.
   uint64_t tag = 0;
   Time deadline = kNever;
   Segment header{};
   Segments payload;
   size_t payload_size = 0;
-  BlockPtr* block =
-      nullptr;  // If set, the payload lies at its start, and an accepted send may take it.
-  size_t extra_cost = 0;  // What the caller is about to take from the budget as well.
+  // If set, the payload lies at its start, and an accepted send may take it.
+  BlockPtr* block = nullptr;
 };
+static_assert(sizeof(SendRequest) <= 80, "a larger one is zeroed with a slow string instruction");
 
 // A packed frame of one message, which is written without the FrameBuilder's help.
 struct LoneFrame {
@@ -167,6 +168,11 @@ class Sender final : private PageSource {
   neap_status Enqueue(const SendRequest& request, Gate& gate);
   void WatchDeadline(SendFlow& flow, Time deadline);
   bool HasCreditFor(SendFlow& flow, size_t weight) const;
+  // If so, Admit() would let a send of that cost in, and change nothing.
+  bool IsFarFromLimits(const SendFlow& flow, size_t cost) const {
+    return !waiters_ && flow.queue.weight() < shared_.flow_window &&
+           weight_ < shared_.peer_window && shared_.budget.HasPlenty(cost);
+  }
   neap_status Admit(SendFlow* flow, const Demand& demand, bool internal, bool& credited);
   neap_status AdmitEssential(const SendFlow* flow, size_t cost) const;
   neap_status Block(const SendRequest& request, neap_status cause, const Demand& demand);
@@ -182,7 +188,7 @@ class Sender final : private PageSource {
     return entry;
   }
   bool IsWorthTaking(const SendRequest& request) const;
-  Body* MakeBody(const SendRequest& request, Body::Storage storage);
+  [[gnu::always_inline]] inline Body* MakeBody(const SendRequest& request, Body::Storage storage);
   std::byte* TakePage() override;
   void GivePage(std::byte* page) override;
 
@@ -203,9 +209,9 @@ class Sender final : private PageSource {
   void RequestReport(SendFlow& flow);
   void GiveUp(SendFlow& flow, Entry& entry, uint64_t sequence, neap_status cause, bool certain);
   void IndexTags();
-  bool AwaitsLink(SendFlow& flow, Entry& entry, Duration patience);
-  void FreeBody(Entry& entry);
-  void AddOutcome(const SendFlow& flow, const Entry& entry);
+  [[gnu::always_inline]] inline bool AwaitsLink(SendFlow& flow, Entry& entry, Duration patience);
+  [[gnu::always_inline]] inline void FreeBody(Entry& entry);
+  [[gnu::always_inline]] inline void AddOutcome(const SendFlow& flow, const Entry& entry);
   [[gnu::always_inline]] inline bool PopSettled(SendFlow& flow);
   bool Settle(SendFlow& flow);
   void OnFreed(SendFlow& flow, size_t cost);

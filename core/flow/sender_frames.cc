@@ -6,8 +6,8 @@
 namespace neap::core {
 namespace {
 
-// The most flows in one write. The rest wait for the next.
-constexpr size_t kFlowsPerWrite = 16;
+// So many flows take turns at a time. The next ones follow when all of those are done.
+constexpr size_t kFlowsPerRound = 16;
 // For the whole node, so that timing costs the same however many messages and flows there are.
 constexpr Duration kLatencySampleInterval = kMillisecond;
 
@@ -55,29 +55,28 @@ bool Sender::BuildFrom(List<SendFlow>& flows, size_t max_frames, FrameBuilder& b
   // Uninitialised, because few of them are used.
   union Writers {
     Writers() {}  // NOLINT(modernize-use-equals-default,*-member-init)
-    std::array<FlowWriter, kFlowsPerWrite> all;
+    std::array<FlowWriter, kFlowsPerRound> all;
   } writers;
-  size_t count = 0;
-  bool complete = true;
-  for (SendFlow& flow : flows) {
-    if (count == kFlowsPerWrite) {
-      complete = false;
-      break;
+  for (auto next = flows.begin(); next != flows.end();) {
+    size_t count = 0;
+    for (; next != flows.end() && count < kFlowsPerRound; ++next) {
+      SendFlow& flow = *next;
+      auto* writer =
+          new (&writers.all[count]) FlowWriter(flow, shared_.flow_window, builder.terms().credit);
+      if (writer->Prepare()) {
+        ++count;
+      } else {
+        flow.active_hook.Unlink();
+      }
     }
-    auto* writer =
-        new (&writers.all[count]) FlowWriter(flow, shared_.flow_window, builder.terms().credit);
-    if (writer->Prepare()) {
-      ++count;
-    } else {
-      flow.active_hook.Unlink();
+    for (size_t index = 0; count != 0; index = index + 1 < count ? index + 1 : 0) {
+      if (!builder.HasRoom() || max_frames-- == 0) return false;
+      write(writers.all[index]);
+      if (!writers.all[index].Prepare() && index != --count)
+        writers.all[index] = writers.all[count];
     }
   }
-  for (size_t index = 0; count != 0; index = index + 1 < count ? index + 1 : 0) {
-    if (!builder.HasRoom() || max_frames-- == 0) return false;
-    write(writers.all[index]);
-    if (!writers.all[index].Prepare() && index != --count) writers.all[index] = writers.all[count];
-  }
-  return complete;
+  return true;
 }
 
 void Sender::OnTransmitted(SendFlow& flow, const Cursor& cursor, FrameType type) {

@@ -288,13 +288,15 @@ void Sender::FreeBody(Entry& entry) {
 
 void Sender::AddOutcome(const SendFlow& flow, const Entry& entry) {
   const bool given_up = (entry.flags & Entry::kGivenUp) != 0;
-  shared_.batch.Add({.type = NEAP_EVENT_OUTCOME,
-                     .outcome = given_up ? entry.outcome : uint8_t{NEAP_DELIVERED},
-                     .cause = entry.cause,
-                     .peer = peer_.handle(),
-                     .port = entry.record.source_port,
-                     .remote_port = flow.id.port(),
-                     .tag = entry.tag});
+  // In place, since the copy of an event would have to wait for the stores of its fields.
+  neap_event& event = shared_.batch.draft() = {.type = NEAP_EVENT_OUTCOME};
+  event.outcome = given_up ? entry.outcome : uint8_t{NEAP_DELIVERED};
+  event.cause = entry.cause;
+  event.peer = peer_.handle();
+  event.port = entry.record.source_port;
+  event.remote_port = flow.id.port();
+  event.tag = entry.tag;
+  shared_.batch.Commit();
 }
 
 // Frees the entries at the head that are acknowledged, or given up and reported. Returns false if

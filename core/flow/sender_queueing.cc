@@ -14,6 +14,13 @@ Demand DemandOf(const SendRequest& request, size_t weight, size_t cost) {
   return {request.port, static_cast<uint16_t>(request.header.size), request.flow, weight, cost};
 }
 
+// Just the start, after which the processor goes on by itself.
+void Prefetch(Segment bytes) {
+  constexpr size_t kCacheLine = 64;
+  for (size_t at = 0; at < std::min(bytes.size, kKiB); at += kCacheLine)
+    __builtin_prefetch(static_cast<const std::byte*>(bytes.data) + at, 0, 2);
+}
+
 }  // namespace
 
 void Sender::Shared::Configure(const Config& config) {
@@ -22,7 +29,7 @@ void Sender::Shared::Configure(const Config& config) {
   peer_window = std::min(config.peer_window, config.budget / 4);
 }
 
-neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
+[[gnu::hot]] neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   Memory& memory = env().memory;
   SendFlow* flow = flows_.Find(request.flow);
   if (flow == nullptr || flow->leaving) [[unlikely]] {
@@ -46,15 +53,21 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   }
   cost += request.extra_cost;
   // By the time a blocked send is woken, it may need a page although it does not now.
-  const Demand demand = DemandOf(request, Weight(size), cost + kPageSize);
+  const auto block = [&, most = cost + kPageSize](neap_status cause) {
+    return Block(request, cause, DemandOf(request, Weight(size), most));
+  };
   if (needs_page) cost += kPageSize;
   bool credited = false;
-  if (const neap_status full = request.essential
-                                   ? AdmitEssential(flow, cost)
-                                   : Admit(flow, DemandOf(request, demand.weight, cost),
-                                           (request.flags & Entry::kInternal) != 0, credited)) {
-    return Block(request, full, demand);
+  if (request.essential || flow == nullptr || !IsFarFromLimits(*flow, cost)) [[unlikely]] {
+    const neap_status full = request.essential
+                                 ? AdmitEssential(flow, cost)
+                                 : Admit(flow, DemandOf(request, Weight(size), cost),
+                                         (request.flags & Entry::kInternal) != 0, credited);
+    if (full != NEAP_OK) return block(full);
   }
+  // It is likely to leave at once, and its bytes to be cold.
+  if (storage == Body::Storage::kBorrowed && flow != nullptr && !flow->active_hook.linked())
+    Prefetch(request.payload.front());
 
   // Nothing may be left half done if the heap runs out.
   const auto unref = [&](Body* body) { memory.bodies().Unref(body); };
@@ -70,7 +83,7 @@ neap_status Sender::Enqueue(const SendRequest& request, Gate& gate) {
   }
   if (!made) {
     env().NoteShortage();
-    return Block(request, NEAP_BUDGET_FULL, demand);
+    return block(NEAP_BUDGET_FULL);
   }
 
   if (credited) {

@@ -69,10 +69,11 @@ class BodyStore {
   }
 
  private:
-  Body* NewShell(Account& account, size_t header_size, Segments payload, size_t inline_size);
-  Body* Charged(Body* body, Account& account, size_t cost);
-  void Settle(Account& account);
-  bool TakePooled(size_t size, Lifetime lifetime);
+  [[gnu::always_inline]] inline Body* NewShell(Account& account, size_t header_size,
+                                               Segments payload, size_t inline_size);
+  [[gnu::always_inline]] inline Body* Charged(Body* body, Account& account, size_t cost);
+  [[gnu::always_inline]] inline void Settle(Account& account);
+  [[gnu::always_inline]] inline bool TakePooled(size_t size, Lifetime lifetime);
   bool GrowSlowly(Body& body, size_t size);
   void Free(Body* body);
 

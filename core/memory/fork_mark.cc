@@ -22,7 +22,7 @@ absl::Status ForkMark::Set() {
     return Fail(NEAP_SYSTEM_ERROR, "cannot guard against fork() with MADV_WIPEONFORK: " +
                                        ErrnoText(errno) + "; Neap needs Linux 4.14 or later");
   }
-  *page_ = true;
+  page_[kPlace] = true;
   return absl::OkStatus();
 }
 

@@ -15,9 +15,12 @@ class ForkMark {
   ~ForkMark();
 
   absl::Status Set();  // Once, and first.
-  bool in_child() const { return !*page_; }
+  bool in_child() const { return !page_[kPlace]; }
 
  private:
+  // Away from the start of the page, whose set of the cache is the busiest.
+  static constexpr int kPlace = 2624;
+
   bool* page_ = nullptr;
 };
 

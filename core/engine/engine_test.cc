@@ -64,6 +64,27 @@ TEST_F(EngineTest, AnOwnerThatSpinsMakesBriefPassesUntilAFullOneIsDue) {
   EXPECT_FALSE(pass.TryBrief());
 }
 
+TEST_F(EngineTest, ALoanThatIsRefusedComesAsACopyAndIsNoShortage) {
+  world_.network.conditions.lends_blocks = true;
+  world_.network.conditions.delay = kMicrosecond;
+  App& server = Add(kServer, {}, {.flags = NEAP_PORT_SHARED});
+  App& client = AddClient();
+  // The simulated link has no room for each seventh block.
+  for (size_t round = 1; round <= 7; ++round) {
+    void* data = nullptr;
+    ASSERT_EQ(client.engine.AllocateBufferFor(client.peer, 8 * kKiB, data), NEAP_OK);
+    std::memset(data, 'a', 8 * kKiB);
+    const Segment segment{data, 8 * kKiB};
+    ASSERT_EQ(client.engine.Send(kPort, client.peer, kPort, {&segment, 1},
+                                 {.flags = NEAP_SEND_HAND_OVER | NEAP_SEND_REPORT}),
+              NEAP_OK);
+    // A shortage would stop all credit for 2 ms.
+    ASSERT_TRUE(Await(client.outcomes, round, kMillisecond));
+  }
+  EXPECT_EQ(server.messages.size(), 7);
+  EXPECT_EQ(client.node.stats().messages_resent.get(), 1);
+}
+
 TEST_F(EngineTest, AcksRideOnReplies) {
   App& server = Add(kServer);
   App& client = AddClient();

@@ -5,6 +5,7 @@
 #ifndef NEAP_CORE_FLOW_FRAME_BUILDER_H_
 #define NEAP_CORE_FLOW_FRAME_BUILDER_H_
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstring>
@@ -46,6 +47,7 @@ class FrameBuilder {  // NOLINT(*-member-init)
     terms_.frame_size = std::min<size_t>(terms.frame_size, room.frame_size);
     terms_.fragment_size = std::min<size_t>(terms.fragment_size, room.fragment_size);
     room_ = room.bytes;
+    most_frames_ = std::clamp<size_t>(room.frames, 1, kMaxFrames);
     frame_count_ = segment_count_ = size_ = 0;
     staged_ = staging_.data();
   }
@@ -56,7 +58,7 @@ class FrameBuilder {  // NOLINT(*-member-init)
   bool empty() const { return frame_count_ == 0; }
   // Whether another frame may be opened. It can then be filled up to the terms' sizes.
   bool HasRoom() const {
-    return (size_ < room_ || empty()) && frame_count_ < kMaxFrames &&
+    return (size_ < room_ || empty()) && frame_count_ < most_frames_ &&
            segments_left() >= kSegmentsPerFrame &&
            kFrameHeaderSize + terms_.frame_size <= static_cast<size_t>(staging_.end() - staged_);
   }
@@ -116,6 +118,7 @@ class FrameBuilder {  // NOLINT(*-member-init)
 
   Terms terms_;
   size_t room_ = 0;
+  size_t most_frames_ = 0;
   size_t size_ = 0;
   size_t frame_count_ = 0;
   size_t segment_count_ = 0;

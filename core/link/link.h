@@ -103,6 +103,7 @@ struct Room {
   size_t bytes = 0;                   // An estimate. The core offers at least one frame anyway.
   size_t frame_size = kMaxFrameSize;  // May lower the agreed size for this write, to kMinFrameSize.
   size_t fragment_size = SIZE_MAX;    // Likewise.
+  size_t frames = SIZE_MAX;           // An estimate too.
 };
 
 // The part of a link that moves bytes between two nodes' memory without frames. Whatever it cannot

@@ -20,6 +20,9 @@ constexpr size_t kMinBlockSize = 16 * core::kKiB;
 // A descriptor that lies in a socket counts against a limit which all of the user's processes
 // share.
 constexpr uint32_t kMostUnreadOffers = 16;
+// The peer may have failed to map a block that is never lent, so after this many uses it is
+// replaced.
+constexpr size_t kMostCopies = 1024;
 
 constexpr uint64_t BitOf(size_t slot) { return uint64_t{1} << slot; }
 
@@ -60,6 +63,10 @@ core::BlockPtr Lender::Take(size_t size, size_t room, size_t most) {
     if (slot.block != nullptr && slot.size == size && !slot.block->in_use() &&
         (lent & BitOf(index)) == 0)
       chosen = &slot;
+  }
+  if (chosen != nullptr) {
+    chosen->copies = chosen->block->name != 0 ? chosen->copies + 1 : 0;
+    if (chosen->copies == kMostCopies) Drop(*std::exchange(chosen, nullptr));
   }
   if (chosen == nullptr) {
     chosen = PeerReadsOffers() ? MakePlace(size, std::max(most, size)) : nullptr;
@@ -121,8 +128,7 @@ void Lender::CountLoans() {
 
 bool Lender::PeerReadsOffers() {
   int unread = 0;
-  if (unread_offers_ == kMostUnreadOffers && ioctl(socket_.get(), SIOCOUTQ, &unread) == 0 &&
-      unread == 0)
+  if (unread_offers_ != 0 && ioctl(socket_.get(), SIOCOUTQ, &unread) == 0 && unread == 0)
     unread_offers_ = 0;
   return unread_offers_ < kMostUnreadOffers;
 }

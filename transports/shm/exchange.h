@@ -44,6 +44,7 @@ class Lender final : public core::SlabObject, private BlockHome {
   struct Slot {
     SharedBlock* block = nullptr;
     size_t size = 0;
+    size_t copies = 0;  // Uses in a row without a loan.
   };
 
   void OnReleased(SharedBlock& /*block*/) override {}

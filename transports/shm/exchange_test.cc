@@ -150,6 +150,18 @@ TEST_F(Exchange, OffersBeyondTheReceiversBudgetAreMissingUntilTheyAreWithdrawn) 
   EXPECT_TRUE(borrower_.has_all());
 }
 
+TEST_F(Exchange, ABlockThatThePeerHasMissedIsReplacedThoughItIsNeverIdle) {
+  const uint32_t missed = Take()->name;
+  borrower_.OnOffer({.name = missed, .size = kSize}, Descriptor());
+  for (int use = 1; use < 1024; ++use) ASSERT_FALSE(borrower_.Has(Take()->name));
+  EXPECT_FALSE(borrower_.has_all());
+  const uint32_t name = Take()->name;
+  ReadOffers();
+  EXPECT_NE(name, missed);
+  EXPECT_TRUE(borrower_.Has(name));
+  EXPECT_TRUE(borrower_.has_all());
+}
+
 TEST_F(Exchange, APeerThatReadsNoOffersGetsOnlyAFew) {
   std::vector<BlockPtr> taken;
   while (BlockPtr block = Take(16 * kKiB)) taken.push_back(std::move(block));

@@ -21,7 +21,7 @@ class Endpoint::Link final : public core::Link, private core::DirectAccess {
   core::TransportKind kind() const override { return kVerbs; }
   core::LinkLimits limits() const override { return {frame_size, frame_size}; }
   core::Room room() const override {
-    return {endpoint == nullptr ? 0 : endpoint->sends_.room(frame_size)};
+    return endpoint == nullptr ? core::Room() : endpoint->sends_.room(frame_size);
   }
   size_t Write(std::span<const core::OutFrame> frames) override {
     return endpoint == nullptr ? 0 : endpoint->Write(frames);

@@ -76,10 +76,12 @@ bool SendQueue::signal_due() const {
          (short_ && unsignalled_bytes_ >= kShortQueueBytes / 4);
 }
 
-size_t SendQueue::room(size_t frame_size) const {
+core::Room SendQueue::room(size_t frame_size) const {
   const size_t pages = pool_.page_share() - std::min<size_t>(pool_.page_share(), page_count_);
   const size_t frames = std::min(depth_ - count_, window_.room());
-  return std::min({frames * frame_size, std::max(pages * kPageSize, frame_size), frame_room()});
+  return {.bytes = std::min(
+              {frames * frame_size, std::max(pages * kPageSize, frame_size), frame_room()}),
+          .frames = frames};
 }
 
 SendQueue::Result SendQueue::Post(std::span<const core::OutFrame> frames, uint8_t grant) {

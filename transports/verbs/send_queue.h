@@ -49,7 +49,7 @@ class SendQueue {
   // A post has failed, so some completions will never come.
   bool stuck() const { return stuck_; }
   uint32_t depth() const { return depth_; }
-  size_t room(size_t frame_size) const;
+  core::Room room(size_t frame_size) const;
 
   void KeepShort() { short_ = true; }
 

@@ -640,7 +640,7 @@ class Node {
     }
     return Buffer(get(), {static_cast<std::byte*>(data), size});
   }
-  // The memory stays the application's, and must outlive the result.
+  // For Port::HandOver() to that peer.
   Result<Buffer> AllocateFor(Peer peer, size_t size) {
     void* data = nullptr;
     if (neap_status code =
@@ -649,6 +649,7 @@ class Node {
     }
     return Buffer(get(), {static_cast<std::byte*>(data), size});
   }
+  // The memory stays the application's, and must outlive the result.
   Result<Buffer> Register(std::span<std::byte> bytes) {
     if (neap_status code = neap_buffer_register(get(), bytes.data(), bytes.size())) {
       return internal::Failure(code);

@@ -1,10 +1,12 @@
 // What a child of fork() gets of its parent's nodes.
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <atomic>
+#include <fstream>
 #include <thread>
 
 #include "tests/faults/actor.h"
@@ -54,12 +56,20 @@ class Fork : public ::testing::Test {
   Connection* connection_ = nullptr;
 };
 
-size_t CountPendingWakes() {
-  size_t count = 0;
+// Each wake changes the count of a node's eventfd.
+std::string WakeCounts() {
+  std::string counts;
   for (const int fd : OpenDescriptors()) {
-    count += ProcNumber("fdinfo/" + std::to_string(fd), "eventfd-count:");
+    std::ifstream lines("/proc/self/fdinfo/" + std::to_string(fd));
+    for (std::string line; std::getline(lines, line);)
+      counts += line.starts_with("eventfd-count:") ? line : "";
   }
-  return count;
+  return counts;
+}
+
+bool IsQuiet(Actor* actor) {
+  pollfd entry{actor->node.fd(), POLLIN, 0};
+  return poll(&entry, 1, 0) == 0;
 }
 
 void ExpectEveryCallRefused(Node& node, const Port& port, Peer peer, const Message& message,
@@ -110,7 +120,9 @@ void ExpectEveryCallRefused(Node& node, const Port& port, Peer peer, const Messa
 TEST_F(Fork, AChildGetsErrorsAndCannotHarmItsParent) {
   Buffer buffer = server_->node.Allocate(kKiB).value();
   // Only a node that is about to sleep asks to be woken by a release.
-  Await("the nodes are quiet", Both(), [] { return CountPendingWakes() == 0; });
+  Await("the nodes are quiet", Both(), [&] { return std::ranges::all_of(Both(), IsQuiet); });
+  const std::string wakes = WakeCounts();
+  ASSERT_NE(wakes, "");
   const std::string payload = server_->kept.front()->ToString();
   Child child([&] {
     EXPECT_EQ(server_->kept.front()->ToString(), payload);
@@ -122,7 +134,7 @@ TEST_F(Fork, AChildGetsErrorsAndCannotHarmItsParent) {
   });
   Await("the child is done", {}, [&] { return child.done(); });
 
-  EXPECT_EQ(CountPendingWakes(), 0);
+  EXPECT_EQ(WakeCounts(), wakes);
   Exchange();
   Scrape();
   EXPECT_EQ(client_.node.stats().reconnects, 0);

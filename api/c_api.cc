@@ -55,6 +55,22 @@ neap_status Transfer(neap_node* node, uint16_t port, neap_peer peer, bool write,
   });
 }
 
+[[gnu::noinline]] neap_status PollFully(neap_node* node, int64_t timeout_ns, neap_batch* batch) {
+  if (batch == nullptr)
+    return Refuse(node, nullptr, "neap_poll",
+                  "`batch` is NULL; pass the address of a variable for the result");
+  *batch = {.event_size = sizeof(neap_event)};
+  if (const neap_status fault = CheckPolled(node)) return fault;
+  if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
+  return Guard(nullptr, [&] {
+    const std::span<const neap_event> events = Unwrap(node)->Poll(TimeoutOf(timeout_ns));
+    Unwrap(node)->RenewEdge();
+    batch->events = events.data();
+    batch->count = events.size();
+    return NEAP_OK;
+  });
+}
+
 }  // namespace
 
 void neap_string_free(char* text) { std::free(text); }
@@ -413,23 +429,6 @@ neap_status neap_write(neap_node* node, uint16_t port, neap_peer peer, const nea
                        uint64_t offset, const neap_segment* from, size_t segment_count,
                        const neap_transfer_options* options) {
   return Transfer(node, port, peer, /*write=*/true, cookie, offset, from, segment_count, options);
-}
-
-[[gnu::noinline]] static neap_status PollFully(neap_node* node, int64_t timeout_ns,
-                                               neap_batch* batch) {
-  if (batch == nullptr)
-    return Refuse(node, nullptr, "neap_poll",
-                  "`batch` is NULL; pass the address of a variable for the result");
-  *batch = {.event_size = sizeof(neap_event)};
-  if (const neap_status fault = CheckPolled(node)) return fault;
-  if (Unwrap(node)->engine().closed()) return NEAP_CLOSED;
-  return Guard(nullptr, [&] {
-    const std::span<const neap_event> events = Unwrap(node)->Poll(TimeoutOf(timeout_ns));
-    Unwrap(node)->RenewEdge();
-    batch->events = events.data();
-    batch->count = events.size();
-    return NEAP_OK;
-  });
 }
 
 [[gnu::hot]] neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch) {

@@ -65,8 +65,9 @@ void PingPong(End* from, End* to, int hops) {
 
 extern "C" {
 
-[[gnu::visibility("default")]] int clock_gettime(
-    clockid_t /*clock*/, timespec* now) noexcept {  // NOLINT(*-parameter-name)
+// It stands in for the C library's, also inside Neap.
+[[gnu::visibility("default")]] int FakeTime(clockid_t clock, timespec* now) asm("clock_gettime");
+int FakeTime(clockid_t /*clock*/, timespec* now) {
   *now = fake_now;
   fake_now.tv_nsec += kTickNanos;
   if (fake_now.tv_nsec == kNanosPerSecond) [[unlikely]]

@@ -182,7 +182,10 @@ bool Grants::TryGrant(ReceiveFlow& flow, const Shares& shares, bool saving) {
 
   const size_t gain = Less(window, flow.credit.left());
   // What it has sent beyond its credit counts too, unless that was dropped.
-  const size_t charge = gain == 0 || flow.refused ? gain : gain + flow.credit.overdrawn();
+  size_t charge = gain == 0 || flow.refused ? gain : gain + flow.credit.overdrawn();
+  // A wide window that nobody else wanted is no debt. Otherwise the first of a crowd would have to
+  // wait until each of the others had had as much.
+  if (in_line_ <= 1) charge = std::min(charge, std::max(need, kMinTurn));
   (flow.wait == Wait::kPaced ? paced_ : lines_)[large].Charge(
       flow, charge * flow.receiver.CountContenders(flow.id.port()));
   flow.wait = Wait::kNowhere;

@@ -337,6 +337,22 @@ TEST_F(GrantsTest, SendersWithoutCreditGetEqualSharesOfASmallBusyPort) {
   EXPECT_GT(LeastShareOverMost(), 0.8);
 }
 
+TEST_F(GrantsTest, ASenderThatHadThePortToItselfIsStillServedWhenACrowdComes) {
+  App& server = Add(kServer, {}, {.max_message_size = 64 * kKiB, .queue_limit_bytes = 4 * kMiB});
+  App& crowd = AddCrowd(300, {.flow_window = 256 * kKiB});
+  server.keeps = true;
+  KeepFlooding(crowd, {9000});
+  for (int second = 0; second < 3; ++second) {
+    for (int step = 0; step < 100; ++step) {
+      world_.RunFor(10 * kMillisecond);
+      server.Release(std::min<size_t>(server.kept.size(), 20));
+    }
+    served_.clear();
+    for (const Seen& message : std::exchange(server.messages, {})) ++served_[message.peer];
+    EXPECT_EQ(served_.size(), crowd.ups.size()) << second;
+  }
+}
+
 TEST_F(GrantsTest, ASmallPortOnALongPathKeepsItsApplicationBusy) {
   App& server = AddSmallServer();
   App& crowd = AddCrowd(7, {.flow_window = 64 * kKiB});

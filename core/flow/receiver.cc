@@ -19,9 +19,9 @@ bool IsNext(const ReceiveFlow& flow, uint64_t sequence) {
          !flow.refused && !flow.claimed;
 }
 
-void Refuse(ReceiveFlow& flow, Port& port, const RecordHeader& record) {
-  port.grants.Refuse(flow, Weight(size_t{record.header_size} + record.payload_size),
-                     BodyStore::Cost(record.header_size, record.payload_size));
+void Refuse(ReceiveFlow& flow, Port& port, size_t header_size, size_t payload_size) {
+  port.grants.Refuse(flow, Weight(header_size + payload_size),
+                     BodyStore::Cost(header_size, payload_size));
 }
 
 }  // namespace
@@ -113,7 +113,7 @@ bool Receiver::Admit(const Arrival& arrival, uint64_t sequence, const RecordHead
   const bool over_limit =
       holding != nullptr && holding->held() != 0 && holding->held() + cost > port->peer_limit;
   if (over_limit || cost > RoomFor({flow, port, covered})) {
-    Refuse(flow, *port, record);
+    Refuse(flow, *port, record.header_size, record.payload_size);
     return false;
   }
   return true;
@@ -135,8 +135,7 @@ void Receiver::Reject(ReceiveFlow& flow, Verdict verdict) {
 void Receiver::RefuseInShortage(ReceiveFlow& flow, Port& port, size_t header_size,
                                 size_t payload_size) {
   env().NoteShortage();
-  port.grants.Refuse(flow, Weight(header_size + payload_size),
-                     BodyStore::Cost(header_size, payload_size));
+  Refuse(flow, port, header_size, payload_size);
 }
 
 void Receiver::Advance(ReceiveFlow& flow, uint32_t count) {
@@ -325,7 +324,8 @@ void Receiver::OnHandOver(ReceiveFlow& flow, const HandOverFrame& frame, Segment
                             frame.payload_size};
   if (Admit(arrival, frame.sequence, record)) {
     // That is no shortage, which would hold up every other peer too.
-    if (!block || !port->takes_blocks) return Refuse(flow, *port, record);
+    if (!block || !port->takes_blocks)
+      return Refuse(flow, *port, record.header_size, record.payload_size);
     Body* body = shared_.ports.NewBody(*port, *this, record, std::move(block));
     if (body == nullptr)
       return RefuseInShortage(flow, *port, record.header_size, record.payload_size);

@@ -19,6 +19,10 @@ inline const Metrics* Unwrap(const neap_metrics* metrics) {
   return reinterpret_cast<const Metrics*>(metrics);
 }
 
+inline const Group::Handle* Unwrap(const neap_group* group) {
+  return reinterpret_cast<const Group::Handle*>(group);
+}
+
 // Every call on a node or on metrics starts with this.
 neap_status Check(const auto* handle) {
   if (handle == nullptr) [[unlikely]]
@@ -146,6 +150,16 @@ inline void CheckSizeOf(const neap_node* node, const char* call, uint32_t size) 
   Complain(node, call,
            "the struct's `size` is that of a pointer, so its fields are ignored; take sizeof the "
            "struct itself");
+}
+
+inline absl::StatusOr<core::Target> TargetOf(const char* names, const neap_connect_options* given) {
+  if (names == nullptr)
+    return core::Fail(NEAP_INVALID_ARGUMENT,
+                      "`names` is NULL; pass a text such as localhost:18700");
+  neap_connect_options options{};
+  if (const char* mistake = ReadSized(given, options))
+    return core::Fail(NEAP_INVALID_ARGUMENT, mistake);
+  return core::Target::Parse(names);
 }
 
 inline bool HasSize(const auto* out) { return out != nullptr && out->size >= sizeof out->size; }

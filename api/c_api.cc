@@ -1,4 +1,4 @@
-// The functions of neap.h, passed on to the node.
+// The functions of neap.h, passed on to the node. Those for calls are in c_calls.cc.
 #include <algorithm>
 #include <cstdlib>
 
@@ -133,7 +133,8 @@ neap_status neap_node_open(const neap_profile* profile, const neap_node_options*
         nullptr, why, __func__,
         "only one of `options->allocate_record` and `free_record` is set; set both or neither");
   }
-  if (Check(known.metrics) == NEAP_FORKED) return Explain(NEAP_FORKED, why);
+  if (Check(known.metrics) == NEAP_FORKED || Check(known.group) == NEAP_FORKED)
+    return Explain(NEAP_FORKED, why);
   return Guard(why, [&] {
     auto opened = Node::Open(profile->settings, known);
     if (opened.ok()) *node = reinterpret_cast<neap_node*>(opened->release());
@@ -172,8 +173,8 @@ neap_status neap_node_trim(neap_node* node) {
 }
 
 void neap_node_close(neap_node* node, int64_t timeout_ns) {
-  Shut(node, [&](Engine& engine) {
-    engine.Close(TimeoutOf(timeout_ns));
+  Shut(node, [&](Engine&) {
+    Unwrap(node)->Close(TimeoutOf(timeout_ns));
     return NEAP_OK;
   });
 }
@@ -250,6 +251,25 @@ void neap_metrics_destroy(neap_metrics* metrics) {
   if (metrics != nullptr) Metrics::Destroy(reinterpret_cast<Metrics*>(metrics));
 }
 
+neap_status neap_group_open(const neap_profile* profile, neap_group** group, char** why) {
+  if (profile == nullptr)
+    return Refuse(nullptr, why, __func__,
+                  "`profile` is NULL; check that neap_profile_load() worked");
+  if (group == nullptr)
+    return Refuse(nullptr, why, __func__,
+                  "`group` is NULL; pass the address of a variable for the result");
+  return Guard(why, [&] {
+    auto opened = Group::Open(profile->settings);
+    if (opened.ok()) *group = reinterpret_cast<neap_group*>(new Group::Handle{*opened});
+    return opened.status();
+  });
+}
+
+void neap_group_destroy(neap_group* group) {
+  if (Check(group) == NEAP_FORKED) return Unwrap(group)->group->CloseInherited();
+  delete Unwrap(group);
+}
+
 neap_status neap_port_bind(neap_node* node, uint16_t* port, const neap_port_options* options,
                            char** why) {
   if (port == nullptr)
@@ -258,13 +278,13 @@ neap_status neap_port_bind(neap_node* node, uint16_t* port, const neap_port_opti
   neap_port_options known{};
   if (const char* mistake = ReadSized(options, known)) return Refuse(node, why, __func__, mistake);
   CheckSizeOf(node, __func__, known.size);
-  return Change(node, why, [&](Engine& engine) { return engine.Bind(*port, known); });
+  return Change(node, why, [&](Engine&) { return Unwrap(node)->Bind(*port, known); });
 }
 
 neap_status neap_port_unbind(neap_node* node, uint16_t port) {
-  return Shut(node, [&](Engine& engine) {
+  return Shut(node, [&](Engine&) {
     if (ProgressThread* thread = Unwrap(node)->thread()) thread->OnUnbind(port);
-    return engine.Unbind(port);
+    return Unwrap(node)->AtTop([&](auto& top) { return top.Unbind(port); });
   });
 }
 
@@ -273,12 +293,15 @@ neap_status neap_port_pause(neap_node* node, uint16_t port, int paused) {
 }
 
 neap_status neap_port_pause_peer(neap_node* node, uint16_t port, neap_peer peer, int paused) {
-  return Change(node, nullptr,
-                [&](Engine& engine) { return engine.PausePeer(port, peer, paused != 0); });
+  return Change(node, nullptr, [&](Engine&) {
+    return Unwrap(node)->AtTop([&](auto& top) { return top.PausePeer(port, peer, paused != 0); });
+  });
 }
 
 neap_status neap_port_drain(neap_node* node, uint16_t port, int draining) {
-  return Change(node, nullptr, [&](Engine& engine) { return engine.Drain(port, draining != 0); });
+  return Change(node, nullptr, [&](Engine&) {
+    return Unwrap(node)->AtTop([&](auto& top) { return top.Drain(port, draining != 0); });
+  });
 }
 
 neap_status neap_port_get_stats(neap_node* node, uint16_t port, neap_port_stats* stats) {
@@ -316,6 +339,20 @@ neap_status neap_connect(neap_node* node, const char* address, neap_peer* peer, 
     const auto parsed = neap::core::Address::Parse(address);
     if (!parsed.ok()) return parsed.status();
     const absl::StatusOr<neap_peer> handle = engine.Connect(*parsed);
+    if (handle.ok()) *peer = *handle;
+    return handle.status();
+  });
+}
+
+neap_status neap_connect_by_name(neap_node* node, const char* names,
+                                 const neap_connect_options* options, neap_peer* peer, char** why) {
+  if (peer == nullptr)
+    return Refuse(node, why, __func__,
+                  "`peer` is NULL; pass the address of a variable for the result");
+  return Change(node, why, [&](Engine& engine) {
+    const absl::StatusOr<neap::core::Target> target = TargetOf(names, options);
+    if (!target.ok()) return target.status();
+    const absl::StatusOr<neap_peer> handle = engine.Connect(*target);
     if (handle.ok()) *peer = *handle;
     return handle.status();
   });
@@ -470,7 +507,9 @@ neap_status neap_message_keep(neap_node* node, const neap_event* message, const 
   if (kept == nullptr)
     return Refuse(node, nullptr, __func__,
                   "`kept` is NULL; pass the address of a variable for the result");
-  return Guard(nullptr, [&] { return Unwrap(node)->engine().Keep(message, *kept); });
+  return Guard(nullptr, [&] {
+    return Unwrap(node)->AtTop([&](auto& top) { return top.Keep(message, *kept); });
+  });
 }
 
 void neap_message_release(const neap_event* kept) {

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/base/try_heap.h"
 #include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
@@ -89,9 +90,12 @@ absl::StatusOr<std::unique_ptr<Node>> Node::Open(const deploy::Settings& setting
   std::vector<core::Transport*> transports;
   transports.reserve(node->transports_.size());
   for (const auto& transport : node->transports_) transports.push_back(transport.get());
-  auto engine = core::Engine::Create(FitToProcess(settings.core),
-                                     {*node->memory_, *node->logger_, SystemRandom,
-                                      std::move(transports), transports::kPoolNames});
+  if (const auto* handle = reinterpret_cast<const Group::Handle*>(options.group))
+    node->member_ = std::make_unique<Group::Member>(handle->group, *node->loop_, *node->logger_);
+  auto engine =
+      core::Engine::Create(FitToProcess(settings.core),
+                           {*node->memory_, *node->logger_, SystemRandom, std::move(transports),
+                            transports::kPoolNames, node->resolver_, node->member_.get()});
   if (!engine.ok()) return engine.status();
   node->engine_ = *std::move(engine);
   if (auto* shared = reinterpret_cast<Metrics*>(options.metrics)) {
@@ -114,6 +118,7 @@ void Node::Destroy(Node* node) {
   // Destructors would act on kernel objects that the parent shares, wait for threads that the child
   // lacks, and walk lists that the fork may have caught half changed. So the memory stays.
   node->loop_->CloseInherited();
+  if (node->member_) node->member_->group().CloseInherited();
   if (node->metrics_) Metrics::Destroy(node->metrics_.get());
 }
 
@@ -168,16 +173,37 @@ absl::Status Node::Listen() {
   if (!addresses_.empty())
     return core::Fail(NEAP_INVALID_ARGUMENT,
                       "the node listens already; call neap_node_listen() once");
-  const auto stop = [](core::Engine* engine) { engine->StopListening(); };
-  std::unique_ptr<core::Engine, decltype(stop)> undo(engine_.get());
+  absl::Cleanup undo = [&] {
+    if (member_) member_->TakeNoMore();
+    engine_->StopListening();
+  };
+  auto addresses = member_ ? member_->Listen(*engine_) : ListenAlone();
+  if (!addresses.ok()) return addresses.status();
+  if (absl::Status status = ServeMetrics(); !status.ok()) return status;
+  addresses_ = *std::move(addresses);
+  std::move(undo).Cancel();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> Node::ListenAlone() {
   const absl::StatusOr<std::vector<core::Address>> bound = engine_->Listen(settings_.listen);
   if (!bound.ok()) return bound.status();
   std::vector<std::string> addresses;
   for (const core::Address& address : *bound) addresses.push_back(address.ToString());
-  if (absl::Status status = ServeMetrics(); !status.ok()) return status;
-  addresses_ = std::move(addresses);
-  static_cast<void>(undo.release());
-  return absl::OkStatus();
+  return addresses;
+}
+
+absl::Status Node::Bind(uint16_t& port, const neap_port_options& options) {
+  if (!calls_ && core::calls::Calls::IsFor(options)) {
+    calls_ = std::make_unique<core::calls::Calls>(
+        *engine_, [loop = loop_.get()] { loop->Wake(); }, this);
+  }
+  return AtTop([&](auto& top) { return top.Bind(port, options); });
+}
+
+void Node::Close(Duration timeout) {
+  if (member_) member_->TakeNoMore();
+  AtTop([&](auto& top) { top.Close(timeout); });
 }
 
 void Node::LogMistake() {
@@ -228,6 +254,7 @@ std::span<const neap_event> Node::Poll(Duration timeout) {
 }
 
 void Node::Flush() {
+  if (calls_) calls_->server().Collect();
   engine_->pass().Flush();
   engine_->pass().Stir();
   if (!fd_is_watched()) return;

@@ -9,9 +9,12 @@
 #include <string>
 #include <vector>
 
+#include "api/group.h"
 #include "api/metrics.h"
 #include "api/pressure.h"
 #include "api/progress_thread.h"
+#include "api/resolve.h"
+#include "core/calls/calls.h"
 #include "core/engine/engine.h"
 #include "deploy/machine.h"
 #include "deploy/profile.h"
@@ -36,6 +39,17 @@ class Node {
 
   core::Memory& memory() { return *memory_; }
   core::Logger& logger() { return *logger_; }
+  transports::EventLoop& loop() { return *loop_; }
+
+  // Null until a port has been bound for calls.
+  core::calls::Calls* calls() { return calls_.get(); }
+  // For what the calls do in the engine's place, if there are any.
+  template <typename Call>
+  auto AtTop(Call&& call) {
+    return calls_ ? call(*calls_) : call(*engine_);
+  }
+  absl::Status Bind(uint16_t& port, const neap_port_options& options);
+  void Close(core::Duration timeout);
 
   // For a call that may come from a thread which must not log. The next poll logs the static
   // `line`.
@@ -90,6 +104,7 @@ class Node {
 
   bool fd_is_watched() const { return fd_state_ >= FdState::kQuiet; }
   absl::Status AddTransports();
+  absl::StatusOr<std::vector<std::string>> ListenAlone();
   absl::Status Join(Metrics& metrics);
   absl::Status ServeMetrics();
   void WarnOfBudget(size_t budget, const deploy::MemoryLimit& limit);
@@ -103,7 +118,10 @@ class Node {
   std::unique_ptr<transports::EventLoop> loop_;
   std::unique_ptr<PressureWatch> pressure_;
   std::vector<std::unique_ptr<core::Transport>> transports_;
+  SystemResolver resolver_;
+  std::unique_ptr<Group::Member> member_;
   std::unique_ptr<core::Engine> engine_;
+  std::unique_ptr<core::calls::Calls> calls_;
   std::unique_ptr<Metrics> metrics_;  // Its own, unless it was opened with shared ones.
   metrics::Registry::Membership membership_;
 

@@ -1,15 +1,14 @@
 #include "api/progress_thread.h"
 
 #include <poll.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
-#include <csignal>
 #include <string>
 
 #include "absl/cleanup/cleanup.h"
 #include "api/node.h"
+#include "api/quiet_thread.h"
 #include "core/base/try_heap.h"
 
 namespace neap::api {
@@ -58,23 +57,16 @@ bool SleepOn(std::condition_variable& condition, ProgressThread::Lock& lock, cor
 neap_status ProgressThread::Start() {
   fd_ = node_.Fd();
   if (fd_ < 0) return NEAP_SYSTEM_ERROR;
-  // The thread inherits this mask, and so takes none of the application's signals.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  neap_status status = NEAP_OK;
   try {
     const Lock lock = TakeLock();
-    thread_ = std::thread([this] { Run(); });
+    thread_ = StartQuietThread("neap", [this] { Run(); });
     node_.engine().ExpectOtherThreads();
   } catch (const std::bad_alloc&) {
-    status = NEAP_NO_MEMORY;
+    return NEAP_NO_MEMORY;
   } catch (const std::exception&) {
-    status = NEAP_SYSTEM_ERROR;
+    return NEAP_SYSTEM_ERROR;
   }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return status;
+  return NEAP_OK;
 }
 
 ProgressThread::~ProgressThread() {
@@ -84,11 +76,10 @@ ProgressThread::~ProgressThread() {
   node_.Wake();
   lock.unlock();
   thread_.join();
-  while (!inboxes_.empty()) OnUnbind(inboxes_.begin()->first);
+  while (!inboxes_.empty()) OnUnbind(static_cast<uint16_t>(inboxes_.begin()->first));
 }
 
 void ProgressThread::Run() {
-  pthread_setname_np(pthread_self(), "neap");
   Lock lock = TakeLock();
   while (MakePass()) {
     if (woke_follower_ && followers_ == 1 && IsLightlyLoaded()) {
@@ -165,10 +156,10 @@ bool ProgressThread::LeavesFlushToCaller() {
 }
 
 // Polls on the caller's thread, until there is something to return.
-void ProgressThread::PollFor(Lock& lock, uint16_t port, const Inbox& inbox, core::Time deadline) {
+void ProgressThread::PollFor(Lock& lock, InboxKey key, const Inbox& inbox, core::Time deadline) {
   leader_ = true;
   const auto bound = [&] {
-    const auto found = inboxes_.find(port);
+    const auto found = inboxes_.find(key);
     return found != inboxes_.end() && found->second.get() == &inbox;
   };
   // The answer to what this thread has just sent is seldom there yet.
@@ -212,26 +203,29 @@ void ProgressThread::SortBatch() {
   }
 }
 
-const std::shared_ptr<ProgressThread::Inbox>& ProgressThread::InboxOf(uint16_t port) {
-  const auto found = inboxes_.find(port);
+const std::shared_ptr<ProgressThread::Inbox>& ProgressThread::InboxOf(InboxKey key) {
+  const auto found = inboxes_.find(key);
   return found != inboxes_.end() ? found->second
-                                 : inboxes_.emplace(port, std::make_shared<Inbox>()).first->second;
+                                 : inboxes_.emplace(key, std::make_shared<Inbox>()).first->second;
 }
 
 // If it throws, it can be called again for the same event.
 void ProgressThread::Sort(const neap_event& event) {
   if (event.type == NEAP_EVENT_CLOSED) return Stop(NEAP_CLOSED);
   if (event.type == NEAP_EVENT_WRITABLE || event.type == NEAP_EVENT_PEER_DOWN) room_.notify_all();
-  const uint16_t port = PortOf(event);
-  if (!node_.engine().IsBound(port)) return;
+  const InboxKey key = KeyOf(event);
+  if (key <= UINT16_MAX && !node_.engine().IsBound(key)) return;
 
-  Inbox& inbox = *InboxOf(port);
+  Inbox& inbox = *InboxOf(key);
   if (event.type == NEAP_EVENT_WRITABLE && inbox.writable.contains({event.peer, event.remote_port}))
     return;
   if (event.type == NEAP_EVENT_PEER_MOVED && peers_paused_ && ReplaceUnreadMove(event)) return;
-  if (event.type == NEAP_EVENT_MESSAGE) {
+  if (core::CameAsMessage(event)) {
     const neap_event*& kept = inbox.events.emplace_back();
-    NEAP_ASSERT(node_.engine().Keep(&event, kept) == NEAP_OK);  // It has memory of its own.
+    absl::Cleanup undo = [&] { inbox.events.pop_back(); };
+    // It has memory of its own.
+    NEAP_ASSERT(node_.AtTop([&](auto& top) { return top.Keep(&event, kept); }) == NEAP_OK);
+    std::move(undo).Cancel();
   } else {
     AddNotice(inbox, event);
   }
@@ -289,7 +283,7 @@ void ProgressThread::RegulatePeers() {
 const neap_event* ProgressThread::Pop(Inbox& inbox) {
   const neap_event* event = inbox.events.front();
   inbox.events.pop_front();
-  if (event->type == NEAP_EVENT_MESSAGE) return event;
+  if (core::CameAsMessage(*event)) return event;
   if (event->type == NEAP_EVENT_WRITABLE) inbox.writable.erase({event->peer, event->remote_port});
   node_.memory().budget().Refund(node_.memory().send_account(), CostOf(*event));
   if (IsAboutPeer(*event)) {
@@ -314,17 +308,34 @@ neap_status ProgressThread::Receive(Lock& lock, uint16_t port, core::Duration ti
     }
     if (stopped_ != NEAP_OK) return stopped_;
     if (expired) return NEAP_NO_EVENT;
-    if (standing_by_ && !leader_) {
-      PollFor(lock, port, *inbox, deadline);
-      expired = node_.memory().clock().Now() >= deadline;
-    } else if (timeout == core::Duration::zero()) {
-      return NEAP_NO_EVENT;
-    } else {
-      ++inbox->waiting;
-      expired = !Follow(inbox->filled, lock, deadline);
-      --inbox->waiting;
-    }
+    if (timeout == core::Duration::zero() && (!standing_by_ || leader_)) return NEAP_NO_EVENT;
+    expired = !Await(lock, port, *inbox, deadline);
   }
+}
+
+// False at the deadline. It may return before there is an event.
+bool ProgressThread::Await(Lock& lock, InboxKey key, Inbox& inbox, core::Time deadline) {
+  if (standing_by_ && !leader_) {
+    PollFor(lock, key, inbox, deadline);
+    return node_.memory().clock().Now() < deadline;
+  }
+  ++inbox.waiting;
+  const bool woken = Follow(inbox.filled, lock, deadline);
+  --inbox.waiting;
+  return woken;
+}
+
+neap_status ProgressThread::Call(Lock& lock, absl::FunctionRef<neap_status(uint64_t)> start,
+                                 const neap_event*& reply) {
+  if (stopped_ != NEAP_OK) return stopped_;
+  const InboxKey key = ++last_call_;
+  Inbox& inbox = *InboxOf(key);
+  const absl::Cleanup forget = [&] { inboxes_.erase(key); };
+  if (const neap_status status = start(key)) return status;
+  while (inbox.events.empty() && stopped_ == NEAP_OK) Await(lock, key, inbox, core::kNever);
+  if (inbox.events.empty()) return stopped_;
+  reply = Pop(inbox);
+  return NEAP_OK;
 }
 
 bool ProgressThread::AwaitRoom(Lock& lock, core::Time deadline) {
@@ -334,7 +345,7 @@ bool ProgressThread::AwaitRoom(Lock& lock, core::Time deadline) {
 void ProgressThread::OnUnbind(uint16_t port) {
   for (size_t index = 0; index < unsorted_.size() && port != NEAP_PING_PORT; ++index) {
     const neap_event& event = unsorted_[index];
-    if (PortOf(event) == port && event.type != NEAP_EVENT_CLOSED)
+    if (KeyOf(event) == port && event.type != NEAP_EVENT_CLOSED)
       dropped_.set(unsorted_.size() - 1 - index);
   }
   const auto entry = inboxes_.extract(port);
@@ -346,11 +357,11 @@ void ProgressThread::OnUnbind(uint16_t port) {
 }
 
 void ProgressThread::Release(const neap_event* event) {
-  if (event->type == NEAP_EVENT_MESSAGE) {
+  if (core::CameAsMessage(*event)) {
     // A kept message lies in its body. Any other is the batch's, and there is nothing to release.
     const auto body = reinterpret_cast<uintptr_t>(event->internal);
     if (reinterpret_cast<uintptr_t>(event) - body >= sizeof(core::Body)) return;
-    core::Memory::Release(static_cast<core::Body*>(event->internal));
+    core::calls::Calls::Release(*event);
   } else {
     delete static_cast<const Notice*>(event);
   }

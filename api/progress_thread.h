@@ -22,6 +22,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "core/base/base.h"
 #include "core/flow/batch.h"
 
@@ -40,6 +41,9 @@ class ProgressThread {
   Lock TakeLock() { return Lock(mutex_); }
 
   neap_status Receive(Lock& lock, uint16_t port, core::Duration timeout, const neap_event*& event);
+  // Has `start` make a blocking call with that tag, and sleeps until it ends.
+  neap_status Call(Lock& lock, absl::FunctionRef<neap_status(uint64_t tag)> start,
+                   const neap_event*& reply);
   // Sleeps until a send that would have blocked is worth another try. False at the deadline.
   bool AwaitRoom(Lock& lock, core::Time deadline);
   void OnUnbind(uint16_t port);
@@ -53,6 +57,9 @@ class ProgressThread {
   static void Release(const neap_event* event);
 
  private:
+  // A port's number, or above those the tag of a blocking call.
+  using InboxKey = uint64_t;
+
   struct Inbox {
     std::deque<const neap_event*> events;
     std::set<std::pair<neap_peer, uint16_t>> writable;  // Those that are among the events.
@@ -66,13 +73,15 @@ class ProgressThread {
   bool IsLightlyLoaded() const;
   void StandBy(Lock& lock);
   void Recall();
-  void PollFor(Lock& lock, uint16_t port, const Inbox& inbox, core::Time deadline);
+  bool Await(Lock& lock, InboxKey key, Inbox& inbox, core::Time deadline);
+  void PollFor(Lock& lock, InboxKey key, const Inbox& inbox, core::Time deadline);
   bool Follow(std::condition_variable& condition, Lock& lock, core::Time deadline);
   void SortBatch();
   void Sort(const neap_event& event);
   void AddNotice(Inbox& inbox, const neap_event& event);
-  const std::shared_ptr<Inbox>& InboxOf(uint16_t port);
-  uint16_t PortOf(const neap_event& event) const {
+  const std::shared_ptr<Inbox>& InboxOf(InboxKey key);
+  InboxKey KeyOf(const neap_event& event) const {
+    if (event.type == NEAP_EVENT_REPLY && event.remote_port == 0) return event.tag;
     return event.port != NEAP_PING_PORT ? event.port : peer_port_;
   }
   const neap_event* Pop(Inbox& inbox);
@@ -85,7 +94,8 @@ class ProgressThread {
   std::mutex mutex_;
   std::condition_variable room_;
   // Shared with its receivers, who may still sleep on it when its port is unbound.
-  std::map<uint16_t, std::shared_ptr<Inbox>> inboxes_;
+  std::map<InboxKey, std::shared_ptr<Inbox>> inboxes_;
+  InboxKey last_call_ = UINT16_MAX;
   size_t peer_event_bytes_ = 0;  // What the unread events about peers cost.
   bool peers_paused_ = false;
   std::map<neap_peer, neap_event*> unread_moves_;  // The latest of each peer.

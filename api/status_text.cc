@@ -23,9 +23,9 @@ const char* neap_status_text(neap_status status) {
     case NEAP_DRAINING:
       return "the peer or its port is draining, and takes no new messages; retry, or go elsewhere";
     case NEAP_DEADLINE:
-      return "the deadline passed before the peer acknowledged the message";
+      return "the deadline passed before the peer acknowledged the message, or answered the call";
     case NEAP_CANCELLED:
-      return "the send was cancelled";
+      return "the send or the call was cancelled";
     case NEAP_SYSTEM_ERROR:
       return "a system call failed; check the limits on descriptors and threads (ulimit -a)";
     case NEAP_NO_EVENT:
@@ -84,6 +84,11 @@ const char* neap_status_text(neap_status status) {
       return "the peer or its port does not accept this node's key; check security.key_file";
     case NEAP_FORKED:
       return "the node belongs to the parent of this process; open a new one after fork()";
+    case NEAP_SERVER_ERROR:
+      return "the server answered the call with an error, which the payload describes";
+    case NEAP_UNANSWERED:
+      return "the server dropped the request without an answer; its reply may have been over the "
+             "call's max_reply_size";
     default:
       return "an unknown status";
   }

@@ -71,7 +71,9 @@ enum {
   NEAP_NOT_ALLOWED = 75,
   NEAP_FORKED = 76,
   NEAP_WRONG_MODE = 77,
-  NEAP_NEEDS_RESTART = 78
+  NEAP_NEEDS_RESTART = 78,
+  NEAP_SERVER_ERROR = 79,
+  NEAP_UNANSWERED = 80
 };
 
 typedef int32_t neap_error_class;
@@ -138,6 +140,20 @@ NEAP_API neap_status neap_metrics_text(const neap_metrics* metrics, char** text)
 /* Stops serving. The nodes carry on. */
 NEAP_API void neap_metrics_destroy(neap_metrics* metrics);
 
+/* ---- One address for several nodes ----------------------------------------------------------- */
+
+/* Listens for every node that was opened with it in its options. It gives each new connection to
+ * the next node in turn, and each later link of a connection to the node that has it. Any thread;
+ * and a child of fork() is answered as it is by a node. */
+typedef struct neap_group neap_group;
+
+/* Starts to listen on the profile's `listen` addresses, from a thread of its own. Its nodes need
+ * the same `transports`, and take its `advertise`. */
+NEAP_API neap_status neap_group_open(const neap_profile* profile, neap_group** group, char** why);
+
+/* It goes on listening until its last node is destroyed too. */
+NEAP_API void neap_group_destroy(neap_group* group);
+
 /* ---- Nodes ----------------------------------------------------------------------------------- */
 
 typedef struct neap_node neap_node;
@@ -166,6 +182,9 @@ typedef struct neap_node_options {
   /* The node joins these, and does not serve `metrics.listen` itself. Its `name` must differ from
    * those of the others. */
   neap_metrics* metrics;
+
+  /* neap_node_listen() then takes a share of this group's peers, and ignores `listen`. */
+  neap_group* group;
 } neap_node_options;
 
 /* The calling thread becomes the owner. `options` may be NULL. Nothing listens yet. */
@@ -187,7 +206,9 @@ NEAP_API neap_status neap_node_reload(neap_node* node, const neap_profile* profi
 NEAP_API neap_status neap_node_trim(neap_node* node);
 
 /* Starts an orderly end: the node admits nothing more, flushes for up to `timeout_ns`, and says
- * goodbye to its peers. Keep polling: every outcome and PEER_DOWN comes, and then CLOSED. Owner. */
+ * goodbye to its peers. Keep polling: every outcome and PEER_DOWN comes, and then CLOSED. Within
+ * that time, it first drains the ports that serve calls, and waits for their open requests and for
+ * its own calls. Owner. */
 NEAP_API void neap_node_close(neap_node* node, int64_t timeout_ns);
 
 /* Frees the node at once. Without a completed close, outcomes are lost and peers see a dead node.
@@ -240,7 +261,11 @@ enum {
   NEAP_PORT_ALIGNED = 2,
   /* Payloads that a sender on this machine hands over stay in its memory, which is mapped read-only
    * here. That sender can still change them, even once they are kept, so it must be trusted. */
-  NEAP_PORT_SHARED = 4
+  NEAP_PORT_SHARED = 4,
+  /* Either makes it a port for calls, which doubles its least reserve. The first gets requests, and
+   * its `max_message_size` bounds its replies too. The second gets replies. */
+  NEAP_PORT_SERVES = 8,
+  NEAP_PORT_CALLS = 16
 };
 
 typedef struct neap_port_options {
@@ -268,14 +293,16 @@ typedef struct neap_port_options {
 NEAP_API neap_status neap_port_bind(neap_node* node, uint16_t* port,
                                     const neap_port_options* options, char** why);
 
-/* Drops the messages queued on the port. Its kept messages and its sends carry on. Owner. */
+/* Drops the messages queued on the port. Its kept messages and its sends carry on. Its services are
+ * closed, and its open requests get no answer, so drain a port that serves calls first. Owner. */
 NEAP_API neap_status neap_port_unbind(neap_node* node, uint16_t port);
 
 /* A paused port queues its messages instead of reporting them, and so in time stops its senders.
  * It takes effect with the next poll. Owner. */
 NEAP_API neap_status neap_port_pause(neap_node* node, uint16_t port, int paused);
 
-/* New messages to a draining port fail as NEAP_DRAINING. It can still send. Owner. */
+/* New messages to a draining port fail as NEAP_DRAINING. It can still send. If it serves calls, its
+ * clients finish those that it has, and take the rest to another address. Owner. */
 NEAP_API neap_status neap_port_drain(neap_node* node, uint16_t port, int draining);
 
 typedef struct neap_port_stats {
@@ -299,6 +326,17 @@ NEAP_API neap_status neap_resolve(const char* name, char** address, char** why);
  * may be queued at once. PEER_UP follows, or PEER_DOWN if the peer stays absent. Owner. */
 NEAP_API neap_status neap_connect(neap_node* node, const char* address, neap_peer* peer,
                                   char** why);
+
+typedef struct neap_connect_options {
+  uint32_t size;
+} neap_connect_options;
+
+/* As neap_connect(), to the first that answers of "store.example:18700" or of a list such as
+ * "a.example:18700, 192.0.2.1:18700". Every address of a name is tried. Names are resolved on
+ * threads of Neap's own, and again while dialling fails. `options` may be NULL. Owner. */
+NEAP_API neap_status neap_connect_by_name(neap_node* node, const char* names,
+                                          const neap_connect_options* options, neap_peer* peer,
+                                          char** why);
 
 /* Ends one connection as neap_node_close() ends all. PEER_DOWN follows. Owner. */
 NEAP_API neap_status neap_peer_close(neap_node* node, neap_peer peer, int64_t timeout_ns);
@@ -481,7 +519,9 @@ enum {
   NEAP_EVENT_CLOSED = 6,    /* the node's last */
   /* peer, and in `header` a C string with details. The connection has changed its path or its
    * transport. Nothing is lost, and nothing need be done. */
-  NEAP_EVENT_PEER_MOVED = 7
+  NEAP_EVENT_PEER_MOVED = 7,
+  NEAP_EVENT_REQUEST = 8, /* peer, port, header, payload; see neap_reply() */
+  NEAP_EVENT_REPLY = 9    /* the end of a call; see neap_call() */
 };
 
 enum {
@@ -522,7 +562,7 @@ static inline const neap_event* neap_batch_event(const neap_batch* batch, size_t
  */
 NEAP_API neap_status neap_poll(neap_node* node, int64_t timeout_ns, neap_batch* batch);
 
-/* A descriptor for the application's own event loop: readable exactly while a poll has work to do.
+/* A descriptor for the application's own event loop: readable whenever a poll has work to do.
  * A poll that leaves work makes a new edge, so with edge-triggered epoll poll once or more for
  * each. The node owns it; do not read it. -1 if the process is out of descriptors. Owner. */
 NEAP_API int neap_node_fd(neap_node* node);
@@ -530,9 +570,10 @@ NEAP_API int neap_node_fd(neap_node* node);
 /* Makes the current or the next poll return. Any thread, or a signal handler, until destroy. */
 NEAP_API void neap_node_wake(neap_node* node);
 
-/* Keeps a message of the current batch beyond the next poll. The bytes may move, so use `*kept`
- * from now on. It counts against its port. Admission has set its memory aside: this fails only if
- * a plugin or the system refuses memory within the budget, or for a second keep. Owner. */
+/* Keeps a message, a request or a server's reply of the current batch beyond the next poll. The
+ * bytes may move, so use `*kept` from now on. It counts against its port. Admission has set its
+ * memory aside: this fails only if a plugin or the system refuses memory within the budget, or for
+ * a second keep. Owner. */
 NEAP_API neap_status neap_message_keep(neap_node* node, const neap_event* message,
                                        const neap_event** kept);
 
@@ -549,14 +590,130 @@ NEAP_API void neap_message_release(const neap_event* kept);
  * unread, new peers are refused. Owner. */
 NEAP_API neap_status neap_node_start_thread(neap_node* node, uint16_t peer_port);
 
-/* Takes the port's next event: a message, an outcome or WRITABLE. Release it with
- * neap_message_release(). Until then a message counts against the port, and while they are unread
- * the others count against sending; unbinding the port drops them all.
- * NEAP_NO_EVENT after `timeout_ns` (0: do not wait; negative: no limit). NEAP_CLOSED once the node
- * has closed and the port has nothing left. Port 0 has no events, and so waits for just that.
- * Any thread; every call must have returned before the node is destroyed. */
+/* Takes the port's next event, such as a message, a request, an outcome or WRITABLE. Release it
+ * with neap_message_release(). Until then a message counts against the port, and while they are
+ * unread the others count against sending; unbinding the port drops them all. NEAP_NO_EVENT after
+ * `timeout_ns` (0: do not wait; negative: no limit). NEAP_CLOSED once the node has closed and the
+ * port has nothing left. Port 0 has no events, and so waits for just that. Any thread; every call
+ * must have returned before the node is destroyed. */
 NEAP_API neap_status neap_receive(neap_node* node, uint16_t port, int64_t timeout_ns,
                                   const neap_event** event);
+
+/* ---- Calling --------------------------------------------------------------------------------- */
+
+/* These name a service and a call of one node, and are never 0. */
+typedef uint64_t neap_service;
+typedef uint64_t neap_call_id;
+
+/* Names the port `remote_port` at any of `names`, which are as for neap_connect_by_name(). `port`
+ * must be bound with NEAP_PORT_CALLS, and may have many services. A service connects when a call
+ * needs it, and moves on to the next address when its server drains, dies or has been out of reach
+ * for timeouts.path. Its connections cause no events. `options` may be NULL. Owner. */
+NEAP_API neap_status neap_service_open(neap_node* node, uint16_t port, const char* names,
+                                       uint16_t remote_port, const neap_connect_options* options,
+                                       neap_service* service, char** why);
+
+/* Cancels its calls, and ends its connections. Owner. */
+NEAP_API neap_status neap_service_close(neap_node* node, neap_service service);
+
+enum {
+  NEAP_MAX_CALL_HEADER = 192, /* bytes, of a request or a reply */
+  NEAP_MAX_ERROR = 1024       /* the payload of an error is cut to this */
+};
+
+enum {
+  /* It does no harm twice, so it is made again even if it may have run. */
+  NEAP_CALL_REPEATABLE = 1,
+  /* Do not copy the payload: its bytes must stay as they are until the call ends. */
+  NEAP_CALL_BORROW = 2,
+  /* The server may read, or write, the bytes of `bulk`. */
+  NEAP_CALL_BULK_READ = 4,
+  NEAP_CALL_BULK_WRITE = 8
+};
+
+typedef struct neap_call_options {
+  uint32_t size;
+  uint32_t flags;
+  uint64_t tag;        /* comes back in the REPLY event */
+  int64_t deadline_ns; /* a moment on CLOCK_MONOTONIC. Default: in 30 s */
+  const void* header;
+  size_t header_size;
+  /* The largest payload that the reply may have. The server sets that much aside before it starts,
+   * so a smaller value lets more calls run at once. Default: 64 KiB, or the port's limit if less.
+   */
+  uint64_t max_reply_size;
+  /* Exposed to the server, which gets the cookie, until the call ends. */
+  neap_mutable_segment bulk;
+  /* For a server that keeps state for each connection: make the call on this one, from an earlier
+   * REPLY of the service, or not at all. */
+  neap_peer peer;
+} neap_call_options;
+
+/* Starts a call, which waits here until the service can take it. NEAP_NO_MEMORY says that the
+ * port's calls fill a quarter of the budget, or what is left of it. `options` and `call` may be
+ * NULL. Owner.
+ *
+ * NEAP_OK means that exactly one REPLY event comes on the service's port, with the tag, the peer if
+ * there was one, and an outcome:
+ *   NEAP_DELIVERED  the server had it. The cause is NEAP_OK for its reply and NEAP_SERVER_ERROR for
+ *                   its error, each with header and payload, or NEAP_UNANSWERED if it dropped it;
+ *   NEAP_FAILED     it certainly did not run;
+ *   NEAP_UNKNOWN    it may have run, or may still.
+ * The last two have a cause, and in `header` a C string with details. A call that certainly did not
+ * run is tried again until its deadline, unless the cause would only come again. */
+NEAP_API neap_status neap_call(neap_node* node, neap_service service, const neap_segment* payload,
+                               size_t segment_count, const neap_call_options* options,
+                               neap_call_id* call);
+
+/* With a progress thread: makes a call, and sleeps until it ends. Release its event, which has no
+ * tag, with neap_message_release(). Any thread, as for neap_receive(). */
+NEAP_API neap_status neap_call_and_wait(neap_node* node, neap_service service,
+                                        const neap_segment* payload, size_t segment_count,
+                                        const neap_call_options* options, const neap_event** reply);
+
+/* Its REPLY comes without waiting for the server. NEAP_NOT_FOUND if its end is settled. Owner. */
+NEAP_API neap_status neap_call_cancel(neap_node* node, neap_call_id call);
+
+/* ---- Serving --------------------------------------------------------------------------------- */
+
+/* Answer a REQUEST before the next poll, or keep it with neap_message_keep(). One that is kept, or
+ * that came from neap_receive(), may be used on any thread, also after the node is destroyed, and
+ * these calls then take no lock of the node's. Otherwise they are the owner's. A request that goes
+ * without an answer, at the next poll or when it is released, ends its call as NEAP_UNANSWERED. */
+
+enum {
+  NEAP_REPLY_ERROR = 1, /* the payload says what went wrong */
+  /* As for a send. A borrowed reply has an OUTCOME on the request's port. */
+  NEAP_REPLY_BORROW = 2,
+  NEAP_REPLY_HAND_OVER = 8
+};
+
+typedef struct neap_reply_options {
+  uint32_t size;
+  uint32_t flags;
+  uint64_t tag; /* for that outcome. On a port that serves calls, UINT64_MAX is Neap's own */
+  const void* header;
+  size_t header_size;
+} neap_reply_options;
+
+/* Never has to wait, since the reply has room. NEAP_TOO_LARGE if it is over `max_reply_size`, and
+ * NEAP_NOT_FOUND if the request has its answer. After an error nothing has changed. A reply whose
+ * caller has gone is accepted, and dropped. `options` may be NULL. */
+NEAP_API neap_status neap_reply(const neap_event* request, const neap_segment* payload,
+                                size_t segment_count, const neap_reply_options* options);
+
+typedef struct neap_request_info {
+  uint32_t size;
+  uint32_t abandoned; /* nonzero once the call is cancelled, late, or without its connection */
+  int64_t
+      deadline_ns; /* the caller's, on this machine's CLOCK_MONOTONIC. It errs on the late side */
+  uint64_t max_reply_size;
+  /* Unless the size is 0: for neap_read() or neap_write(), with the request's port and peer. */
+  uint64_t bulk_size;
+  neap_cookie bulk;
+} neap_request_info;
+
+NEAP_API neap_status neap_request_get_info(const neap_event* request, neap_request_info* info);
 
 /* NOLINTEND(modernize-*) */
 

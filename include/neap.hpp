@@ -196,6 +196,28 @@ class Metrics {
   std::unique_ptr<neap_metrics, void (*)(neap_metrics*)> metrics_;
 };
 
+// One address for several nodes: open each with `{.group = &group}`, and have it listen. Any
+// thread.
+class Group {
+ public:
+  // Listens on the profile's `listen`.
+  static Result<Group> Open(const Profile& profile) {
+    neap_group* group = nullptr;
+    char* why = nullptr;
+    if (neap_status code = neap_group_open(profile.get(), &group, &why)) {
+      return internal::Failure(code, why);
+    }
+    return Group(group);
+  }
+
+  neap_group* get() const { return group_.get(); }
+
+ private:
+  explicit Group(neap_group* group) : group_(group, neap_group_destroy) {}
+
+  std::unique_ptr<neap_group, void (*)(neap_group*)> group_;
+};
+
 // Names one connection, and is never reused. A plain value, usable as a key in std containers.
 enum class Peer : neap_peer {};
 
@@ -207,6 +229,8 @@ enum class EventType : uint16_t {
   kPeerDown = NEAP_EVENT_PEER_DOWN,
   kClosed = NEAP_EVENT_CLOSED,
   kPeerMoved = NEAP_EVENT_PEER_MOVED,
+  kRequest = NEAP_EVENT_REQUEST,  // These two are for neap_calls.hpp.
+  kReply = NEAP_EVENT_REPLY,
 };
 
 enum class Outcome : uint16_t {
@@ -223,7 +247,7 @@ class Event {
   uint16_t port() const { return event_->port; }
   uint16_t remote_port() const { return event_->remote_port; }
 
-  // Of a message.
+  // Of a message, a request or a reply.
   Bytes header() const {
     return {static_cast<const std::byte*>(event_->header), event_->header_size};
   }
@@ -238,13 +262,13 @@ class Event {
     return text;
   }
 
-  // Of an outcome.
+  // Of an outcome or a reply.
   uint64_t tag() const { return event_->tag; }
   Outcome outcome() const { return Outcome{event_->outcome}; }
 
-  // Of an outcome, or a peer that went down.
+  // Of those, or of a peer that went down.
   Status cause() const { return Status(event_->cause); }
-  // Of a peer that went down or moved.
+  // Of a peer that went down or moved, or of a call that got no answer.
   std::string_view details() const {
     return {static_cast<const char*>(event_->header), event_->header_size};
   }
@@ -280,6 +304,7 @@ class Message {
  private:
   friend class Node;
   friend class Port;
+  friend class Reply;
   explicit Message(const neap_event* kept) : view_(kept) {}
 
   Event view_{nullptr};
@@ -341,6 +366,7 @@ class Buffer {
  private:
   friend class Node;
   friend class Port;
+  friend Status HandOver(const Event& request, Buffer& buffer, size_t size, Bytes header);
   Buffer(neap_node* node, std::span<std::byte> bytes) : node_(node), bytes_(bytes) {}
 
   neap_node* node_ = nullptr;
@@ -391,7 +417,11 @@ struct PortOptions {
   std::vector<std::string> keys{};  // If any, only peers that proved one of them may send here.
   uint64_t peer_limit_bytes = 0;
   bool shared = false;  // Payloads that are handed over may stay in their sender's memory.
+  bool serves = false;  // It gets requests; see neap_calls.hpp.
+  bool calls = false;   // It makes calls. A Client sets this.
 };
+
+struct ConnectOptions {};
 
 enum class LogLevel : int {
   kInfo = NEAP_LOG_INFO,
@@ -404,10 +434,23 @@ struct NodeOptions {
   std::function<void(LogLevel level, std::string_view line)> log{};
   std::function<void*(size_t size, size_t alignment, uint64_t resource)> allocate_record{};
   std::function<void(void* record, uint64_t resource)> free_record{};
-  const Metrics* metrics = nullptr;  // Used only while the node is opened.
+  // These two are used only while the node is opened.
+  const Metrics* metrics = nullptr;
+  const Group* group = nullptr;
 };
 
 // NOLINTEND(readability-redundant-member-init)
+
+namespace internal {
+
+// The result points into `options`.
+inline neap_connect_options Raw(const ConnectOptions& /*options*/) {
+  neap_connect_options raw{};
+  raw.size = sizeof raw;
+  return raw;
+}
+
+}  // namespace internal
 
 // A copyable handle to a bound port. It must not outlive its node.
 class Port {
@@ -555,7 +598,9 @@ class Node {
     neap_port_options raw{};
     raw.size = sizeof raw;
     raw.flags = (options.urgent ? NEAP_PORT_URGENT : 0) |
-                (options.aligned ? NEAP_PORT_ALIGNED : 0) | (options.shared ? NEAP_PORT_SHARED : 0);
+                (options.aligned ? NEAP_PORT_ALIGNED : 0) |
+                (options.shared ? NEAP_PORT_SHARED : 0) | (options.serves ? NEAP_PORT_SERVES : 0) |
+                (options.calls ? NEAP_PORT_CALLS : 0);
     raw.max_message_size = options.max_message_size;
     raw.reserve_bytes = options.reserve_bytes;
     raw.queue_limit_bytes = options.queue_limit_bytes;
@@ -593,6 +638,16 @@ class Node {
     neap_peer peer = 0;
     char* why = nullptr;
     if (neap_status code = neap_connect(get(), address.c_str(), &peer, &why)) {
+      return internal::Failure(code, why);
+    }
+    return Peer{peer};
+  }
+  // To the first that answers of "store.example:18700", or of a list with commas.
+  Result<Peer> ConnectByName(const std::string& names, const ConnectOptions& options = {}) {
+    const neap_connect_options raw = internal::Raw(options);
+    neap_peer peer = 0;
+    char* why = nullptr;
+    if (neap_status code = neap_connect_by_name(get(), names.c_str(), &raw, &peer, &why)) {
       return internal::Failure(code, why);
     }
     return Peer{peer};
@@ -749,6 +804,7 @@ class Node {
       };
     }
     if (options.metrics != nullptr) raw.metrics = options.metrics->get();
+    if (options.group != nullptr) raw.group = options.group->get();
     return raw;
   }
 

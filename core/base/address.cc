@@ -61,7 +61,7 @@ absl::StatusOr<Address> Address::Parse(std::string_view text, Scope scopes) {
     if (inet_pton(AF_INET, std::string(host).c_str(), &address.storage_.v4.sin_addr) != 1) {
       return bad(
           "its host is not numeric, and names are not resolved here (a program can call "
-          "neap_resolve)");
+          "neap_connect_by_name or neap_resolve)");
     }
   }
   return address.WithPort(port);

@@ -44,6 +44,12 @@ constexpr size_t RoundUp(size_t value, size_t step) { return (value + step - 1) 
 // `from - amount`, or 0 if that is less.
 constexpr size_t Less(size_t from, size_t amount) { return from > amount ? from - amount : 0; }
 
+// Whether the event is, or was made of, a message from a peer. Only such a one can be kept.
+constexpr bool CameAsMessage(const neap_event& event) {
+  return event.type == NEAP_EVENT_MESSAGE || event.type == NEAP_EVENT_REQUEST ||
+         (event.type == NEAP_EVENT_REPLY && event.outcome == NEAP_DELIVERED);
+}
+
 using Segment = neap_segment;
 using Segments = std::span<const Segment>;
 

@@ -115,6 +115,7 @@ struct Stats : LinkStats {
   Counter handshakes_superseded;
   Counter handshakes_while_closing;
   Counter handshakes_without_memory;
+  Counter handshakes_misdirected;  // For a connection that another node of its group has.
   Counter handshakes_timed_out;
   Counter handshakes_displaced;  // By newer ones, when there were too many.
 
@@ -148,6 +149,19 @@ struct Stats : LinkStats {
   // Of this node's reads and writes that have moved all their bytes.
   Counter transferred_direct_bytes;
   Counter transferred_framed_bytes;
+
+  Counter calls_open;
+  Counter calls_replied;
+  Counter calls_with_errors;
+  Counter calls_failed;
+  Counter calls_unknown;
+  Counter call_retries;
+  Counter late_replies;
+  LatencyStats call_time;
+  Counter requests_open;
+  Counter requests_answered;
+  Counter requests_unanswered;
+  Counter requests_abandoned;
 };
 
 }  // namespace neap::core

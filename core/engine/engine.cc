@@ -16,8 +16,18 @@ absl::Status Closing() { return Fail(NEAP_CLOSED, "the node is closing; open a n
 Engine::Engine(const Config& config, Wiring wiring)
     : env_(config, wiring.memory, wiring.logger),
       random_(std::move(wiring.random)),
+      resolver_(wiring.resolver),
       keys_(config.keys),
       transports_(std::move(wiring.transports), wiring.logger),
+      channels_{env_,
+                intake_,
+                builder_,
+                one_sided_,
+                transports_,
+                keys_,
+                random_,
+                wiring.siblings != nullptr ? wiring.siblings->incarnation() : RandomId(random_)},
+      peers_(wiring.siblings),
       ping_service_({env_, ports_, peers_, wiring.pool_names}) {
   senders_.Configure(config);
 }
@@ -40,6 +50,25 @@ Engine::~Engine() {
 absl::StatusOr<std::vector<Address>> Engine::Listen(std::span<const Address> addresses) {
   if (env_.closing) return Closing();
   return transports_.Listen(addresses, env_.config.advertise, admission_);
+}
+
+// It reads only what the other engine leaves alone once it listens.
+absl::Status Engine::ListenThrough(const Engine& other) {
+  if (env_.closing) return Closing();
+  for (const Transport* transport : other.transports_.all()) {
+    if (transports_.Find(transport->kind()) != nullptr) continue;
+    return Fail(NEAP_BAD_PROFILE, absl::StrCat("the group listens with ", transport->name(),
+                                               ", which this node lacks; give both the same "
+                                               "`transports`"));
+  }
+  transports_.ListenThrough(other.transports_);
+  return absl::OkStatus();
+}
+
+void Engine::Adopt(std::unique_ptr<Newcomer> newcomer) {
+  if (transports_.listening() == 0) return;
+  Transport* transport = transports_.Find(newcomer->origin().kind);
+  transport->Adopt(std::move(newcomer), admission_);
 }
 
 // Listening goes on to the end, because a connection may need a new link to flush.
@@ -141,9 +170,24 @@ absl::StatusOr<neap_peer> Engine::Connect(const Address& address) {
     return Fail(NEAP_INVALID_ARGUMENT,
                 "cannot connect to " + address.ToString() + "; name the port that it listens on");
   }
+  return Dial(address, nullptr);
+}
+
+absl::StatusOr<neap_peer> Engine::Connect(const Target& target) {
+  if (env_.closing) return Closing();
+  const Target::Entry& first = target.entries.front();
+  return target.entries.size() == 1 && first.host.empty() ? Dial(first.address, nullptr)
+                                                          : Dial({}, &target);
+}
+
+absl::StatusOr<neap_peer> Engine::Dial(const Address& address, const Target* target) {
   pass_.UpdateTime();
+  auto candidates = target != nullptr ? Candidates::Create(env_, resolver_, *target) : nullptr;
   const Connection* connection =
-      peers_.Add(Connection::Dial(connections_, peers_.NextHandle(), address));
+      target != nullptr && !candidates
+          ? nullptr
+          : peers_.Add(Connection::Dial(connections_, peers_.NextHandle(), address,
+                                        std::move(candidates)));
   if (connection == nullptr) {
     return Fail(NEAP_NO_MEMORY, "no memory for a peer; release messages, or raise memory.budget");
   }
@@ -182,7 +226,10 @@ neap_status Engine::Refuse(const char* call, const char* mistake) const {
   return NEAP_INVALID_ARGUMENT;
 }
 
-// Adds their sizes to `size`.
+void Engine::CheckDeadline(const char* call, Time deadline) const {
+  if (const char* oddity = OddityOfDeadline(deadline, opened_, env_.now)) Complain(call, oddity);
+}
+
 neap_status Engine::CheckSegments(const char* call, Segments segments, size_t limit,
                                   size_t& size) const {
   if (segments.size() > NEAP_MAX_SEND_SEGMENTS) {
@@ -215,10 +262,7 @@ neap_status Engine::CheckSend(const char* call, uint16_t port, neap_peer peer, u
   if (const char* mistake = MistakeIn(options)) [[unlikely]] {
     return Refuse(call, mistake);
   }
-  if (options.deadline_ns != 0) {
-    const char* oddity = OddityOfDeadline(TimeAt(options.deadline_ns), opened_, env_.now);
-    if (oddity != nullptr) Complain(call, oddity);
-  }
+  if (options.deadline_ns != 0) CheckDeadline(call, TimeAt(options.deadline_ns));
   const bool reported = (options.flags & (NEAP_SEND_REPORT | NEAP_SEND_BORROW)) != 0;
   const int flags = (reported ? Entry::kReport | Entry::kAckAwaited : 0) |
                     (options.deadline_ns != 0 ? Entry::kAckAwaited : 0);
@@ -283,7 +327,7 @@ neap_status Engine::Keep(const neap_event* message, const neap_event*& kept) {
         "a copy, before the next poll");
   }
   neap_event& event = events[offset / sizeof(neap_event)];
-  if (event.type != NEAP_EVENT_MESSAGE) {
+  if (!CameAsMessage(event)) {
     return refuse("`message` is another type of event; copy what you need of it");
   }
   if (event.internal == nullptr) return refuse("`message` is kept already; use the first `*kept`");

@@ -29,16 +29,35 @@ class Engine {
     Random random;
     std::vector<Transport*> transports;  // Best first.
     PoolNames pool_names;
+    Resolver& resolver;
+    Siblings* siblings = nullptr;
+  };
+
+  // What a Layer may use besides the calls below.
+  struct Insides {
+    Env& env;
+    Batch& batch;
+    Ports& ports;
+    PeerTable& peers;
+    const Random& random;
   };
 
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const Config& config, Wiring wiring);
   ~Engine();
 
   Pass& pass() { return pass_; }
+  Insides insides() { return {env_, batch_, ports_, peers_, random_}; }
   bool closed() const { return pass_.closed(); }
 
   // Listens on every address, or on none. Returns them with their real ports.
   absl::StatusOr<std::vector<Address>> Listen(std::span<const Address> addresses);
+  // The same on behalf of other nodes, which ListenThrough() this one and Adopt() what it sorts.
+  absl::StatusOr<std::vector<Address>> ListenFor(std::span<const Address> addresses,
+                                                 Acceptor& sorter) {
+    return transports_.Listen(addresses, env_.config.advertise, sorter);
+  }
+  absl::Status ListenThrough(const Engine& other);
+  void Adopt(std::unique_ptr<Newcomer> newcomer);
   void StopListening() { transports_.StopListening(); }
   // For an owner that queues events, and has no room for those of more peers.
   void PauseAdmission(bool paused) { admission_.set_paused(paused); }
@@ -48,6 +67,12 @@ class Engine {
   void Trim();
   // Logs a mistake in a call of neap.h that has no other way to explain it.
   [[gnu::cold]] void Complain(const char* call, const char* mistake) const;
+  // The same, and returns NEAP_INVALID_ARGUMENT.
+  [[gnu::cold]] neap_status Refuse(const char* call, const char* mistake) const;
+  // Adds their sizes to `size`.
+  neap_status CheckSegments(const char* call, Segments segments, size_t limit, size_t& size) const;
+  // Complains of one that can hardly be meant.
+  void CheckDeadline(const char* call, Time deadline) const;
 
   absl::Status Bind(uint16_t& port, const neap_port_options& options);
   bool IsBound(uint16_t port) { return FindBound(port) != nullptr; }
@@ -58,6 +83,7 @@ class Engine {
   neap_status GetPortStats(uint16_t port, neap_port_stats& stats);
 
   absl::StatusOr<neap_peer> Connect(const Address& address);
+  absl::StatusOr<neap_peer> Connect(const Target& target);
   neap_status Disconnect(neap_peer peer, Duration timeout);
   neap_status ResetLink(neap_peer peer);
   neap_status GetPeerInfo(neap_peer peer, neap_peer_info& info) const;
@@ -89,19 +115,19 @@ class Engine {
  private:
   Engine(const Config& config, Wiring wiring);
 
+  absl::StatusOr<neap_peer> Dial(const Address& address, const Target* target);
   neap_status CheckAndSend(uint16_t port, neap_peer peer, uint16_t remote_port,
                            const Segments& payload, const neap_send_options& options);
   neap_status CheckSend(const char* call, uint16_t port, neap_peer peer, uint16_t remote_port,
                         Segments payload, const neap_send_options& options, SendRequest& request);
   neap_status HandOver(Sender& sender, SendRequest& request);
-  neap_status CheckSegments(const char* call, Segments segments, size_t limit, size_t& size) const;
-  [[gnu::cold]] neap_status Refuse(const char* call, const char* mistake) const;
   Port* FindBound(uint16_t port);
 
   // From the lowest layer up. Each part is given only what it needs.
   Env env_;
   const Time opened_ = env_.now;
   const Random random_;
+  Resolver& resolver_;
   Keyring keys_;
   Scheduler scheduler_{env_};
   Intake intake_{batch_};
@@ -111,8 +137,7 @@ class Engine {
   OneSided::Shared one_sided_{env_, batch_, random_};
 
   TransportSet transports_;
-  Channel::Shared channels_{env_,        intake_, builder_, one_sided_,
-                            transports_, keys_,   random_,  RandomId(random_)};
+  Channel::Shared channels_;
   Connection::Shared connections_{env_, scheduler_, batch_, channels_, senders_, receivers_};
   PeerTable peers_;
   Admission admission_{connections_, peers_};

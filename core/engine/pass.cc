@@ -24,6 +24,8 @@ constexpr Duration kTimePerWrite = 80 * kMicrosecond;
 constexpr int kTimersPerPass = 2048;
 constexpr int kEndingCost = 48;
 constexpr size_t kTeardownsPerPass = 48;
+// The part of a batch that is left for a layer's own events.
+constexpr size_t kEventsOfLayer = 64;
 // The most by which a batch advances the attentive clock.
 constexpr Duration kMaxBatchTime = 20 * kMillisecond;
 
@@ -48,6 +50,7 @@ Time Pass::UpdateTime() {
 }
 
 void Pass::Begin(bool spinning) {
+  if (layer_ != nullptr) layer_->BeginPass();
   // This comes first, so that a reply waits neither for the housekeeping nor for the clock.
   FlushSome();
   const Time before = now();
@@ -74,6 +77,8 @@ void Pass::Begin(bool spinning) {
 
 [[gnu::hot]] bool Pass::BeginBriefly() {
   if (parts_.env.closing || parts_.peers.has_down()) return false;
+  if (layer_ != nullptr) [[unlikely]]
+    layer_->BeginPass();
   FlushSome();
   if (!ReadClockBriefly()) return false;
   FreeBatch();
@@ -93,6 +98,8 @@ void Pass::Begin(bool spinning) {
   Stir();
   if (polled == Polled::kNoBusyLinks || parts_.channels.teardown.has_closed()) [[unlikely]]
     StopSpinning();
+  if (layer_ != nullptr) [[unlikely]]
+    return EndWithLayer();
   // With events the rest is left to the next pass, so that acks can ride on the replies.
   if (parts_.batch.empty()) {
     if (has_reports(/*late_too=*/false)) Report(/*queues=*/true);
@@ -100,6 +107,15 @@ void Pass::Begin(bool spinning) {
   }
   if (parts_.scheduler.has_prompt_flushes()) [[unlikely]]
     FlushPromptly();
+  written_ = 0;
+}
+
+// A layer gets the outcomes together with the messages, since it may need both to end a call.
+[[gnu::noinline]] void Pass::EndWithLayer() {
+  if (has_reports(/*late_too=*/false)) Report(/*queues=*/true);
+  stirred_ |= layer_->EndPass(/*full=*/false) || !parts_.batch.empty();
+  if (parts_.batch.empty()) FlushSome();
+  FlushPromptly();
   written_ = 0;
 }
 
@@ -123,6 +139,7 @@ void Pass::End() {
   if (teardown.has_closed()) teardown.TellOwners();
   RunTimers();
   if (has_reports(/*late_too=*/true)) Report(/*queues=*/true);
+  if (layer_ != nullptr) layer_->EndPass(/*full=*/true);
   // With events the flush is left to the next pass, so that acks can ride on the replies.
   if (parts_.batch.empty()) FlushSome();
   if (needs_maintenance() || !parts_.batch.empty()) {
@@ -228,9 +245,10 @@ bool Pass::has_reports(bool late_too) const {
 // other.
 void Pass::Report(bool queues) {
   Batch& batch = parts_.batch;
-  batch.Limit(std::min(batch.size() + Batch::kCapacity / 2, Batch::kCapacity));
+  const size_t capacity = Batch::kCapacity - (layer_ != nullptr ? kEventsOfLayer : 0);
+  batch.Limit(std::min(batch.size() + Batch::kCapacity / 2, capacity));
   ReportConnections();
-  batch.Limit(Batch::kCapacity);
+  batch.Limit(capacity);
   if (queues && parts_.ports.has_ready()) {
     parts_.ports.Report();
     ReportConnections();
@@ -268,7 +286,7 @@ bool Pass::Arm() {
   const bool waiting =
       parts_.ports.grants().has_waiting_flows() || parts_.send_budget.has_waiters();
   if (has_work || (waiting && !parts_.batch.empty())) return false;
-  bool armed = memory_.ArmRelease();
+  bool armed = (layer_ == nullptr || layer_->Arm()) && memory_.ArmRelease();
   return ForEachTransport([&](Transport& transport) { armed = armed && transport.Arm(); }) && armed;
 }
 
@@ -276,6 +294,7 @@ Time Pass::NextTimer() const {
   Time next =
       std::min({maintain_time_, parts_.scheduler.NextTimer(), parts_.admission.NextDeadline(),
                 parts_.ports.grants().NextTimer(), parts_.send_budget.NextExpiry()});
+  if (layer_ != nullptr) next = std::min(next, layer_->NextTimer());
   if (needs_maintenance()) next = std::min(next, now() + kMaintenanceDelay);
   if (parts_.env.in_shortage()) next = std::min(next, parts_.env.shortage_until);
   return next;

@@ -19,6 +19,7 @@
 #include <span>
 
 #include "core/base/try_heap.h"
+#include "core/engine/layer.h"
 #include "core/engine/stalls.h"
 #include "core/session/admission.h"
 #include "core/session/peer_table.h"
@@ -41,6 +42,8 @@ class Pass {
   };
 
   explicit Pass(const Parts& parts) : parts_(parts) {}
+
+  void set_layer(Layer* layer) { layer_ = layer; }  // Not owned; may be null.
 
   // Transmits, ends the previous batch, and lets the transports do what no descriptor announces.
   // Brief passes may follow if the owner is `spinning`.
@@ -76,11 +79,15 @@ class Pass {
   bool needs_maintenance() const {
     return parts_.channels.link_activity || parts_.env.memory.has_work();
   }
-  bool close_is_due() const { return parts_.env.closing && !closed_ && parts_.peers.all_down(); }
+  bool close_is_due() const {
+    return parts_.env.closing && !closed_ && parts_.peers.all_down() &&
+           (layer_ == nullptr || !layer_->owes_events());
+  }
   template <typename Visit>
   bool ForEachTransport(Visit&& visit);
   bool BeginBriefly();
   void EndBriefly(Polled polled);
+  void EndWithLayer();
   [[gnu::always_inline]] inline bool ReadClockBriefly();
   [[gnu::always_inline]] inline void FreeBatch();
   void FlushPromptly();
@@ -102,6 +109,7 @@ class Pass {
   Time maintain_time_ = kNever;
   Time upkeep_time_;           // As that, but it wakes nobody.
   Transport* busy_ = nullptr;  // Set while passes may be brief.
+  Layer* layer_ = nullptr;
   Time brief_until_;
   Duration last_absence_{};
   bool stirred_ = true;
@@ -123,7 +131,11 @@ bool Pass::TryBrief() {
   if (!(resting ? ReadClockBriefly() : BeginBriefly())) return false;
   Polled polled = Polled::kNoBusyLinks;
   if (!TryHeap([&] { polled = busy_->Progress(); })) MaintainSoon();
-  if (polled != Polled::kNothing) EndBriefly(polled);
+  if (polled != Polled::kNothing) {
+    EndBriefly(polled);
+  } else if (!resting && layer_ != nullptr) [[unlikely]] {
+    EndWithLayer();
+  }
   return true;
 }
 

@@ -25,6 +25,8 @@ class Batch {  // NOLINT(*-member-init)
   bool full() const { return count_ >= limit_; }
   // It counts as full at this many events, until the next call or Clear().
   void Limit(size_t count) { limit_ = queued_bytes_ >= kMostQueuedBytes ? 0 : count; }
+  // Whether another event fits at all, whatever the limit.
+  bool has_place() const { return count_ < kCapacity; }
   // Whether the worst frame would fit. Only a header that straddles two pieces needs scratch.
   bool HasRoomForFrame() const {
     return count_ + kMaxPackedCount + kNotices <= limit_ &&
@@ -42,6 +44,8 @@ class Batch {  // NOLINT(*-member-init)
   neap_event& draft() { return events_[count_]; }
   void Commit() { ++count_; }
   void Add(const neap_event& event) { events_[count_++] = event; }
+  // Hides the events from `count` on. What they point into stays until Clear().
+  void Truncate(size_t count) { count_ = count; }
   // Takes the caller's reference.
   void Add(Body* body) {
     Add(body->event);
@@ -94,7 +98,7 @@ class Batch {  // NOLINT(*-member-init)
   size_t scratch_size_ = 0;
   alignas(64) std::array<neap_event, kCapacity> events_;
   std::array<Segment, 2 * kCapacity> segments_;
-  std::array<Body*, kCapacity> bodies_;
+  std::array<Body*, 2 * kCapacity> bodies_;  // With those of events that have been hidden.
   std::array<std::byte, 2 * kMaxFramePieces * NEAP_MAX_HEADER> scratch_;
 };
 

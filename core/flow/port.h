@@ -48,6 +48,8 @@ struct Port : SlabObject {
   neap_port_options requested{};
 
   std::unique_ptr<PortAccount> account;
+  // On a port for calls: what its waiting calls or its replies are charged to. The calls own it.
+  Account* call_account = nullptr;
   // What it would cost to keep the messages that the batch shows in place. That is charged in
   // advance, because they have been acknowledged and a keep must not fail.
   size_t batch_cost = 0;

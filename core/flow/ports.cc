@@ -15,10 +15,13 @@ constexpr uint32_t kFreePortCount = 65536 - kFirstFreePort;
 constexpr size_t kFewFreePorts = 64;
 
 struct PortSizes {
+  size_t reserves() const { return reserve + call_reserve; }
+
   size_t max_message = 0;
   size_t reserve = 0;
   size_t limit = 0;
   size_t peer_limit = 0;
+  size_t call_reserve = 0;
 };
 
 PortSizes SizesOf(uint16_t number, neap_port_options requested, const Config& config) {
@@ -31,7 +34,9 @@ PortSizes SizesOf(uint16_t number, neap_port_options requested, const Config& co
   const size_t reserve = std::max<size_t>(requested.reserve_bytes, Memory::ReserveFor(size));
   const size_t limit =
       requested.queue_limit_bytes != 0 ? requested.queue_limit_bytes : config.budget / 4;
-  return {size, reserve, std::max(limit, reserve), requested.peer_limit_bytes};
+  const bool for_calls = (requested.flags & (NEAP_PORT_SERVES | NEAP_PORT_CALLS)) != 0;
+  return {size, reserve, std::max(limit, reserve), requested.peer_limit_bytes,
+          for_calls ? Memory::ReserveFor(size) : 0};
 }
 
 absl::Status CheckSize(const neap_port_options& requested, const Config& config) {
@@ -86,7 +91,12 @@ absl::Status Ports::BindPing() {
 
 absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
   if (absl::Status status = CheckSize(options, env_.config); !status.ok()) return status;
-  if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED | NEAP_PORT_SHARED)) != 0) {
+  constexpr uint32_t kRoles = NEAP_PORT_SERVES | NEAP_PORT_CALLS;
+  if ((options.flags & kRoles) == kRoles) {
+    return Fail(NEAP_INVALID_ARGUMENT,
+                "`options->flags` both serves calls and makes them; bind a port for each");
+  }
+  if ((options.flags & ~(NEAP_PORT_URGENT | NEAP_PORT_ALIGNED | NEAP_PORT_SHARED | kRoles)) != 0) {
     return Fail(NEAP_INVALID_ARGUMENT,
                 "`options->flags` has a bit that this release does not know; zero the struct, and "
                 "use only the NEAP_PORT_ flags");
@@ -99,7 +109,8 @@ absl::Status Ports::Bind(uint16_t& number, const neap_port_options& options) {
                 chosen == 0 ? "every port from 49152 up is bound; unbind one, or name a lower one"
                             : absl::StrFormat("port %d is bound already; choose another", chosen));
   }
-  absl::Status status = Add(chosen, {.max_message_size = options.max_message_size,
+  absl::Status status = Add(chosen, {.flags = options.flags,
+                                     .max_message_size = options.max_message_size,
                                      .reserve_bytes = options.reserve_bytes,
                                      .queue_limit_bytes = options.queue_limit_bytes,
                                      .peer_limit_bytes = options.peer_limit_bytes});
@@ -126,7 +137,7 @@ uint16_t Ports::FindFreeNumber() {
 }
 
 absl::Status Ports::Add(uint16_t number, const neap_port_options& requested) {
-  const size_t reserve = SizesOf(number, requested, env_.config).reserve;
+  const size_t reserve = SizesOf(number, requested, env_.config).reserves();
   Memory& memory = env_.memory;
   std::unique_ptr<Port> port = memory.New<Port>(grants_);
   if (port) port->account = memory.New<PortAccount>(memory.pools().kept_pages());
@@ -155,13 +166,22 @@ void Ports::SetLimits(Port& port) {
   port.copies = copies_ || port.number == NEAP_PING_PORT || port.peer_limit != 0;
   port.account->limit = sizes.limit;
   env_.memory.budget().SetReserve(*port.account, sizes.reserve);
+  if (port.call_account == nullptr) return;
+  port.call_account->limit =
+      std::max(env_.config.budget / 4, Memory::ReserveFor(env_.config.max_message_size));
+  env_.memory.budget().SetReserve(*port.call_account, sizes.call_reserve);
+}
+
+void Ports::SetCallAccount(Port& port, Account& account) {
+  port.call_account = &account;
+  SetLimits(port);
 }
 
 absl::StatusOr<size_t> Ports::ReservesUnder(const Config& config) const {
   size_t sum = 0;
   for (const auto& [number, port] : ports_) {
     if (absl::Status status = CheckSize(port->requested, config); !status.ok()) return status;
-    sum += SizesOf(number, port->requested, config).reserve;
+    sum += SizesOf(number, port->requested, config).reserves();
   }
   return sum;
 }
@@ -187,6 +207,7 @@ void Ports::Unbind(Port& port) {
   }
   while (Body* body = dropped.Pop()) env_.memory.bodies().Unref(body);
   env_.memory.budget().SetReserve(*port.account, 0);
+  if (port.call_account != nullptr) env_.memory.budget().SetReserve(*port.call_account, 0);
   recent_[port.number % recent_.size()] = nullptr;
   port.ready_hook.Unlink();
   unbound_.PushBack(port.ready_hook);
@@ -232,7 +253,7 @@ void Ports::CopyEveryMessage() {
 }
 
 neap_status Ports::Keep(neap_event& event, const neap_event*& kept) {
-  NEAP_ASSERT(event.type == NEAP_EVENT_MESSAGE && event.internal != nullptr);
+  NEAP_ASSERT(event.internal != nullptr);
   Memory& memory = env_.memory;
   Body* body = nullptr;
   if (reinterpret_cast<uintptr_t>(event.internal) % 2 == 0) {

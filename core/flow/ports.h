@@ -47,6 +47,8 @@ class Ports {
 
   absl::Status BindPing();
   absl::Status Bind(uint16_t& number, const neap_port_options& options);
+  // For a port that has just been bound for calls. The account must stay until it is unbound.
+  void SetCallAccount(Port& port, Account& account);
   void Unbind(Port& port);
   void UnbindAll();
   void SetPaused(Port& port, bool paused);

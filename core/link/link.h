@@ -177,10 +177,38 @@ class Link : public SlabObject {
   LinkHandler* handler_ = nullptr;
 };
 
+// Where a link comes from, as far as that stays the same when its dialler dials again.
+struct Origin {
+  TransportKind kind = TransportKind::kCount;
+  Address address;
+  int process = 0;  // As Link::PeerProcess().
+};
+
+// A peer that has reached a listener, and has no link yet. It may pass to another thread and node,
+// and turns the peer away if it is destroyed. The transport that made it must outlive it.
+class Newcomer {
+ public:
+  explicit Newcomer(const Origin& origin) : origin_(origin) {}
+  virtual ~Newcomer() = default;
+
+  const Origin& origin() const { return origin_; }
+  // The dialler's half of the connection's id, or 0 if it does not say. It consumes no input. If
+  // the result is empty, ask again when fd() has more.
+  virtual std::optional<uint64_t> PeekDiallerId() = 0;
+  virtual int fd() const = 0;
+
+ private:
+  const Origin origin_;
+};
+
 class Acceptor {
  public:
   // Sets the link's handler, or closes and destroys the link and returns false.
   virtual bool Accept(std::unique_ptr<Link> link, const Address& from) = 0;
+
+  // One that listens for other nodes gets each peer through Sort(), and never a link.
+  virtual bool sorts() const { return false; }
+  virtual void Sort(std::unique_ptr<Newcomer> /*newcomer*/) {}
 
  protected:
   ~Acceptor() = default;
@@ -204,8 +232,12 @@ class Transport {
   // that address on this machine, which is no failure if another one can.
   virtual absl::StatusOr<Address> Listen(const Address& address, Acceptor& acceptor) = 0;
   virtual void StopListening() = 0;  // On every address.
-  // Does not block. The handler gets OnOpen() or OnClosed().
-  virtual absl::StatusOr<std::unique_ptr<Link>> Dial(const Address& address) = 0;
+  // Goes on as if its own listener had had the newcomer, which is from a transport of this kind.
+  virtual void Adopt(std::unique_ptr<Newcomer> /*newcomer*/, Acceptor& /*acceptor*/) {}
+  // Does not block. The handler gets OnOpen() or OnClosed(). `dialler_id` is for the other end's
+  // Newcomer::PeekDiallerId().
+  virtual absl::StatusOr<std::unique_ptr<Link>> Dial(const Address& address,
+                                                     uint64_t dialler_id) = 0;
 
   // A pass is Recycle(), Progress(), the event loop's callbacks, and the core's writes. For an
   // owner that spins, most passes involve only the transport that has busy links, and leave out

@@ -87,6 +87,7 @@ class Body {
 class BodyQueue {
  public:
   bool empty() const { return head_ == nullptr; }
+  Body* front() const { return head_; }
   void Push(Body* body) {
     body->next = nullptr;
     (empty() ? head_ : tail_->next) = body;

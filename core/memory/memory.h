@@ -83,6 +83,8 @@ class Memory {
 
   // Call it for each reference that goes to the application, and so comes back through Release().
   void CountKept() { ++kept_count_; }
+  // For such a reference that the owner has taken back itself.
+  void CountReturned() { --kept_count_; }
   // Any thread, also after the node is gone. In a child of fork() it does nothing.
   static void Release(Body* body);
   bool may_have_released() const { return released_.load(std::memory_order_relaxed) != nullptr; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "core/base/try_heap.h"
 
@@ -80,6 +81,7 @@ void Admission::OnHandshakeFrame(Pending& pending, const FrameHeader& header, Se
 // Returns the connection that the link is for, or refuses the link and returns null.
 Connection* Admission::FindOrMake(Channel& channel, const Hello& theirs) {
   Stats& stats = env().stats;
+  const absl::Cleanup release = [&] { peers_.ReleaseUnlessUsed(theirs.dialler_id); };
   if (const std::string conflict = FindConflict(theirs, channel.MakeHello()); !conflict.empty()) {
     Warn(channel, conflict);
     Refuse(channel, Refusal::kIncompatible, stats.handshakes_incompatible, conflict);
@@ -96,6 +98,9 @@ Connection* Admission::FindOrMake(Channel& channel, const Hello& theirs) {
     } else {
       return connection;
     }
+  } else if (!peers_.Claim(theirs.dialler_id, channel.origin())) {
+    Refuse(channel, Refusal::kNotNow, stats.handshakes_misdirected,
+           "another node at this address has the connection");
   } else if (theirs.acceptor_id != 0 || theirs.trial) {
     Refuse(channel, Refusal::kUnknownConnection, stats.handshakes_unknown);
   } else if (env().closing) {

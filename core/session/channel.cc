@@ -42,9 +42,10 @@ ChannelPtr Channel::Create(Shared& shared, std::unique_ptr<Link> link, const Add
   return channel;
 }
 
-absl::StatusOr<ChannelPtr> Channel::Dial(Shared& shared, const Route& route, ChannelOwner& owner) {
+absl::StatusOr<ChannelPtr> Channel::Dial(Shared& shared, const Route& route, uint64_t dialler_id,
+                                         ChannelOwner& owner) {
   absl::StatusOr<std::unique_ptr<Link>> link =
-      shared.transports.Dial(*route.transport, route.address);
+      shared.transports.Dial(*route.transport, route.address, dialler_id);
   if (!link.ok()) return link.status();
   ChannelPtr channel =
       Create(shared, *std::move(link), route.address, Handshake::Role::kDialler, owner);

@@ -78,7 +78,8 @@ class Channel final : public SlabObject, private LinkHandler {
     LinkLoss bare_loss{"out of memory"};
   };
 
-  static absl::StatusOr<ChannelPtr> Dial(Shared& shared, const Route& route, ChannelOwner& owner);
+  static absl::StatusOr<ChannelPtr> Dial(Shared& shared, const Route& route, uint64_t dialler_id,
+                                         ChannelOwner& owner);
   // Returns null, with the link closed, if there is no memory.
   static ChannelPtr Accept(Shared& shared, std::unique_ptr<Link> link, const Address& from,
                            ChannelOwner& owner);
@@ -105,6 +106,7 @@ class Channel final : public SlabObject, private LinkHandler {
   bool can_fail_silently() const { return can_fail_silently_; }
   bool IsSameUser() const { return link_->IsSameUser(); }
   int PeerProcess() const { return link_->PeerProcess(); }
+  Origin origin() const { return {path_.kind, address_, PeerProcess()}; }
   DirectAccess* direct() const { return open() ? link_->direct() : nullptr; }
   void LetGo(const Body& body) {
     if (state_ != State::kClosed) link_->LetGo(body);

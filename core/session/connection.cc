@@ -52,13 +52,14 @@ std::unique_ptr<Connection> Connection::Create(Shared& shared, neap_peer handle,
 }
 
 std::unique_ptr<Connection> Connection::Dial(Shared& shared, neap_peer handle,
-                                             const Address& address) {
+                                             const Address& address,
+                                             std::unique_ptr<Candidates> candidates) {
   std::unique_ptr<Connection> connection = Create(shared, handle, address);
   if (!connection) return nullptr;
   connection->identity_.dialler_id = RandomId(shared.channels.random);
   Client& client = *connection;
-  connection->dialler_ = shared.env.memory.New<Dialler>(shared.channels, *connection,
-                                                        connection->identity_, client, address);
+  connection->dialler_ = shared.env.memory.New<Dialler>(
+      shared.channels, *connection, connection->identity_, client, address, std::move(candidates));
   if (!connection->dialler_) return nullptr;
   connection->give_up_time_ = After(shared.env.now, shared.env.config.connect_timeout);
   connection->Schedule(std::min(connection->give_up_time_, connection->dialler_->Redial()));
@@ -75,10 +76,15 @@ std::unique_ptr<Connection> Connection::Accept(Shared& shared, neap_peer handle,
   return connection;
 }
 
+std::string Connection::Label() const {
+  return dialler_ && dialler_->candidates() != nullptr ? dialler_->candidates()->text()
+                                                       : address_.ToString();
+}
+
 void Connection::GetInfo(neap_peer_info& info) const {
   info.linked = linked() ? 1 : 0;
   info.reconnects = links_up_ == 0 ? 0 : links_up_ - 1;
-  CopyText(address_.ToString(), info.address);
+  CopyText(Label(), info.address);
   CopyText(shared_.channels.transports.NameOf(path_.kind), info.transport);
   CopyText(name_, info.name);
   CopyText(key() != nullptr ? key()->name : "", info.key);
@@ -86,6 +92,7 @@ void Connection::GetInfo(neap_peer_info& info) const {
 
 void Connection::Attach(ChannelPtr channel, const Hello& theirs) {
   Sender& sender = traffic_.sender();
+  if (links_up_ == 0) address_ = channel->address();
   if (links_up_ == 0 && sender.flow_count() > theirs.max_flows) {
     return End(NEAP_INCOMPATIBLE, absl::StrCat("messages are queued for ", sender.flow_count(),
                                                " of its ports, but it takes ", theirs.max_flows,
@@ -426,8 +433,7 @@ void Connection::End(neap_status cause, std::string_view details) {
   end_cause_ = static_cast<uint8_t>(cause);
   trouble_.reset();
   TryHeap([&] {
-    trouble_ = std::make_unique<std::string>(
-        absl::StrCat(address_.ToString(), ": ", std::string(details)));
+    trouble_ = std::make_unique<std::string>(absl::StrCat(Label(), ": ", std::string(details)));
     if (cause != NEAP_CLOSED && cause != NEAP_PEER_CLOSED)
       env().log.Warn("connection ended with " + *trouble_);
   });

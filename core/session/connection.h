@@ -45,7 +45,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   };
 
   // These return null if the budget is used up.
-  static std::unique_ptr<Connection> Dial(Shared& shared, neap_peer handle, const Address& address);
+  static std::unique_ptr<Connection> Dial(Shared& shared, neap_peer handle, const Address& address,
+                                          std::unique_ptr<Candidates> candidates);
   static std::unique_ptr<Connection> Accept(Shared& shared, neap_peer handle, const Channel& first,
                                             const Hello& theirs);
   static Connection& Of(PeerState& peer) { return static_cast<Connection&>(peer); }
@@ -62,6 +63,10 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   bool IsSameUser() const { return channel_ && channel_->IsSameUser(); }
   int PeerProcess() const { return channel_ ? channel_->PeerProcess() : 0; }
   void GetInfo(neap_peer_info& info) const;
+  const Address& address() const { return address_; }
+  // What it is called in messages: its address, or the names among which it still looks for one.
+  std::string Label() const;
+  const std::string* trouble() const { return trouble_.get(); }
 
   // Takes no more messages, flushes until `deadline`, and says goodbye.
   void Close(Time deadline);

@@ -10,10 +10,6 @@
 namespace neap::core {
 namespace {
 
-// Dials that fail are from this to half a second apart.
-constexpr Duration kFirstBackoff = 2 * kMillisecond;
-constexpr int kMaxBackoffDoublings = 8;
-
 // These count in timeouts.failback. A path that has failed in use must answer for one of those
 // before it is used again, and for twice as long with each further strike.
 constexpr int kMaxStrikes = 7;
@@ -32,12 +28,14 @@ void Increment(uint8_t& count, int limit) {
 }  // namespace
 
 Dialler::Dialler(Channel::Shared& channels, PeerState& peer, Identity& identity, Client& client,
-                 const Address& address)
+                 const Address& address, std::unique_ptr<Candidates> candidates)
     : channels_(channels),
       peer_(peer),
       identity_(identity),
       client_(client),
+      candidates_(std::move(candidates)),
       jitter_(identity.dialler_id) {
+  if (candidates_) return;
   const std::vector<Route> routes = FirstRoutes(channels.transports, address);
   paths_.reserve(routes.size());
   for (const Route& route : routes) paths_.push_back({.route = route});
@@ -50,12 +48,6 @@ void Dialler::Stop() {
   for (Path& path : paths_) EndTrial(path);
 }
 
-// From half of `most` on, so that a server's clients do not all come back together.
-Duration Dialler::Jittered(Duration most) {
-  return most / 2 +
-         Duration(std::uniform_int_distribution<int64_t>(0, most.count() / 2 - 1)(jitter_));
-}
-
 Time Dialler::Redial() {
   if (attempt_ && env().now >= attempt_->deadline()) OnAttemptLost({"no answer", env().now});
   if (!attempt_ && env().now >= redial_time_) Attempt();
@@ -64,11 +56,12 @@ Time Dialler::Redial() {
 
 void Dialler::Attempt() {
   redial_time_ = kNever;
+  if (candidates_ && current_ == 0 && !BeginRound()) return;
   do {
-    const Route& route = current().route;
-    absl::StatusOr<ChannelPtr> channel = Channel::Dial(channels_, route, *this);
+    absl::StatusOr<ChannelPtr> channel =
+        Channel::Dial(channels_, current().route, identity_.dialler_id, *this);
     if (!channel.ok()) {
-      client_.NoteTrouble(route.transport->name(), std::string(channel.status().message()));
+      NoteTrouble(std::string(channel.status().message()));
       continue;
     }
     attempt_ = *std::move(channel);
@@ -87,6 +80,30 @@ void Dialler::Attempt() {
   }
 }
 
+// False, with the time to try again set, if there is no address for now.
+bool Dialler::BeginRound() {
+  paths_.clear();
+  for (const Address& address : candidates_->NextRound()) {
+    for (const Route& route : FirstRoutes(channels_.transports, address))
+      paths_.push_back({.route = route});
+  }
+  if (!paths_.empty()) return true;
+  client_.NoteTrouble("resolver", candidates_->Trouble());
+  redial_time_ = candidates_->NextLook();
+  if (redial_time_ == kNever) BackOff(env().now);
+  return false;
+}
+
+// With the current path.
+void Dialler::NoteTrouble(std::string_view cause) {
+  const Route& route = current().route;
+  if (!candidates_) return client_.NoteTrouble(route.transport->name(), cause);
+  TryHeap([&] {
+    client_.NoteTrouble(route.transport->name(),
+                        absl::StrCat(route.address.ToString(), ": ", std::string(cause)));
+  });
+}
+
 // Moves on to the next path of the round. At its end, it goes back to the first and returns false.
 bool Dialler::NextInRound() {
   if (answered_) return false;
@@ -98,8 +115,8 @@ bool Dialler::NextInRound() {
 void Dialler::BackOff(Time from) {
   if (peer_.TakeProgress()) failed_rounds_ = 0;
   redial_time_ = from;
-  if (failed_rounds_ != 0) redial_time_ += Jittered(Doubled(kFirstBackoff, failed_rounds_ - 1));
-  Increment(failed_rounds_, kMaxBackoffDoublings + 1);
+  if (failed_rounds_ != 0) redial_time_ += jitter_.Backoff(failed_rounds_ - 1);
+  Increment(failed_rounds_, Jitter::kMaxDoublings + 1);
 }
 
 void Dialler::CloseAttempt(LinkFault fault, std::string_view cause) {
@@ -107,7 +124,7 @@ void Dialler::CloseAttempt(LinkFault fault, std::string_view cause) {
 }
 
 void Dialler::OnAttemptLost(const LinkLoss& loss) {
-  client_.NoteTrouble(attempt_->transport_name(), loss.cause);
+  NoteTrouble(loss.cause);
   attempt_.reset();
   if (peer_.closing()) peer_.RequestReport();
   OnLinkLost(/*was_up=*/false, loss.time);
@@ -202,7 +219,7 @@ void Dialler::OnLost(Channel& channel, const LinkLoss& loss) {
 // An answer without a proof can end only a connection that has never been made.
 void Dialler::OnDistrust(Channel& channel, const Handshake::Distrust& distrust) {
   if (distrust.cause == NEAP_NOT_ALLOWED) env().stats.key_failures.Add();
-  if (identity_.acceptor_id == 0) return client_.End(distrust.cause, distrust.reason);
+  if (identity_.acceptor_id == 0) return GiveUpOn(channel, distrust.cause, distrust.reason);
   PassOver(channel, distrust.reason);
 }
 
@@ -244,8 +261,16 @@ void Dialler::OnAnswer(Channel& channel, const Hello& theirs) {
 // Another node at the dialled address means that the peer has gone, unless a link to it is up. At
 // an advertised address it means only that the address is wrong.
 void Dialler::OnWrongNode(Channel& channel, neap_status cause, const std::string& details) {
-  if (channel.path().address == 0 && !client_.linked()) return client_.End(cause, details);
+  if (channel.path().address == 0 && !client_.linked()) return GiveUpOn(channel, cause, details);
   PassOver(channel, details);
+}
+
+// One wrong node among the candidates does not end the search.
+void Dialler::GiveUpOn(Channel& channel, neap_status cause, const std::string& details) {
+  if (!candidates_ || !candidates_->Exclude(channel.address())) return client_.End(cause, details);
+  env().log.Warn(absl::StrCat("passing over ", channel.address().ToString(), " as an address of ",
+                              candidates_->text(), ": ", details));
+  channel.Close(LinkFault::kNone, details);
 }
 
 void Dialler::PassOver(Channel& channel, const std::string& details) {
@@ -273,6 +298,7 @@ bool Dialler::LearnPaths(const Hello& theirs) {
       !memory.budget().TryCharge(memory.link_account(), routes.size() * sizeof(Path)))
     return false;
   answered_ = true;
+  candidates_.reset();
   paths_ = std::move(paths);
   for (const Route& route : routes) {
     if (route.id == first.id) current_ = paths_.size();
@@ -328,7 +354,8 @@ void Dialler::Step(Path& path) {
 }
 
 void Dialler::DialTrial(Path& path) {
-  absl::StatusOr<ChannelPtr> trial = Channel::Dial(channels_, path.route, *this);
+  absl::StatusOr<ChannelPtr> trial =
+      Channel::Dial(channels_, path.route, identity_.dialler_id, *this);
   if (!searching_) path.unusable = !trial.ok() && !path.worked;
   if (!trial.ok()) return Fail(path, std::string(trial.status().message()), env().now);
   path.trial = *std::move(trial);
@@ -349,8 +376,9 @@ Duration Dialler::Probation(const Path& path) const {
 
 Duration Dialler::RetryDelay(const Path& path) {
   const Duration unit = env().config.failback_time;
-  return Jittered(path.worked ? Doubled(unit / 4, std::min<int>(path.failures, kMaxRetryDoublings))
-                              : Doubled(unit, path.failures));
+  return jitter_.UpTo(path.worked
+                          ? Doubled(unit / 4, std::min<int>(path.failures, kMaxRetryDoublings))
+                          : Doubled(unit, path.failures));
 }
 
 void Dialler::EndTrial(Path& path) {
@@ -363,9 +391,9 @@ void Dialler::EndTrial(Path& path) {
 void Dialler::Fail(Path& path, const std::string& cause, Time when) {
   EndTrial(path);
   if (searching_) {
-    if (&path == &current()) client_.NoteTrouble(path.route.transport->name(), cause);
-    path.due = when + Jittered(Doubled(kFirstBackoff, path.tries));
-    Increment(path.tries, kMaxBackoffDoublings);
+    if (&path == &current()) NoteTrouble(cause);
+    path.due = when + jitter_.Backoff(path.tries);
+    Increment(path.tries, Jitter::kMaxDoublings);
   } else {
     Increment(path.failures, kMaxHopefulDoublings);
     path.due = when + RetryDelay(path);

@@ -1,9 +1,9 @@
 // Gets the dialling end of a connection its links. docs/failover.md gives the rules.
 //
 // It has a list of paths, best first. Until the listener has answered, they are the node's
-// transports at the dialled address, and a round of dialling tries each in turn. From then on they
-// are those that both ends allow, which may be just one, and a round is one try of the current
-// path. Rounds that fail are ever further apart.
+// transports at the dialled address, or at each of its Candidates, and a round of dialling tries
+// each in turn. From then on they are those that both ends allow, which may be just one, and a
+// round is one try of the current path. Rounds that fail are ever further apart.
 //
 // If there are other paths, a search takes over once the current one is in doubt. It judges each
 // path by a trial link, which the listener answers but does not use. So all can be tried at once,
@@ -21,11 +21,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <random>
 #include <string>
 #include <string_view>
 
 #include "absl/container/inlined_vector.h"
+#include "core/base/jitter.h"
+#include "core/session/candidates.h"
 #include "core/session/channel.h"
 #include "core/session/identity.h"
 #include "core/session/route.h"
@@ -50,10 +51,12 @@ class Dialler final : public SlabObject, private ChannelOwner {
     ~Client() = default;
   };
 
-  // All the references must outlive it.
+  // All the references must outlive it. The address counts only if there are no candidates.
   Dialler(Channel::Shared& channels, PeerState& peer, Identity& identity, Client& client,
-          const Address& address);
+          const Address& address, std::unique_ptr<Candidates> candidates);
   ~Dialler();
+
+  const Candidates* candidates() const { return candidates_.get(); }  // Null once one has answered.
 
   // While the connection has no link: dials if that is due. Returns when to call again.
   Time Redial();
@@ -108,10 +111,11 @@ class Dialler final : public SlabObject, private ChannelOwner {
   // A silent link is a reason to look for another path only if it can be the path's fault.
   bool watches(const Channel& link) const { return has_other_paths() && link.can_fail_silently(); }
   bool IsTrial(const Channel& channel) const { return &channel != attempt_.get(); }
-  Duration Jittered(Duration most);
 
   // The connection's own link.
   void Attempt();
+  bool BeginRound();
+  void NoteTrouble(std::string_view cause);
   void OnAttemptLost(const LinkLoss& loss);
   bool NextInRound();
   void BackOff(Time from);
@@ -123,6 +127,7 @@ class Dialler final : public SlabObject, private ChannelOwner {
   void OnAnswer(Channel& channel, const Hello& theirs);
   void OnDistrust(Channel& channel, const Handshake::Distrust& distrust);
   void OnWrongNode(Channel& channel, neap_status cause, const std::string& details);
+  void GiveUpOn(Channel& channel, neap_status cause, const std::string& details);
   void PassOver(Channel& channel, const std::string& details);
 
   // Trials.
@@ -146,11 +151,12 @@ class Dialler final : public SlabObject, private ChannelOwner {
   Client& client_;
   absl::InlinedVector<Path, 1> paths_;
   ChannelPtr attempt_;  // The link that is being dialled for the connection, on the current path.
-  std::minstd_rand jitter_;
+  std::unique_ptr<Candidates> candidates_;
   Time redial_time_;
   Time search_time_ = kNever;  // The current path is in doubt from then on.
   Time current_since_;
   Time reply_likely_until_;
+  Jitter jitter_;
   uint32_t listener_timeout_ms_ = 0;  // 0 if it has not said.
   uint8_t current_ = 0;
   uint8_t failed_rounds_ = 0;  // Since data last got through.

@@ -49,7 +49,10 @@ void PeerTable::RemoveDown(size_t most) {
     const std::unique_ptr<Connection> connection = std::move(slot.connection);
     // A newer connection may have come with the same id.
     const auto indexed = accepted_.find(connection->identity().dialler_id);
-    if (indexed != accepted_.end() && indexed->second == connection.get()) accepted_.erase(indexed);
+    if (indexed != accepted_.end() && indexed->second == connection.get()) {
+      accepted_.erase(indexed);
+      ReleaseUnlessUsed(connection->identity().dialler_id);
+    }
     --size_;
     // A slot whose count would wrap is never used again.
     if (peer + kOneUse > peer) slot.peer = std::exchange(free_, peer + kOneUse);

@@ -9,6 +9,7 @@
 
 #include "absl/container/btree_map.h"
 #include "core/session/connection.h"
+#include "core/session/siblings.h"
 
 namespace neap::core {
 
@@ -16,6 +17,8 @@ namespace neap::core {
 // no handle is used twice.
 class PeerTable final : public PeerDirectory {
  public:
+  explicit PeerTable(Siblings* siblings) : siblings_(siblings) {}  // Null if there are none.
+
   Connection* Find(neap_peer peer) const {
     const auto index = static_cast<uint32_t>(peer);
     return Likely(index < slots_.size()) && Likely(slots_[index].peer == peer)
@@ -29,6 +32,15 @@ class PeerTable final : public PeerDirectory {
   // These two pass over a connection that has ended.
   Connection* FindLive(neap_peer peer) const;
   Connection* FindAccepted(uint64_t dialler_id) const;
+
+  // As Siblings::Claim(). The claim lasts while there is a connection with that id, so follow it
+  // with ReleaseUnlessUsed().
+  bool Claim(uint64_t dialler_id, const Origin& origin) {
+    return siblings_ == nullptr || siblings_->Claim(dialler_id, origin);
+  }
+  void ReleaseUnlessUsed(uint64_t dialler_id) {
+    if (siblings_ != nullptr && !accepted_.contains(dialler_id)) siblings_->Release(dialler_id);
+  }
 
   template <typename Visit>
   void ForEach(Visit&& visit) const {
@@ -55,6 +67,7 @@ class PeerTable final : public PeerDirectory {
   };
 
   std::vector<Slot> slots_;
+  Siblings* const siblings_;
   neap_peer free_ = 0;  // The next handle of the first free slot, or 0.
   size_t size_ = 0;
   std::vector<uint32_t> down_;  // Slots. It has room for all, so that no end needs the heap.

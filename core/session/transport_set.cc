@@ -23,9 +23,14 @@ void LogPassedOver(Logger& logger, const char* transport, const absl::Status& ca
   });
 }
 
-const char* TransportSet::NameOf(TransportKind kind) const {
+Transport* TransportSet::Find(TransportKind kind) const {
   const auto found = std::ranges::find(all_, kind, &Transport::kind);
-  return found != all_.end() ? (*found)->name() : "";
+  return found != all_.end() ? *found : nullptr;
+}
+
+const char* TransportSet::NameOf(TransportKind kind) const {
+  const Transport* transport = Find(kind);
+  return transport != nullptr ? transport->name() : "";
 }
 
 void TransportSet::PassOver(const Transport& transport, const absl::Status& cause) {
@@ -36,8 +41,9 @@ void TransportSet::PassOver(const Transport& transport, const absl::Status& caus
 }
 
 absl::StatusOr<std::unique_ptr<Link>> TransportSet::Dial(Transport& transport,
-                                                         const Address& address) {
-  absl::StatusOr<std::unique_ptr<Link>> link = transport.Dial(address);
+                                                         const Address& address,
+                                                         uint64_t dialler_id) {
+  absl::StatusOr<std::unique_ptr<Link>> link = transport.Dial(address, dialler_id);
   if (IsForbidden(link.status())) PassOver(transport, link.status());
   return link;
 }

@@ -24,6 +24,7 @@ class TransportSet {
       : all_(std::move(transports)), logger_(logger) {}
 
   const std::vector<Transport*>& all() const { return all_; }  // Best first.
+  Transport* Find(TransportKind kind) const;                   // Null if the node has none.
   const char* NameOf(TransportKind kind) const;  // Empty if the node has no such transport.
 
   // Listens on every address, or on none, each with every transport that can serve it. Only those
@@ -33,10 +34,16 @@ class TransportSet {
                                               std::span<const Address> advertise,
                                               Acceptor& acceptor);
   void StopListening();
+  // For a node whose peers come through the listeners of another.
+  void ListenThrough(const TransportSet& other) {
+    advertised_ = other.advertised_;
+    listening_ = other.listening_;
+  }
 
   // As Transport::Dial(). The first time that the host forbids it, this logs why, since another
   // transport may take over and nobody would learn of it.
-  absl::StatusOr<std::unique_ptr<Link>> Dial(Transport& transport, const Address& address);
+  absl::StatusOr<std::unique_ptr<Link>> Dial(Transport& transport, const Address& address,
+                                             uint64_t dialler_id);
 
   uint32_t listening() const { return listening_; }  // The BitOf() each transport that listens.
   const std::vector<Address>& advertised() const { return advertised_; }

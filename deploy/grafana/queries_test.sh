@@ -9,7 +9,8 @@ start per_core examples/per_core/per_core
 per_core=$pid
 await_metrics per_core
 several=$metrics
-mapfile -t cores < <(sed -n 's/^listening on //p' "$scratch/per_core")
+cores=() # Its one address, for each of the nodes that take turns behind it.
+for _ in $(seq "$(nproc)"); do cores+=("$address"); done
 serve --set memory.budget=128MiB
 single=$metrics
 

@@ -5,10 +5,8 @@ source tools/neap/testing.sh
 cores=$(nproc)
 start server examples/per_core/per_core
 await_metrics server
-mapfile -t addresses < <(sed -n 's/^listening on //p' "$scratch/server" | sort -u)
-((${#addresses[@]} == cores)) || fail "${#addresses[@]} addresses for $cores cores"
 
-for address in "${addresses[@]}"; do expect 0 ping "$address" --count 3; done
+for ((peer = 0; peer < cores; ++peer)); do expect 0 ping "$address" --count 3; done
 mapfile -t busy < <(sed -n 's/^a peer on core //p' "$scratch/server" | sort -u)
 ((${#busy[@]} == cores)) || fail "only ${#busy[@]} of $cores nodes had a peer"
 

@@ -90,6 +90,12 @@ struct TestNode {
         case EventType::kClosed:
           closed = true;
           break;
+        case EventType::kRequest:
+          if (on_request) on_request(event);
+          break;
+        case EventType::kReply:
+          if (!on_reply || !on_reply(event)) replies.push_back(seen);
+          break;
       }
     }
     return batch.size();
@@ -100,7 +106,9 @@ struct TestNode {
   bool keep = false;
   bool closed = false;
   std::vector<Message> kept;
-  std::vector<Seen> messages, outcomes, writables, ups, downs, moves;
+  std::vector<Seen> messages, outcomes, writables, ups, downs, moves, replies;
+  std::function<void(const Event&)> on_request;
+  std::function<bool(const Event&)> on_reply;  // True if it has taken the event.
 };
 
 class Cluster {

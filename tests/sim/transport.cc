@@ -275,7 +275,8 @@ void Transport::StopListening() {
   backlog_.clear();
 }
 
-absl::StatusOr<std::unique_ptr<core::Link>> Transport::Dial(const core::Address& address) {
+absl::StatusOr<std::unique_ptr<core::Link>> Transport::Dial(const core::Address& address,
+                                                            uint64_t /*dialler_id*/) {
   const Realm realm(Realm::kTest);
   const std::shared_ptr<Wire> wire = network_.Connect(host_, Network::PathTo(address, kind_));
   if (auto link = memory_.New<Link>(*this, wire, 0)) return link;

@@ -29,7 +29,8 @@ class Transport final : public core::Transport {
   absl::StatusOr<core::Address> Listen(const core::Address& address,
                                        core::Acceptor& acceptor) override;
   void StopListening() override;
-  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address) override;
+  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address,
+                                                   uint64_t dialler_id) override;
   void Recycle() final;
   core::Polled Progress() override;
   void CatchUp() override;

@@ -74,7 +74,24 @@ size_t FlakyMapper::Forget(std::byte* data, size_t size) {
   return (before - discarded_.size()) * core::kPageSize;
 }
 
-Node::Node(Network& network, uint16_t host, const NodeOptions& options)
+std::shared_ptr<const Names::Lookup> Names::Start(const std::string& host) {
+  const Realm realm(Realm::kTest);
+  ++lookups;
+  const std::shared_ptr<Lookup> lookup =
+      pending_.emplace_back(host, std::make_shared<Lookup>()).second;
+  if (!slow) FinishLookups();
+  return lookup;
+}
+
+void Names::FinishLookups() {
+  for (const auto& [host, lookup] : std::exchange(pending_, {})) {
+    lookup->addresses = addresses[host];
+    lookup->trouble = "cannot resolve " + host;
+    lookup->done = true;
+  }
+}
+
+Node::Node(Network& network, core::Resolver& resolver, uint16_t host, const NodeOptions& options)
     : network_(network),
       memory_(core::Memory::Create(options.config,
                                    {.factory = options.pools ? options.pools : plugins::TestPools(),
@@ -94,8 +111,8 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
   const auto random = [&network, dice = network.dice().Fork()]() mutable {
     return network.fixed_random != 0 ? network.fixed_random : dice.Next();
   };
-  engine_ = core::Engine::Create(options.config,
-                                 {*memory_, logger_, random, transports, transports::kPoolNames})
+  engine_ = core::Engine::Create(options.config, {*memory_, logger_, random, transports,
+                                                  transports::kPoolNames, resolver})
                 .value();
   memory_->set_waker([this] { woken_ = true; });
   const core::Address address = Network::AddressOf(host);
@@ -103,6 +120,13 @@ Node::Node(Network& network, uint16_t host, const NodeOptions& options)
 }
 
 Node::~Node() { memory_->set_waker(nullptr); }
+
+core::calls::Calls& Node::calls() {
+  if (!calls_)
+    calls_ = std::make_unique<core::calls::Calls>(
+        *engine_, [this] { woken_ = true; }, this);
+  return *calls_;
+}
 
 Time Node::NextPass() {
   if (engine_->closed()) return core::kNever;
@@ -132,7 +156,7 @@ void Node::Pass() {
 
 Node& World::Start(uint16_t host, const NodeOptions& options) {
   Crash(host);
-  return *(nodes_[host] = std::make_unique<Node>(network, host, options));
+  return *(nodes_[host] = std::make_unique<Node>(network, names, host, options));
 }
 
 bool World::RunUntil(const std::function<bool()>& done, Duration limit) {

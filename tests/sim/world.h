@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "core/calls/calls.h"
 #include "core/engine/engine.h"
 #include "tests/sim/network.h"
 #include "tests/sim/transport.h"
@@ -37,6 +38,20 @@ class FlakyMapper final : public core::Mapper {
   std::set<std::byte*> discarded_;
 };
 
+// The world's name service.
+class Names final : public core::Resolver {
+ public:
+  std::shared_ptr<const Lookup> Start(const std::string& host) override;
+  void FinishLookups();  // Those that `slow` has held up.
+
+  std::map<std::string, std::vector<core::Address>> addresses;
+  bool slow = false;
+  size_t lookups = 0;
+
+ private:
+  std::vector<std::pair<std::string, std::shared_ptr<Lookup>>> pending_;
+};
+
 struct NodeOptions {
   core::Config config;
   size_t frame_size = 16 * core::kKiB;
@@ -46,10 +61,11 @@ struct NodeOptions {
 
 class Node {
  public:
-  Node(Network& network, uint16_t host, const NodeOptions& options);
+  Node(Network& network, core::Resolver& resolver, uint16_t host, const NodeOptions& options);
   ~Node();
 
   core::Engine& engine() { return *engine_; }
+  core::calls::Calls& calls();  // Made on first use.
   core::Memory& memory() { return *memory_; }
   const core::Stats& stats() const { return memory_->stats(); }
 
@@ -76,6 +92,7 @@ class Node {
   core::Logger logger_;
   std::list<Transport> transports_;
   std::unique_ptr<core::Engine> engine_;
+  std::unique_ptr<core::calls::Calls> calls_;
 };
 
 class World {
@@ -94,6 +111,7 @@ class World {
   uint64_t passes() const { return passes_; }
 
   Network network;
+  Names names;
 
  private:
   std::map<uint16_t, std::unique_ptr<Node>> nodes_;

@@ -4,7 +4,7 @@
 set -euo pipefail
 check=$PWD/tools/manual/check
 mkdir -p "$TEST_TMPDIR"/tree/{docs,examples,include}
-cp include/neap.h include/neap.hpp include/neap_plugin.h "$TEST_TMPDIR/tree/include"
+cp include/neap.h include/neap.hpp include/neap_calls.hpp include/neap_plugin.h "$TEST_TMPDIR/tree/include"
 cd "$TEST_TMPDIR/tree"
 git init --quiet
 printf 'void Run() {\n  First(a < b);\n  Second();\n}\n' >examples/example.cc

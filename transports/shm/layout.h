@@ -50,6 +50,12 @@ struct Setup {
 };
 static_assert(sizeof(Setup) == 40);
 
+// What is really sent. The first release sends only the Setup, and its read cuts the rest off.
+struct NamedSetup {
+  Setup setup;
+  uint64_t dialler_id = 0;
+};
+
 // A later packet, which comes with a block's memfd. With a size of 0 it withdraws the block.
 struct BlockOffer {
   uint64_t magic = kBlockMagic;

@@ -191,10 +191,19 @@ pid_t ProcessOf(const Descriptor& socket) {
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
 }
 
-absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd) {
-  Setup copy = setup;
-  if (Packet(copy).Send(socket, memfd)) return absl::OkStatus();
+absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd,
+                       uint64_t dialler_id) {
+  NamedSetup named{setup, dialler_id};
+  if (Packet(named).Send(socket, memfd)) return absl::OkStatus();
   return SandboxError("send the set-up", errno, "sendmsg() with descriptors");
+}
+
+// The memfd stays in the socket.
+std::optional<uint64_t> PeekSetup(const Descriptor& socket) {
+  NamedSetup named;
+  const ssize_t size = recv(socket.get(), &named, sizeof named, MSG_PEEK);
+  if (size < 0 && errno == EAGAIN) return std::nullopt;
+  return size == sizeof named ? named.dialler_id : 0;
 }
 
 Arrival ReceiveSetup(const Descriptor& socket, Setup& setup, Descriptor& memfd) {

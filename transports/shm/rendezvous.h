@@ -7,6 +7,7 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <span>
 
 #include "core/base/address.h"
@@ -34,7 +35,10 @@ absl::Status CheckUser(const Descriptor& socket, std::span<const uid_t> allowed)
 pid_t ProcessOf(const Descriptor& socket);
 
 // `memfd` is passed along if it is valid.
-absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd);
+absl::Status SendSetup(const Descriptor& socket, const Setup& setup, const Descriptor& memfd,
+                       uint64_t dialler_id = 0);
+// As core::Newcomer::PeekDiallerId().
+std::optional<uint64_t> PeekSetup(const Descriptor& socket);
 
 enum class Arrival : uint8_t { kNothing, kSetup, kClosed, kMalformed, kNoDescriptors };
 // Keeps at most one descriptor. A Setup of another version has only its magic and version checked.

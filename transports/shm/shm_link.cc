@@ -56,14 +56,14 @@ constexpr const char* kNoDescriptors = "out of file descriptors; raise the limit
 
 }  // namespace
 
-absl::Status ShmLink::Start() {
+absl::Status ShmLink::Start(uint64_t dialler_id) {
   if (side_ == kDialler) {
-    if (absl::Status status = Offer(); !status.ok()) return status;
+    if (absl::Status status = Offer(dialler_id); !status.ok()) return status;
   }
   return context_.loop.Add(socket_.get(), EPOLLIN, *this);
 }
 
-absl::Status ShmLink::Offer() {
+absl::Status ShmLink::Offer(uint64_t dialler_id) {
   const core::LinkMemory memory = context_.memory;
   if (!context_.offer) {
     const absl::StatusOr<Setup> made =
@@ -76,7 +76,7 @@ absl::Status ShmLink::Offer() {
   absl::StatusOr<SharedFile> file = SharedFile::Create(offer, memfd);
   if (!file.ok()) return file.status();
   duplex_ = Duplex::Create(memory, context_.pool, *std::move(file), side_);
-  if (duplex_) return SendSetup(socket_, offer, memfd);
+  if (duplex_) return SendSetup(socket_, offer, memfd, dialler_id);
   memory.stats().links_dropped_for_memory.Add();
   return core::Fail(NEAP_NO_MEMORY, kNoMemory);
 }

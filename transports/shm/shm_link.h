@@ -47,7 +47,7 @@ class ShmLink final : public core::Link, private Watcher {
   ~ShmLink() override;
 
   // A dialler makes the memory and offers it. An acceptor waits for that.
-  absl::Status Start();
+  absl::Status Start(uint64_t dialler_id);
 
   core::TransportKind kind() const override { return kShm; }
   core::LinkLimits limits() const override;
@@ -81,7 +81,7 @@ class ShmLink final : public core::Link, private Watcher {
 
  private:
   // Setting up: the dialler offers a memfd, and the acceptor answers.
-  absl::Status Offer();
+  absl::Status Offer(uint64_t dialler_id);
   void OnSetup();
   void OnOffer(const Setup& offer, const Descriptor& memfd);
   void OnAnswer(const Setup& answer);

@@ -5,6 +5,7 @@
 #include "transports/listener.h"
 #include "transports/shm/rendezvous.h"
 #include "transports/shm/shm_link.h"
+#include "transports/socket_newcomer.h"
 
 namespace neap::transports {
 namespace shm {
@@ -42,8 +43,7 @@ class ShmTransport final : public core::Transport {
     auto listener = Listener::Start(std::move(binding->socket), context_.loop, context_.logger,
                                     context_.memory.stats(),
                                     [this, &acceptor, from](Descriptor socket, const sockaddr*) {
-                                      auto link = NewLink(std::move(socket), kAcceptor, from);
-                                      if (link.ok()) acceptor.Accept(*std::move(link), from);
+                                      OnAccepted(std::move(socket), from, acceptor);
                                     });
     if (!listener.ok()) return listener.status();
     listening_.push_back({*std::move(listener), std::move(binding->port_claim)});
@@ -52,9 +52,15 @@ class ShmTransport final : public core::Transport {
 
   void StopListening() override { listening_.clear(); }
 
-  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address) override {
+  void Adopt(std::unique_ptr<core::Newcomer> newcomer, core::Acceptor& acceptor) override {
+    OnAccepted(SocketNewcomer::TakeSocket(*newcomer), newcomer->origin().address, acceptor);
+  }
+
+  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address,
+                                                   uint64_t dialler_id) override {
     absl::StatusOr<Descriptor> socket = Connect(address);
-    auto link = socket.ok() ? NewLink(*std::move(socket), kDialler, address) : socket.status();
+    auto link =
+        socket.ok() ? NewLink(*std::move(socket), kDialler, address, dialler_id) : socket.status();
     CountShortage(link.status(), context_.memory.stats());
     return link;
   }
@@ -114,8 +120,17 @@ class ShmTransport final : public core::Transport {
     Descriptor port_claim;
   };
 
+  void OnAccepted(Descriptor socket, const Address& from, core::Acceptor& acceptor) {
+    if (acceptor.sorts()) {
+      const core::Origin origin{kShm, from, ProcessOf(socket)};
+      return acceptor.Sort(std::make_unique<SocketNewcomer>(std::move(socket), origin, PeekSetup));
+    }
+    auto link = NewLink(std::move(socket), kAcceptor, from, /*dialler_id=*/0);
+    if (link.ok()) acceptor.Accept(*std::move(link), from);
+  }
+
   absl::StatusOr<std::unique_ptr<core::Link>> NewLink(Descriptor socket, Side side,
-                                                      const Address& peer) {
+                                                      const Address& peer, uint64_t dialler_id) {
     if (absl::Status status = CheckUser(socket, allowed_users_); !status.ok()) {
       context_.logger.Warn(
           absl::StrCat("not sharing memory with ", peer.ToString(), ": ", status.message()));
@@ -126,7 +141,7 @@ class ShmTransport final : public core::Transport {
       context_.memory.stats().links_dropped_for_memory.Add();
       return core::Fail(NEAP_NO_MEMORY, "no memory for a link; raise memory.budget");
     }
-    if (absl::Status status = link->Start(); !status.ok()) return status;
+    if (absl::Status status = link->Start(dialler_id); !status.ok()) return status;
     return link;
   }
 

@@ -4,12 +4,16 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <cstring>
 #include <utility>
 #include <vector>
 
+#include "core/wire/hello.h"
 #include "transports/kinds.h"
 #include "transports/listener.h"
+#include "transports/socket_newcomer.h"
 #include "transports/tcp/tcp_link.h"
 
 namespace neap::transports {
@@ -59,6 +63,20 @@ absl::Status ListenError(const Address& address, int error) {
                                            "and a port that this user may open");
 }
 
+// Whatever is wrong with the stream is left for a node to find and to report.
+std::optional<uint64_t> PeekHello(const Descriptor& socket) {
+  std::array<char, core::kFrameHeaderSize + core::kMaxHelloSize> bytes{};
+  const ssize_t size = recv(socket.get(), bytes.data(), bytes.size(), MSG_PEEK);
+  if (size == 0 || (size < 0 && errno != EAGAIN)) return 0;
+  if (size < static_cast<ssize_t>(core::kFrameHeaderSize)) return std::nullopt;
+  core::FrameHeader header;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  if (!core::HandshakeFrame::Matches(header) || header.length > core::kMaxHelloSize) return 0;
+  if (size - sizeof header < header.length) return std::nullopt;
+  const auto hello = core::DecodeHello({&bytes[sizeof header], header.length});
+  return hello ? hello->dialler_id : 0;
+}
+
 class TcpTransport final : public core::Transport {
  public:
   TcpTransport(core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
@@ -84,8 +102,7 @@ class TcpTransport final : public core::Transport {
     auto listener =
         Listener::Start(std::move(socket), context_.loop, logger_, context_.memory.stats(),
                         [this, &acceptor](Descriptor accepted, const sockaddr* from) {
-                          auto link = NewLink(std::move(accepted), /*connecting=*/false);
-                          if (link.ok()) acceptor.Accept(*std::move(link), Address::From(from));
+                          OnAccepted(std::move(accepted), Address::From(from), acceptor);
                         });
     if (!listener.ok()) return listener.status();
     listeners_.push_back(*std::move(listener));
@@ -94,7 +111,13 @@ class TcpTransport final : public core::Transport {
 
   void StopListening() override { listeners_.clear(); }
 
-  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address) override {
+  void Adopt(std::unique_ptr<core::Newcomer> newcomer, core::Acceptor& acceptor) override {
+    OnAccepted(SocketNewcomer::TakeSocket(*newcomer), newcomer->origin().address, acceptor);
+  }
+
+  // The hello is the first thing in the stream, and has the id.
+  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const Address& address,
+                                                   uint64_t /*dialler_id*/) override {
     absl::StatusOr<Descriptor> socket = OpenSocket(address);
     CountShortage(socket.status(), context_.memory.stats());
     if (!socket.ok()) return socket.status();
@@ -143,6 +166,15 @@ class TcpTransport final : public core::Transport {
   }
 
  private:
+  void OnAccepted(Descriptor socket, const Address& from, core::Acceptor& acceptor) {
+    if (acceptor.sorts()) {
+      return acceptor.Sort(
+          std::make_unique<SocketNewcomer>(std::move(socket), core::Origin{kTcp, from}, PeekHello));
+    }
+    auto link = NewLink(std::move(socket), /*connecting=*/false);
+    if (link.ok()) acceptor.Accept(*std::move(link), from);
+  }
+
   absl::StatusOr<std::unique_ptr<core::Link>> NewLink(Descriptor socket, bool connecting) {
     Enable(socket, IPPROTO_TCP, TCP_NODELAY);  // Batching is done above, where it costs no delay.
     std::unique_ptr<TcpLink> link =

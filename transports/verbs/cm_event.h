@@ -15,7 +15,10 @@ namespace neap::transports::verbs {
 struct Greeting {
   uint32_t magic;
   uint32_t version;
-  uint32_t features;  // The first release sends none, and the padding reads as 0.
+  // The first release sends no more, and the padding reads as 0.
+  uint32_t features;
+  uint32_t unused;
+  uint64_t dialler_id;  // In a request.
 };
 // It sends the empty SENDs that a window update asks for.
 inline constexpr uint32_t kReturnsReceives = 1;

@@ -103,7 +103,8 @@ absl::Status Endpoint::CreateQueuePair() {
 }
 
 absl::StatusOr<std::unique_ptr<core::Link>> Endpoint::Dial(Device& device, IdHandle id,
-                                                           const core::Address& address) {
+                                                           const core::Address& address,
+                                                           uint64_t dialler_id) {
   if (auto traffic_class = static_cast<uint8_t>(device.environment().options.traffic_class)) {
     rdma_set_option(id.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class, 1);
   }
@@ -112,6 +113,7 @@ absl::StatusOr<std::unique_ptr<core::Link>> Endpoint::Dial(Device& device, IdHan
   }
   auto link = Create(device, id, State::kDialling);
   if (!link.ok()) return link.status();
+  (*link)->endpoint->dialler_id_ = dialler_id;
   return std::unique_ptr<core::Link>(*std::move(link));
 }
 
@@ -130,15 +132,15 @@ absl::Status Endpoint::Accept(Device& device, IdHandle id, const CmEvent& reques
     endpoint.state_ = State::kAccepted;
     // Connecting the queue pair has narrowed them to what this adapter supports.
     if (endpoint.took_options_) endpoint.OfferOptions();
-    rdma_conn_param parameters = endpoint.Parameters();
+    rdma_conn_param parameters = endpoint.Parameters(kGreeting);
     endpoint.Check(rdma_accept(endpoint.id_.get(), &parameters), "accept the RDMA connection");
   }
   return absl::OkStatus();
 }
 
-rdma_conn_param Endpoint::Parameters() const {
-  return {.private_data = &kGreeting,
-          .private_data_len = sizeof kGreeting,
+rdma_conn_param Endpoint::Parameters(const Greeting& greeting) const {
+  return {.private_data = &greeting,
+          .private_data_len = sizeof greeting,
           .responder_resources = reads_.served,
           .initiator_depth = reads_.issued,
           .retry_count = kRetries,
@@ -214,7 +216,9 @@ void Endpoint::Follow(const CmEvent& event) {
       return;
     case RDMA_CM_EVENT_ROUTE_RESOLVED: {
       OfferOptions();
-      rdma_conn_param parameters = Parameters();
+      Greeting greeting = kGreeting;
+      greeting.dialler_id = dialler_id_;
+      rdma_conn_param parameters = Parameters(greeting);
       Check(rdma_connect(id_.get(), &parameters), "ask for an RDMA connection");
       return;
     }

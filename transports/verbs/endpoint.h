@@ -37,7 +37,8 @@ class Endpoint final : public core::SlabObject {
 
   // The id is bound to this device.
   static absl::StatusOr<std::unique_ptr<core::Link>> Dial(Device& device, IdHandle id,
-                                                          const core::Address& address);
+                                                          const core::Address& address,
+                                                          uint64_t dialler_id);
   // Answers a connection request. Returns an error if this side was unable to take it.
   static absl::Status Accept(Device& device, IdHandle id, const CmEvent& request,
                              core::Acceptor& acceptor);
@@ -80,7 +81,7 @@ class Endpoint final : public core::SlabObject {
   void OfferOptions();
   void AgreeOn(const CmEvent& theirs);
   bool MakeReady();
-  rdma_conn_param Parameters() const;
+  rdma_conn_param Parameters(const Greeting& greeting) const;  // They point at it.
   void Follow(const CmEvent& event);
   void OnResponse(const CmEvent& event);
   void Open();
@@ -109,6 +110,7 @@ class Endpoint final : public core::SlabObject {
   std::unique_ptr<LinkQueue> receives_;  // Null if the device has a shared queue.
   QpHandle qp_;
   IdHandle id_;
+  uint64_t dialler_id_ = 0;
   State state_ = State::kDialling;
   ReadDepths reads_;
   bool peer_returns_receives_ = false;

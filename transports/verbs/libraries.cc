@@ -60,6 +60,7 @@
   X(rdma_get_src_port, 1)          \
   X(rdma_init_qp_attr, 3)          \
   X(rdma_listen, 2)                \
+  X(rdma_migrate_id, 2)            \
   X(rdma_notify, 2)                \
   X(rdma_reject, 3)                \
   X(rdma_resolve_addr, 4)          \

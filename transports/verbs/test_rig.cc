@@ -134,7 +134,7 @@ absl::StatusOr<core::Address> Rig::Listen(const std::string& address) {
 }
 
 absl::StatusOr<End*> Rig::Dial(const core::Address& address) {
-  auto link = transport->Dial(address);
+  auto link = transport->Dial(address, /*dialler_id=*/0);
   if (!link.ok()) return link.status();
   return &ends.emplace_back(*std::move(link));
 }

@@ -72,6 +72,21 @@ absl::StatusOr<core::Address> SourceFor(const core::Address& address) {
   return core::Address::From(source).WithPort(0);
 }
 
+// The kernel reports nothing more of such an id until it has been accepted, so the thread that
+// reads its channel leaves it alone. Destroying it rejects the request.
+struct Request final : core::Newcomer {
+  Request(IdHandle asking, const CmEvent& request)
+      : Newcomer({kVerbs, core::Address::From(rdma_get_peer_addr(request.id))}),
+        id(std::move(asking)),
+        event(request) {}
+
+  std::optional<uint64_t> PeekDiallerId() override { return event.greeting().dialler_id; }
+  int fd() const override { return -1; }
+
+  IdHandle id;
+  const CmEvent event;
+};
+
 class VerbsTransport final : public core::Transport, private core::PostedReceives {
  public:
   VerbsTransport(core::LinkMemory memory, EventLoop& loop, core::Logger& logger,
@@ -105,7 +120,15 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
 
   void StopListening() override { listeners_.clear(); }
 
-  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address) override {
+  void Adopt(std::unique_ptr<core::Newcomer> newcomer, core::Acceptor& acceptor) override {
+    auto& request = static_cast<Request&>(*newcomer);
+    if (rdma_migrate_id(request.id.get(), channel_.get()) != 0) return;
+    OnRequest(std::move(request.id), request.event, acceptor);
+    Progress();
+  }
+
+  absl::StatusOr<std::unique_ptr<core::Link>> Dial(const core::Address& address,
+                                                   uint64_t dialler_id) override {
     // Binding first finds the device at once, so the caller can turn to another transport.
     const absl::StatusOr<core::Address> source = SourceFor(address);
     CountShortage(source.status(), environment_.memory.stats());
@@ -125,7 +148,7 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
       }
       return device.status();
     }
-    return Endpoint::Dial(**device, *std::move(id), address);
+    return Endpoint::Dial(**device, *std::move(id), address, dialler_id);
   }
 
   void Recycle() override {
@@ -337,11 +360,14 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
     const auto listener = std::find_if(listeners_.begin(), listeners_.end(),
                                        [&](const Listener& one) { return one.id.get() == id; });
     NEAP_ASSERT(listener != listeners_.end());
-    request ? OnRequest(event, *listener->acceptor) : OnListenerEvent(event, *listener);
+    if (!request) return OnListenerEvent(event, *listener);
+    IdHandle asking(event.id);
+    core::Acceptor& acceptor = *listener->acceptor;
+    if (!acceptor.sorts()) return OnRequest(std::move(asking), event, acceptor);
+    acceptor.Sort(std::make_unique<Request>(std::move(asking), event));
   }
 
-  void OnRequest(const CmEvent& event, core::Acceptor& acceptor) {
-    IdHandle id(event.id);
+  void OnRequest(IdHandle id, const CmEvent& event, core::Acceptor& acceptor) {
     const std::string from = core::Address::From(rdma_get_peer_addr(event.id)).ToString();
     std::string problem = GreetingFault(event);
     if (!problem.empty()) {

@@ -34,7 +34,9 @@ class CallingPort final : public CallPort, private PageSource {
 
   Slab& slab() { return slab_; }
 
-  size_t users = 0;  // Its services and calls.
+  size_t users = 0;       // Its services and calls.
+  size_t awaited = 0;     // What the replies to the calls that have been sent may take.
+  List<Service> starved;  // Those whose next call has no room for its reply.
 
  private:
   std::byte* TakePage() override {

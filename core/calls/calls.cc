@@ -29,15 +29,18 @@ CallPort* Calls::Find(uint16_t port) const {
 }
 
 absl::Status Calls::Bind(uint16_t& port, const neap_port_options& options) {
-  if (!IsFor(options)) return engine_.Bind(port, options);
-  if (draining_) return Fail(NEAP_CLOSED, "the node is closing; open a new one");
-  CallPort& made = (options.flags & NEAP_PORT_SERVES) != 0
-                       ? static_cast<CallPort&>(server_.NewPort())
-                       : client_.NewPort();
+  const bool serves = (options.flags & NEAP_PORT_SERVES) != 0;
+  CallPort* made = nullptr;
+  if (IsFor(options)) {
+    if (draining_) return Fail(NEAP_CLOSED, "the node is closing; open a new one");
+    made = serves ? static_cast<CallPort*>(&server_.NewPort()) : &client_.NewPort();
+  }
   if (absl::Status status = engine_.Bind(port, options); !status.ok()) return status;
-  made.number = port;
-  made.bound = true;
-  insides_.ports.SetCallAccount(*insides_.ports.Find(port), made);
+  server_.OnBound(port, serves);
+  if (made == nullptr) return absl::OkStatus();
+  made->number = port;
+  made->bound = true;
+  insides_.ports.SetCallAccount(*insides_.ports.Find(port), *made);
   return absl::OkStatus();
 }
 
@@ -179,7 +182,7 @@ bool Calls::Take(neap_event& event) {
                       : client_.OnMessage(event);
 }
 
-bool Calls::Arm() { return !client_.has_events() && !close_is_due() && server_.Arm(); }
+bool Calls::Arm() { return !client_.has_work() && !close_is_due() && server_.Arm(); }
 
 Time Calls::NextTimer() const {
   return std::min({client_.NextTimer(), server_.NextTimer(), draining_ ? close_time_ : kNever});

@@ -167,7 +167,7 @@ neap_status Client::Check(Service* service, Segments payload, const neap_call_op
   }
   if (!waiting.empty()) {
     waiting.PushBack(call->queue_hook);
-  } else if (line == nullptr || !HasRoom(*line, *call) || !Send(*call, *line)) {
+  } else if (line == nullptr || !MaySend(*call, *line) || !Send(*call, *line)) {
     waiting.PushBack(call->queue_hook);
     services_.Schedule(*service, env().now);
   }
@@ -222,11 +222,26 @@ void Client::Destroy(Call& call) {
   Slab::Free(&call);
 }
 
-// The replies that a line may bring fit what its port can hold.
-bool Client::HasRoom(const Line& line, const Call& call) const {
-  return !line.blocked && services_.IsLinked(line) &&
-         (line.room == 0 || line.room + RoomFor(call.max_reply_size) <=
-                                insides_.ports.Find(call.port.number)->account->limit);
+bool Client::MaySend(const Call& call, Line& line) {
+  if (line.blocked || !services_.IsLinked(line)) return false;
+  if (HasRoom(call, line)) [[likely]]
+    return true;
+  call.port.starved.PushBack(line.service.starved_hook);
+  has_starved_ = true;
+  return false;
+}
+
+// The replies that are awaited fit the port beside those that the application keeps, without
+// congesting it, so a server can always get rid of them. A line takes no more than it leaves free,
+// and one with nothing under way goes by what is really there. So stalled lines stop no other.
+bool Client::HasRoom(const Call& call, const Line& line) const {
+  const Port& port = *insides_.ports.Find(call.port.number);
+  const size_t need = RoomFor(call.max_reply_size);
+  const size_t held = port.held();
+  const size_t whole = port.account->used + env().memory.budget().Room(*port.account);
+  const size_t room = Less(whole / 4 * 3, held);
+  if (line.room == 0) return need <= room || held == 0;
+  return line.room + need <= Less(room, call.port.awaited);
 }
 
 // False, with nothing changed, if it has to wait. Otherwise it is on the line, or has ended.
@@ -283,6 +298,7 @@ bool Client::Send(Call& call, Line& line) {
   call.queue_hook.Unlink();
   line.sent.PushBack(call.queue_hook);
   line.room += RoomFor(call.max_reply_size);
+  call.port.awaited += RoomFor(call.max_reply_size);
   line.reset_clock = false;
   if (!service.in_heap()) services_.Schedule(service, now + env().config.path_timeout / 2);
   return true;
@@ -293,7 +309,7 @@ void Client::Feed(List<Call>& waiting, Line& line, size_t& allowance) {
     Call& call = *waiting.front();
     if (call.deadline <= env().now) {
       GiveUp(call, NEAP_DEADLINE);
-    } else if (!HasRoom(line, call) || !Send(call, line)) {
+    } else if (!MaySend(call, line) || !Send(call, line)) {
       return;
     }
   }
@@ -304,7 +320,26 @@ void Client::Feed(Service& service, size_t& allowance) {
   if (service.current != nullptr) Feed(service.waiting, *service.current, allowance);
 }
 
+// Nothing announces that the application has released a reply, so every pass tries. Each has a
+// turn by the clock too.
+void Client::FeedStarved(CallingPort& port) {
+  constexpr int kServicesPerPass = 8;
+  size_t allowance = kCallsPerPass;
+  for (int count = 0; count < kServicesPerPass && !port.starved.empty(); ++count) {
+    Service& service = *port.starved.PopFront();
+    const size_t before = allowance;
+    Feed(service, allowance);
+    if (allowance == 0 || (allowance != before && !port.starved.empty()))
+      services_.Schedule(service, env().now);  // So that another pass follows.
+    if (port.starved.only() == &service) break;
+  }
+  has_starved_ |= !port.starved.empty();
+}
+
 void Client::ProceedSlowly() {
+  if (std::exchange(has_starved_, false)) {
+    for (CallingPort& port : ports_) FeedStarved(port);
+  }
   // A dial costs as much as many sends.
   constexpr size_t kCostOfTurn = 16;
   for (size_t allowance = kCallsPerPass; allowance != 0; allowance = Less(allowance, kCostOfTurn)) {
@@ -455,10 +490,12 @@ void Client::OnOutcome(Call& call, const neap_event& event) {
   if (delivered) return;
   Line& line = *call.line;
   if (event.outcome == NEAP_UNKNOWN) return;  // PEER_DOWN follows, and says more.
+  // A request has no deadline but that of a close.
+  const neap_status cause = event.cause == NEAP_DEADLINE ? NEAP_CLOSED : event.cause;
   // The next call should not meet the same.
-  if (event.cause != NEAP_TOO_LARGE && event.cause != NEAP_UNREACHABLE)
+  if (cause == NEAP_DRAINING || cause == NEAP_NO_SUCH_PORT || cause == NEAP_NOT_ALLOWED)
     services_.Retire(line, TextOf(event));
-  RetryOrEnd(call, NEAP_FAILED, event.cause);
+  RetryOrEnd(call, NEAP_FAILED, cause);
 }
 
 // Every outcome has come, so none of its calls is lent or being recalled.
@@ -556,6 +593,7 @@ void Client::LeaveLine(Call& call) {
   call.queue_hook.Unlink();
   if (call.state != State::kWaiting) {
     line.room -= RoomFor(call.max_reply_size);
+    call.port.awaited -= RoomFor(call.max_reply_size);
     if (call.has_bulk()) [[unlikely]] {
       Bulk bulk;
       std::memcpy(&bulk, call.bulk(), sizeof bulk);

@@ -48,10 +48,12 @@ class Client {
   void RunTimers();
   // Sends what has room now, and adds the events of calls that have ended.
   void Proceed() {
-    if (!ended_.empty() || env().now >= services_.NextTurn()) ProceedSlowly();
+    if (!ended_.empty() || has_starved_ || env().now >= services_.NextTurn()) ProceedSlowly();
   }
   void EndBatch() { shown_.clear(); }
   bool has_events() const { return !ended_.empty(); }
+  // The end of the batch may make the room that calls wait for.
+  bool has_work() const { return has_events() || (has_starved_ && !insides_.batch.empty()); }
   bool idle() const { return table_.size() == 0; }
   Time NextTimer() const;
 
@@ -63,10 +65,12 @@ class Client {
   Call* NewCall(Service& service, Segments payload, size_t size, const neap_call_options& options);
   void Destroy(Call& call);
 
-  bool HasRoom(const Line& line, const Call& call) const;
+  bool MaySend(const Call& call, Line& line);
+  bool HasRoom(const Call& call, const Line& line) const;
   bool Send(Call& call, Line& line);
   void Feed(List<Call>& waiting, Line& line, size_t& allowance);
   void Feed(Service& service, size_t& allowance);
+  void FeedStarved(CallingPort& port);
   void ProceedSlowly();
 
   bool OnAnswer(Call& call, Kind kind, neap_event& event);
@@ -90,6 +94,7 @@ class Client {
   List<Call> ended_;
   std::vector<Details> shown_;  // What the batch points at.
   size_t lent_ = 0;
+  bool has_starved_ = false;
   bool has_unbound_ = false;
 };
 

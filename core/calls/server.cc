@@ -149,7 +149,7 @@ void Server::RemoveIfDone(Caller& caller) {
   caller->reply_port = event.remote_port;
   const Time deadline = caller->clock.DeadlineOf(envelope, env().now);
   const bool now = port.turns.empty() && caller->waiting.empty() && caller->blocked.empty() &&
-                   deadline > env().now && HasRoomFor(port, ReplySizeOf(port, envelope));
+                   deadline > env().now && HasRoomFor(*caller, envelope);
   if (now) [[likely]] {
     Show(*caller, envelope, deadline, event);
   } else {
@@ -172,22 +172,30 @@ uint32_t Server::ReplySizeOf(const ServingPort& port, const Envelope& envelope) 
       envelope.max_reply_size, insides_.ports.Find(port.number)->max_message_size));
 }
 
-bool Server::HasRoomFor(const ServingPort& port, uint32_t max_reply_size) const {
-  return RoomFor(max_reply_size) <= env().memory.budget().Room(port);
+// A caller takes no more than it leaves free, so a few that freeze cannot hold all the room.
+bool Server::HasRoomFor(const Caller& caller, const Envelope& envelope) const {
+  return caller.room + RoomFor(ReplySizeOf(caller.port, envelope)) <=
+         env().memory.budget().Room(caller.port);
+}
+
+void Server::SetRoom(Request& request, size_t room) {
+  Caller& caller = *request.caller;
+  Budget& budget = env().memory.budget();
+  room > request.room ? budget.Charge(caller.port, room - request.room)
+                      : budget.Refund(caller.port, request.room - room);
+  caller.room += room - std::exchange(request.room, static_cast<uint32_t>(room));
 }
 
 void Server::Show(Caller& caller, const Envelope& envelope, Time deadline, neap_event& event) {
   const uint32_t max_reply_size = ReplySizeOf(caller.port, envelope);
-  Request& request =
-      shown_.emplace_back(Request{.server = this,
-                                  .caller = &caller,
-                                  .id = envelope.id,
-                                  .deadline = deadline,
-                                  .max_reply_size = max_reply_size,
-                                  .room = static_cast<uint32_t>(RoomFor(max_reply_size)),
-                                  .reply_port = event.remote_port});
+  Request& request = shown_.emplace_back(Request{.server = this,
+                                                 .caller = &caller,
+                                                 .id = envelope.id,
+                                                 .deadline = deadline,
+                                                 .max_reply_size = max_reply_size,
+                                                 .reply_port = event.remote_port});
   ++unanswered_;
-  env().memory.budget().Charge(caller.port, request.room);
+  SetRoom(request, RoomFor(max_reply_size));
   event.type = NEAP_EVENT_REQUEST;
   event.header_size -= envelope.size();
   event.tag = reinterpret_cast<uintptr_t>(&request);
@@ -217,7 +225,11 @@ bool Server::ShowNext(ServingPort& port) {
   const Time deadline = TimeAt(static_cast<int64_t>(body->event.tag));
   const bool cancelled = caller.cancelled.erase(envelope.id) != 0;
   const bool wanted = !cancelled && deadline > env().now;
-  if (wanted && !HasRoomFor(port, ReplySizeOf(port, envelope))) return false;
+  if (wanted && !HasRoomFor(caller, envelope)) {
+    if (caller.room == 0) return false;
+    caller.turn_hook.Unlink();  // It is back with its next answer.
+    return true;
+  }
 
   caller.waiting.Pop();
   if (--caller.unshown == 0) caller.cancelled.clear();
@@ -272,15 +284,16 @@ bool Server::has_work() const {
   if (unanswered_ != 0 || !unsent_.empty()) return true;
   for (const ServingPort& port : crowded_) {
     if (port.turns.empty() || insides_.ports.Find(port.number)->paused) continue;
+    const Caller& caller = *port.turns.front();
     Envelope envelope;
-    envelope.ReadFrom(port.turns.front()->waiting.front()->event);
-    if (HasRoomFor(port, ReplySizeOf(port, envelope))) return true;
+    envelope.ReadFrom(caller.waiting.front()->event);
+    if (caller.room != 0 || HasRoomFor(caller, envelope)) return true;
   }
   return false;
 }
 
 bool Server::OnNotice(const neap_event& event) {
-  if (event.type == NEAP_EVENT_OUTCOME && event.tag != kOwnTag) return true;
+  if (event.type == NEAP_EVENT_OUTCOME) return event.tag != kOwnTag || !has_served_[event.port];
   bool ours = false;
   for (ServingPort& port : ports_) {
     if (event.type != NEAP_EVENT_PEER_DOWN && event.port != port.number) continue;
@@ -289,8 +302,6 @@ bool Server::OnNotice(const neap_event& event) {
     Caller& caller = *found->second;
     if (event.type == NEAP_EVENT_PEER_DOWN) {
       OnGone(caller);
-    } else if (event.type == NEAP_EVENT_OUTCOME) {
-      ours = true;
     } else if (event.type == NEAP_EVENT_WRITABLE && !caller.gone) {
       ours |= event.remote_port == caller.reply_port;
       SendBlocked(caller);
@@ -382,9 +393,7 @@ void Server::OnAnswered(Ticket& ticket) {
   Caller& caller = *ticket.caller;
   if ((caller.blocked.empty() || !IsWanted(ticket)) && TrySettle(ticket)) return;
   // It is known by now how much of its room it needs.
-  const auto room =
-      static_cast<uint32_t>(std::min<size_t>(RoomFor(ticket.stored_size()), ticket.room));
-  env().memory.budget().Refund(caller.port, std::exchange(ticket.room, room) - room);
+  SetRoom(ticket, std::min<size_t>(RoomFor(ticket.stored_size()), ticket.room));
   const bool first = caller.blocked.empty();
   ticket.hook.Unlink();
   caller.blocked.PushBack(ticket.hook);
@@ -456,7 +465,9 @@ Counter& Server::ResultOf(const Answer& answer) const {
 
 void Server::Finish(Request& request, Counter& result) {
   Caller& caller = *request.caller;
-  env().memory.budget().Refund(caller.port, request.room);
+  SetRoom(request, 0);
+  if (!caller.waiting.empty()) [[unlikely]]
+    Regulate(caller);
   env().stats.requests_open.Subtract();
   result.Add();
   if (--caller.open == 0 && !caller.cancelled.empty()) [[unlikely]]

@@ -10,6 +10,7 @@
 #ifndef NEAP_CORE_CALLS_SERVER_H_
 #define NEAP_CORE_CALLS_SERVER_H_
 
+#include <bitset>
 #include <list>
 #include <memory>
 #include <vector>
@@ -39,6 +40,7 @@ struct Caller : SlabObject, HeapNode {
   absl::btree_set<uint64_t> cancelled;         // The ids of cancels that found none.
   uint32_t open = 0;                           // All its requests. It stays until they are done.
   uint32_t unshown = 0;
+  size_t room = 0;          // What is charged for its replies.
   uint16_t reply_port = 0;  // Of its latest request.
   bool gone = false;
   bool paused = false;  // By the application.
@@ -66,6 +68,7 @@ class Server {
 
   // A port that is not bound is freed by a later pass.
   ServingPort& NewPort();
+  void OnBound(uint16_t port, bool serves) { has_served_[port] = serves; }
   void OnUnbound(ServingPort& port);
   void OnDraining(ServingPort& port);
   neap_status PausePeer(ServingPort& port, neap_peer peer, bool paused);
@@ -116,7 +119,8 @@ class Server {
   void Regulate(Caller& caller);
 
   uint32_t ReplySizeOf(const ServingPort& port, const Envelope& envelope) const;
-  bool HasRoomFor(const ServingPort& port, uint32_t max_reply_size) const;
+  bool HasRoomFor(const Caller& caller, const Envelope& envelope) const;
+  void SetRoom(Request& request, size_t room);
   void Show(Caller& caller, const Envelope& envelope, Time deadline, neap_event& event);
   bool ShowNext(ServingPort& port);
   void ProceedSlowly();
@@ -147,6 +151,8 @@ class Server {
   List<Ticket> open_;
   List<Ticket> unsent_;  // Each owes the outcome of a reply that was lent, and never sent.
   Heap<Caller> overdue_;
+  // By number, of its latest binding. The outcomes of its replies may come after it is unbound.
+  std::bitset<65536> has_served_;
   bool has_cancels_ = false;  // Some may be for requests of this batch.
   bool has_unbound_ = false;
 };

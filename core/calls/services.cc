@@ -24,6 +24,7 @@ Service& Services::Open(CallingPort& port, Target target, uint16_t remote_port) 
 void Services::Close(Service& service) {
   service.closed = true;
   service.LeaveHeap();
+  service.starved_hook.Unlink();
   recent_ = nullptr;
   for (Line& line : service.lines) Retire(line, "the service is closed");
   RemoveIfUnused(service);
@@ -63,13 +64,15 @@ void Services::Tend(Service& service) {
 
   // No event tells of a link that is lost or back, so lines with work are looked at by the clock.
   for (const Line& line : service.lines) {
-    if (line.up && !line.waiting.empty() && !IsLinked(line))
-      Schedule(service, now + 2 * kMillisecond);
+    insides_.peers.Find(line.peer)->set_awaited(!line.sent.empty());
+    if (!line.up || line.idle()) continue;
+    Schedule(service,
+             now + (line.waiting.empty() || IsLinked(line) ? patience / 2 : 2 * kMillisecond));
   }
   if (current == nullptr || !current->up) return;
   if (IsLinked(*current)) {
     service.unlinked_since = kNever;
-    if (wanted || !current->idle()) Schedule(service, now + patience / 2);
+    if (wanted) Schedule(service, now + patience / 2);
     return;
   }
   if (!wanted && current->idle()) return;

@@ -52,6 +52,7 @@ struct Service : HeapNode {
   const uint16_t remote_port;
   List<Call> waiting;
   List<Line> lines;
+  Hook<Service> starved_hook{this};
   Line* current = nullptr;
   Line* spare = nullptr;
   Time dial_time;

@@ -345,10 +345,11 @@ Time Connection::WatchLink() {
   const Duration busy_delay = Liveness::BusyProbeDelay(config.link_timeout);
   Liveness& liveness = channel_->liveness();
   if (!liveness.probing()) {
-    Duration delay = traffic_.busy() ? busy_delay : IdleProbeDelay();
+    const bool busy = traffic_.busy() || awaited_;
+    Duration delay = busy ? busy_delay : IdleProbeDelay();
     if (dialler_) {
       dialler_->OnLinkHeard();
-      delay = std::min(delay, dialler_->ProbeDelay(*channel_, traffic_.busy()));
+      delay = std::min(delay, dialler_->ProbeDelay(*channel_, busy));
     }
     if (now < liveness.ProbeTime(delay)) return liveness.ProbeTime(delay);
     liveness.OnProbeSent(now);

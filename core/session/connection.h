@@ -22,6 +22,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "core/flow/peer_state.h"
 #include "core/session/channel.h"
@@ -78,6 +79,10 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
     return channel_ ? channel_->NewSharedBlock(size, room, shared_.senders.peer_window) : nullptr;
   }
   void OnReload(bool new_keys);
+  // While an answer is awaited, it is probed as if it had messages without an outcome.
+  void set_awaited(bool awaited) {
+    if (!std::exchange(awaited_, awaited) && awaited && !ended()) Schedule(env().now);
+  }
   // For when some work on it has been cut short, and may be half done.
   void EndOutOfHeap() { End(NEAP_NO_MEMORY, kOutOfHeap); }
 
@@ -148,6 +153,7 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   uint8_t barren_links_ = 0;
   bool old_peer_ = false;  // It is counted among those that cannot retire flows.
   bool reported_down_ = false;
+  bool awaited_ = false;
   uint8_t end_cause_ = NEAP_OK;
   Address address_;
   Identity identity_;

@@ -1,5 +1,6 @@
 #include "tests/sim/load_trial.h"
 
+#include "tests/sim/call_trial.h"
 #include "tests/sim/seeds.h"
 
 namespace neap::sim {
@@ -18,6 +19,13 @@ TEST(Simulation, ThePromisesHoldUnderLoad) {
   // The fixed seeds must reach what they are there to check.
   if (SeedsAreFixed() && kMixedSeeds >= 1000) {
     EXPECT_EQ(sums.size(), kPickedTroubles + 3);
+  }
+}
+
+TEST(Simulation, CallsHoldUnderLoad) {
+  const auto sums = RunSeeds(kMixedSeeds / 2, RunCallLoadTrial);
+  if (SeedsAreFixed()) {
+    EXPECT_GE(sums.size(), 6);
   }
 }
 

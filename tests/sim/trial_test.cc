@@ -1,5 +1,6 @@
 #include "tests/sim/trial.h"
 
+#include "tests/sim/call_trial.h"
 #include "tests/sim/seeds.h"
 
 namespace neap::sim {
@@ -16,6 +17,13 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
   if (!SeedsAreFixed()) return;
   // The fixed seeds must reach what they are there to check.
   EXPECT_EQ(sums.size(), 15);
+  for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
+}
+
+TEST(Simulation, CallsHoldUnderFaults) {
+  const auto sums = RunSeeds(kFixedSeeds / 3, RunCallTrial);
+  if (!SeedsAreFixed()) return;
+  EXPECT_EQ(sums.size(), 8);
   for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
 }
 

@@ -2,87 +2,56 @@
 
 #include <algorithm>
 #include <chrono>
-#include <exception>
 #include <sstream>
-#include <stdexcept>
+#include <utility>
 
 namespace store {
 namespace {
 
 constexpr std::chrono::seconds kCloseTime{1};
 
+// Urgent, so that a request does not queue behind the pieces that the server is reading.
+neap::PortOptions ReplyPort() { return {.max_message_size = kInlineSize, .urgent = true}; }
+
 }  // namespace
 
-Client::Client(neap::Node node, const std::string& address)
+Client::Client(neap::Node node, const Target& server)
     : node_(std::move(node)),
-      address_(address),
-      // Urgent, so that a request does not queue behind the pieces that the server is reading.
-      port_(node_.Bind(0, {.max_message_size = kInlineSize, .urgent = true}).value()),
-      peer_(node_.Connect(address).value()),
-      worker_(node_, 1) {}
+      loop_(node_, /*disk_threads=*/1),
+      released_port_(node_.Bind(0, ReplyPort()).value()),
+      store_(loop_, server, kClientPort, IfRoom(neap::Client::Open(node_, ReplyPort())),
+             released_port_) {}
 
 Client::~Client() { node_.Close(kCloseTime); }
 
 uint64_t Client::Put(const File& source, const std::string& name, const Progress& progress) {
-  const uint64_t total = source.Stat().st_size;
-  Call({.kind = Kind::kCreate}, name);
-
-  uint64_t sent = 0;
-  for (size_t size = kPieceSize; size == kPieceSize;) {
-    while (unanswered() == kWindow || replies_.contains(received_)) Receive();
-    const std::span<std::byte> slot = Slot(sent);
-    WhilePolling([&] { size = source.Read(slot); });
-    if (size > kInlineSize) {
-      Send({.kind = Kind::kWrite,
-            .number = sent,
-            .remote = Expose({.read = true}, slot.first(size))});
-    } else if (size > 0) {
-      Send({.kind = Kind::kWrite, .number = sent}, slot.first(size));
-    }
-    sent += size;
-    progress(sent, total);
+  Begin(Kind::kCreate, name);
+  uint64_t size = 0;
+  Transfer(SendPieces(source, progress, size));
+  try {
+    Ask({.header = {.kind = Kind::kCommit, .number = size}});
+  } catch (const NoReply& error) {
+    throw NoReply(std::string(error.what()) + "; the object may or may not have been stored");
   }
-  while (unanswered() > 0) Receive();
-  EndTransfer();
-
-  Send({.kind = Kind::kCommit, .number = sent});
-  while (replies_.empty() && failure_.empty()) Poll();
-  if (replies_.empty()) failure_ += "; the object may or may not have been stored";
-  Receive();
-  return sent;
+  return size;
 }
 
 uint64_t Client::Get(const std::string& name, const File& target, const Progress& progress) {
-  const neap::Message opened = Call({.kind = Kind::kOpen}, name);
-  const uint64_t total = Header::Of(*opened)->number;
-  if (opened->size() == total) {
-    WhilePolling([&] { target.Write(opened->payload()); });
-    return total;
-  }
-
-  const auto piece = [&](uint64_t offset) {
-    return Slot(offset).first(std::min<uint64_t>(kPieceSize, total - offset));
-  };
-  uint64_t asked = 0;
-  for (uint64_t done = 0; done < total;) {
-    for (; asked < total && unanswered() < kWindow; asked += kPieceSize) {
-      Send({.kind = Kind::kRead, .number = asked, .remote = Expose({.write = true}, piece(asked))});
-    }
-    Receive();
-    const neap::Segment bytes{piece(done).data(), piece(done).size()};
-    WhilePolling([&] { target.Write({&bytes, 1}); });
-    done += bytes.size;
-    progress(done, total);
-  }
-  EndTransfer();
-  return total;
+  const Reply opened = Begin(Kind::kOpen, name);
+  const neap::Segment start{opened.payload.data(), opened.payload.size()};
+  const uint64_t size = opened.header.number;
+  Transfer(start.size == size ? loop_.OnDisk([&] {
+    target.Write({&start, 1});
+  })
+                              : FetchPieces(target, progress, size));
+  return size;
 }
 
 std::map<std::string, uint64_t> Client::List() {
   std::map<std::string, uint64_t> sizes;
-  neap::Message page = Call({.kind = Kind::kList, .number = 0});
-  for (; page->size() > 0; page = Call({.kind = Kind::kList, .number = 1})) {
-    std::istringstream lines(page->ToString());
+  const Query more{.header = {.kind = Kind::kList, .number = 1}};
+  for (Reply page = Begin(Kind::kList); !page.payload.empty(); page = Ask(more)) {
+    std::istringstream lines(page.payload);
     uint64_t size = 0;
     for (std::string name; lines >> size && lines.ignore() && std::getline(lines, name);) {
       sizes[name] = size;
@@ -91,107 +60,97 @@ std::map<std::string, uint64_t> Client::List() {
   return sizes;
 }
 
-void Client::Delete(const std::string& name) { Call({.kind = Kind::kDelete}, name); }
+void Client::Delete(const std::string& name) { Begin(Kind::kDelete, name); }
+
+Task Client::SendPieces(const File& source, const Progress& progress, uint64_t& sent) {
+  const uint64_t total = source.Stat().st_size;
+  for (size_t size = kPieceSize; size == kPieceSize;) {
+    while (pieces_.size() == kWindow || (!pieces_.empty() && pieces_.front().done())) {
+      co_await OldestPiece();
+    }
+    const std::span<std::byte> slot = Slot(sent);
+    co_await loop_.OnDisk([&] { size = source.Read(slot); });
+    if (size > 0) pieces_.push_back(Piece(Kind::kWrite, sent, slot.first(size)));
+    sent += size;
+    progress(sent, total);
+  }
+}
+
+Task Client::FetchPieces(const File& target, const Progress& progress, uint64_t total) {
+  const auto piece = [&](uint64_t offset) {
+    return Slot(offset).first(std::min<uint64_t>(kPieceSize, total - offset));
+  };
+  uint64_t asked = 0;
+  for (uint64_t done = 0; done < total;) {
+    for (; asked < total && pieces_.size() < kWindow; asked += kPieceSize) {
+      pieces_.push_back(Piece(Kind::kRead, asked, piece(asked)));
+    }
+    co_await OldestPiece();
+    const neap::Segment bytes{piece(done).data(), piece(done).size()};
+    co_await loop_.OnDisk([&] { target.Write({&bytes, 1}); });
+    done += bytes.size;
+    progress(done, total);
+  }
+}
+
+Task Client::Piece(Kind kind, uint64_t offset, std::span<std::byte> bytes) {
+  const neap::Segment segment{bytes.data(), bytes.size()};
+  Query query{.header = {.kind = kind, .number = offset}};
+  if (kind == Kind::kWrite && bytes.size() <= kInlineSize) {
+    query.payload = {&segment, 1};
+  } else {
+    query.bulk = bytes;
+    if (!registered_) {
+      // This only makes RDMA quicker, so it may fail.
+      neap::Result<neap::Buffer> buffer = node_.Register(window_.bytes());
+      if (buffer.ok()) registered_ = std::move(buffer).value();
+    }
+  }
+  co_await Call(query, nullptr);
+}
+
+Task Client::OldestPiece() {
+  Task oldest = std::move(pieces_.front());
+  pieces_.pop_front();
+  return oldest;
+}
 
 std::span<std::byte> Client::Slot(uint64_t offset) const {
   return window_.bytes().subspan(offset % window_.bytes().size(), kPieceSize);
 }
 
-// One cookie opens the whole window for the whole transfer.
-Remote Client::Expose(neap::Access access, std::span<std::byte> bytes) {
-  if (!registered_) {
-    // This only makes RDMA quicker, so it may fail.
-    neap::Result<neap::Buffer> buffer = node_.Register(window_.bytes());
-    if (buffer.ok()) registered_ = std::move(buffer).value();
-  }
-  while (!cookie_) {
-    if (!failure_.empty()) throw std::runtime_error(failure_);
-    neap::Result<neap::Cookie> cookie = node_.Expose(peer_, window_.bytes(), access);
-    if (cookie.ok() || cookie.error().status().error_class() != NEAP_CLASS_RECONNECT) {
-      cookie_ = cookie.value();
-    } else {
-      Poll();  // For the event that says why the connection ended.
-    }
-  }
-  return {*cookie_, static_cast<uint32_t>(bytes.data() - window_.bytes().data()),
-          static_cast<uint32_t>(bytes.size())};
+Reply Client::Begin(Kind kind, std::string_view name) {
+  stream_ = {};
+  const neap::Segment text{name.data(), std::min(name.size(), kInlineSize)};  // No name is longer.
+  return Ask({.header = {.kind = kind}, .payload = {&text, 1}});
 }
 
-// Waits out the pieces that a failure has left, and closes the window.
-void Client::EndTransfer() {
-  while (replies_.size() < unanswered() && failure_.empty()) Poll();
-  replies_.clear();
-  received_ = sent_;
-  if (cookie_) static_cast<void>(node_.Revoke(peer_, *cookie_));  // It may be used up.
-  cookie_.reset();
+Reply Client::Ask(const Query& query) {
+  Reply reply;
+  Transfer(Call(query, &reply));
+  return reply;
 }
 
-void Client::Send(Header request, neap::Bytes payload) {
-  request.id = sent_++;
-  while (failure_.empty()) {
-    const neap::Status status =
-        port_.Send(peer_, kClientPort, payload, {.header = request.bytes()});
-    if (status.ok()) return;
-    if (!status.would_block() && status.error_class() != NEAP_CLASS_RECONNECT) {
-      throw std::runtime_error("cannot send to " + address_ + ": " + status.text());
-    }
-    Poll();  // Until there is room, or the event that says why the connection ended.
-  }
-  // The failure is thrown by Receive(), after the replies that came before it.
+Task Client::Call(Query query, Reply* reply) {
+  co_await store_.Call(stream_, query, reply);
+  info_ = node_.Info(stream_.peer).value_or(info_);
 }
 
-neap::Message Client::Receive() {
-  while (!replies_.contains(received_) && failure_.empty()) Poll();
-  if (!replies_.contains(received_)) throw std::runtime_error(failure_);
-  neap::Message reply = std::move(replies_.extract(received_++).mapped());
-  if (Header::Of(*reply)->kind == Kind::kOk) return reply;
-  EndTransfer();
-  throw std::runtime_error(address_ + ": " + reply->ToString());
+// Waits out the pieces even after a failure, since the server may still be using the window. Throws
+// the first error.
+void Client::Transfer(Task task) {
+  PollUntilDone(task);
+  for (const Task& piece : pieces_) PollUntilDone(piece);
+  const std::deque<Task> last = std::exchange(pieces_, {});
+  task.await_resume();
+  for (const Task& piece : last) piece.await_resume();
 }
 
-neap::Message Client::Call(const Header& request, std::string_view payload) {
-  if (payload.size() > kInlineSize) payload = payload.substr(0, kInlineSize);  // No name anyway.
-  EndTransfer();
-  Send(request, neap::AsBytes(payload));
-  return Receive();
-}
-
-void Client::WhilePolling(const std::function<void()>& work) {
-  std::exception_ptr error;
-  worker_.Start(work, [&](std::exception_ptr thrown) { error = std::move(thrown); });
-  while (worker_.jobs() > 0) Poll();
-  if (error) std::rethrow_exception(error);
-}
-
-void Client::Poll() {
-  const neap::Batch batch = node_.Poll(neap::kForever);
-  if (!batch.status().ok()) failure_ = batch.status().text();
-  for (const neap::Event& event : batch) {
-    if (!failure_.empty()) break;
-    if (event.type() == neap::EventType::kMessage) {
-      neap::Result<neap::Message> kept = node_.Keep(event);
-      if (!kept.ok()) {
-        failure_ = kept.error().what();
-      } else if (const std::optional<Header> header = Header::Of(*kept.value());
-                 header && header->id - received_ < unanswered()) {
-        replies_[header->id] = std::move(kept).value();
-      } else {
-        failure_ = address_ + " does not speak version " + std::to_string(kProtocolVersion) +
-                   " of the store's protocol";
-      }
-      info_ = node_.Info(peer_).value_or(info_);
-    } else if (event.type() == neap::EventType::kPeerDown) {
-      failure_ = event.details();  // It starts with the address.
-    } else if (event.type() == neap::EventType::kOutcome) {
-      // Only failures are reported. If the connection is ending, kPeerDown follows and says more.
-      if (event.cause().code() == NEAP_NO_SUCH_PORT) {
-        failure_ = address_ + " is a Neap node, but not a store";
-      } else if (event.cause().error_class() != NEAP_CLASS_RECONNECT) {
-        failure_ = "cannot send to " + address_ + ": " + event.cause().text();
-      }
-    }
-  }
-  worker_.Collect();
+void Client::PollUntilDone(const Task& task) try {
+  while (!task.done()) loop_.Poll(neap::kForever, [this](auto& event) { store_.OnEvent(event); });
+} catch (...) {
+  loop_.Abort();  // Its thread may be using the task's bytes.
+  throw;
 }
 
 }  // namespace store

@@ -2,29 +2,30 @@
 #define NEAP_EXAMPLES_STORE_CLIENT_H_
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "examples/store/file.h"
+#include "examples/store/loop.h"
 #include "examples/store/protocol.h"
-#include "examples/store/workers.h"
+#include "examples/store/remote_store.h"
 #include "neap.hpp"
 
 namespace store {
 
-// One connection to a store. Each call blocks until it is done, and throws on failure.
+// A client of one store. Each call blocks until it is done, and throws on failure.
 // Only the thread that owns the node may call.
 class Client {
  public:
   // Told the bytes done so far, and the total, or 0 if that is not known.
   using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
-  // Takes the node for itself, and closes it at the end. The address is numeric.
-  Client(neap::Node node, const std::string& address);
+  // Takes the node for itself, and closes it at the end.
+  Client(neap::Node node, const Target& server);
   ~Client();
 
   // Both return the size. Put() returns once the object is on the server's disk, and on its
@@ -39,33 +40,27 @@ class Client {
   const neap_peer_info& server() const { return info_; }
 
  private:
+  Task SendPieces(const File& source, const Progress& progress, uint64_t& sent);
+  Task FetchPieces(const File& target, const Progress& progress, uint64_t total);
+  Task Piece(Kind kind, uint64_t offset, std::span<std::byte> bytes);
+  Task OldestPiece();
   std::span<std::byte> Slot(uint64_t offset) const;
-  Remote Expose(neap::Access access, std::span<std::byte> bytes);
-  void EndTransfer();
 
-  void Send(Header request, neap::Bytes payload = {});
-  neap::Message Receive();  // The reply to the oldest request.
-  neap::Message Call(const Header& request, std::string_view payload = {});
-  uint64_t unanswered() const { return sent_ - received_; }
-
-  // Runs `work` on the worker, and polls meanwhile: a slow disk or pipe must not cost the
-  // connection.
-  void WhilePolling(const std::function<void()>& work);
-  void Poll();
+  Reply Begin(Kind kind, std::string_view name = {});
+  Reply Ask(const Query& query);
+  Task Call(Query query, Reply* reply);
+  void Transfer(Task task);
+  void PollUntilDone(const Task& task);
 
   const Pages window_{kWindow * kPieceSize};  // The pieces that are under way.
   neap::Node node_;
   neap::Buffer registered_;
-  std::optional<neap::Cookie> cookie_;
-  const std::string address_;
-  const neap::Port port_;
-  const neap::Peer peer_;
+  Loop loop_;  // Files are read and written on its thread: a slow pipe must not stop the polling.
+  const neap::Port released_port_;
+  RemoteStore store_;
+  RemoteStore::Stream stream_;
+  std::deque<Task> pieces_;
   neap_peer_info info_{};
-  uint64_t sent_ = 0;
-  uint64_t received_ = 0;
-  std::map<uint64_t, neap::Message> replies_;  // By id.
-  std::string failure_;                        // Why no more replies will come.
-  Workers worker_;
 };
 
 }  // namespace store

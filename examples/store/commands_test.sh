@@ -72,6 +72,30 @@ test_bad_usage_and_bad_names_are_explained() {
   expect_failure 1 "$address" client list --set timeouts.connect=200ms
 }
 
+test_servers_are_named_by_host_names_and_lists() {
+  start_server
+  local gone=$address
+  stop_server
+  dir=b start_server
+  start_server --replica "$gone, localhost:${address#*:}"
+  echo new | address="$gone,localhost:${address#*:}" client put - name
+  [[ $(<b/objects/name) == new ]]
+  stop_server
+}
+
+# The store's first release started with these.
+test_a_budget_without_room_for_calls_still_serves() {
+  local small=(--set limits.message_size=1MiB --set memory.budget=5056KiB)
+  expect_failure 2 127.0.0.1 "$store" serve --dir data "${small[@]}" --set listen=127.0.0.1:0 \
+    --replica 127.0.0.1
+  start_server "${small[@]}" 2>log
+  grep -F "only the first release's protocol" log
+  make_file in 700000
+  client put in name
+  client get --set limits.message_size=256KiB --set memory.budget=3392KiB name - | cmp - in
+  stop_server
+}
+
 test_replication_needs_the_key_that_the_replica_names() {
   local key both=(--set 'security.key_file=[servers.key, clients.key]')
   for key in servers clients; do (umask 077 && printf '%032d%s\n' 0 "$key" >"$key.key"); done

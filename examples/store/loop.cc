@@ -6,16 +6,11 @@
 namespace store {
 namespace {
 
-// Enough that a few slow fsyncs leave threads for the other clients.
-constexpr size_t kDiskThreads = 8;
-
 void ThrowUnlessOk(neap::Status status) {
   if (!status.ok()) throw neap::Error(status);
 }
 
 }  // namespace
-
-Loop::Loop(neap::Node& node) : node_(node), workers_(node, kDiskThreads) {}
 
 void Loop::Poll(neap::Duration timeout, const std::function<void(const neap::Event&)>& on_event) {
   const bool has_work = !ready_.tasks_.empty() || !ended_.empty();

@@ -32,7 +32,7 @@ class Waiters {
 // Runs tasks on the thread that owns the node, and turns Neap's events into things to await.
 class Loop {
  public:
-  explicit Loop(neap::Node& node);
+  Loop(neap::Node& node, size_t disk_threads) : node_(node), workers_(node, disk_threads) {}
 
   // Polls once, shows `on_event` all but the outcomes that tasks await, and runs the tasks that can
   // go on.

@@ -7,10 +7,12 @@
 #include <iostream>
 #include <string>
 
+#include "absl/time/time.h"
 #include "examples/store/client.h"
 #include "examples/store/progress_bar.h"
 #include "examples/store/server.h"
 #include "tools/neap/command_line.h"
+#include "yaml-cpp/yaml.h"
 
 namespace store {
 namespace {
@@ -27,21 +29,37 @@ struct Arguments {
   std::string name;
 };
 
+// A service dials for as long as a call waits, so the call has to bring the profile's limit.
+neap::Duration ConnectTimeout(const neap::Profile& profile) {
+  const YAML::Node settings = YAML::Load(std::string(profile.yaml()));
+  absl::Duration timeout;
+  if (!absl::ParseDuration(settings["timeouts"]["connect"].as<std::string>(), &timeout)) {
+    throw std::logic_error("the profile in effect shows no duration for timeouts.connect");
+  }
+  return absl::ToChronoNanoseconds(timeout);
+}
+
 Server Bind(neap::Node& node, const Directory& directory, const ServerOptions& options) {
   try {
     return {node, directory, options};
   } catch (const neap::Error& error) {
-    throw cli::UsageError(error.what());  // The profile lacks a key, or room for the ports.
+    throw cli::UsageError(error.what());  // A malformed ADDR, or no such key, or no room for ports.
   }
 }
 
 void Serve(const Arguments& arguments) {
+  const neap::Profile profile = arguments.profile.Load();
   ServerOptions options = arguments.server;
-  if (!options.replica.empty()) options.replica = cli::ResolveAddress(options.replica);
+  options.replica.patience = ConnectTimeout(profile);
   cli::RaiseDescriptorLimit();
-  neap::Node node = cli::OpenNode(arguments.profile.Load());
+  neap::Node node = cli::OpenNode(profile);
   const Directory directory(arguments.directory);
   Server server = Bind(node, directory, options);
+  if (!server.serves_calls()) {
+    cli::Log(
+        "memory.budget has no room for the ports for calls, so this server speaks only the first "
+        "release's protocol; raise it by 2 MiB and restart");
+  }
   const cli::StopSignal stop(node);
   const cli::ReloadSignal reload(node, arguments.profile);
   cli::ListenAndAnnounce(node);
@@ -53,8 +71,14 @@ void Serve(const Arguments& arguments) {
 
 // The node gets no log: an error or the summary says all that matters.
 Client Connect(const Arguments& arguments) {
-  return Client(neap::Node::Open(arguments.profile.Load()).value(),
-                cli::ResolveAddress(arguments.address));
+  const neap::Profile profile = arguments.profile.Load();
+  neap::Node node = neap::Node::Open(profile).value();
+  try {
+    return {std::move(node), {arguments.address, ConnectTimeout(profile)}};
+  } catch (const neap::Error& error) {
+    if (error.status().code() == NEAP_INVALID_ARGUMENT) throw cli::UsageError(error.what());
+    throw;
+  }
 }
 
 std::string Summary(const Client& client, const std::string& name, uint64_t size) {
@@ -127,7 +151,7 @@ int Main(int argc, char** argv) {
   CLI::App* serve = add("serve", "Serve a directory, until SIGTERM or SIGINT", Serve);
   require(serve, "--dir", arguments.directory, "Where the objects are kept; made if need be");
   serve
-      ->add_option("--replica", arguments.server.replica,
+      ->add_option("--replica", arguments.server.replica.names,
                    "Confirm a put or a delete only once this server has it too")
       ->type_name("ADDR")
       ->check(cli::CommandLine::NotEmpty());
@@ -148,7 +172,8 @@ int Main(int argc, char** argv) {
   CLI::App* list = add("list", "Print the size and name of each object", List);
   CLI::App* remove = add("delete", "Delete an object", Delete);
   for (CLI::App* command : {put, get, list, remove}) {
-    require(command, "ADDR", arguments.address, "The server, as HOST:PORT");
+    require(command, "ADDR", arguments.address,
+            "The server, as HOST:PORT or a list of those with commas");
   }
   require(put, "FILE", arguments.file, "What to store; - is standard input");
   for (CLI::App* command : {put, get, remove}) {

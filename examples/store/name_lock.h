@@ -23,26 +23,37 @@ struct Busy : std::runtime_error {
 // Holds the lock from the end of Take() until it is destroyed.
 class NameLock {
  public:
-  using Table = std::map<std::string, NameLock*>;
+  // No more of the other server's requests may wait for such locks, since each holds room in its
+  // port. The rest are sent back too.
+  static constexpr size_t kMaxRivals = 16;
+
+  struct Table {
+    std::map<std::string, NameLock*> holders;
+    size_t rivals = 0;
+  };
 
   NameLock(Loop& loop, Table& table, const std::string& name)
       : loop_(loop), table_(table), name_(name) {}
   NameLock(const NameLock&) = delete;
   NameLock& operator=(const NameLock&) = delete;
   ~NameLock() {
-    if (held_) table_.erase(name_);
+    if (held_) table_.holders.erase(name_);
     loop_.WakeAll(waiters_);
   }
 
   // `rival` is the ticket of the other server's lock, or 0 for a client's request.
   Task Take(uint64_t rival) {
-    while (!table_.try_emplace(name_, this).second) {
-      NameLock& holder = *table_.at(name_);
+    while (!table_.holders.try_emplace(name_, this).second) {
+      NameLock& holder = *table_.holders.at(name_);
       if (rival != 0 && rival < holder.ticket_) throw Busy();
       if (rival != 0 && rival == holder.ticket_) {
         throw std::runtime_error("a server cannot be its own replica; give --replica another one");
       }
+      const size_t weight = rival != 0 && holder.ticket_ != 0 ? 1 : 0;
+      if (table_.rivals + weight > kMaxRivals) throw Busy();
+      table_.rivals += weight;
       co_await holder.waiters_;
+      table_.rivals -= weight;
     }
     held_ = true;
   }

@@ -9,10 +9,13 @@
 namespace store {
 namespace {
 
-class ReplicaTest : public StoreTest, public testing::WithParamInterface<const char*> {
+class ReplicaTest : public StoreTest,
+                    public testing::WithParamInterface<std::tuple<const char*, Protocol>> {
  protected:
+  Protocol protocol() const { return std::get<Protocol>(GetParam()); }
+
   void Open(Settings settings = {}) {
-    settings.push_back(std::string("transports=") + GetParam());
+    settings.push_back(std::string("transports=") + std::get<0>(GetParam()));
     a_.emplace(root_ / "a", settings);
     b_.emplace(root_ / "b", settings);
   }
@@ -20,8 +23,8 @@ class ReplicaTest : public StoreTest, public testing::WithParamInterface<const c
   // Each is the other's replica.
   void Start(const Settings& settings = {}) {
     Open(settings);
-    a_->Start({.replica = b_->address()});
-    b_->Start({.replica = a_->address()});
+    a_->Start(protocol(), {.replica = {b_->address()}});
+    b_->Start(protocol(), {.replica = {a_->address()}});
   }
 
   bool IsOn(const std::string& server, int fd) const {
@@ -52,8 +55,12 @@ class ReplicaTest : public StoreTest, public testing::WithParamInterface<const c
   std::optional<TestServer> b_;
 };
 
-INSTANTIATE_TEST_SUITE_P(, ReplicaTest, testing::Values("tcp", "shm"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(, ReplicaTest,
+                         testing::Combine(testing::Values("tcp", "shm"),
+                                          testing::Values(Protocol::kCalls, Protocol::kReleased)),
+                         [](const auto& test) {
+                           return std::get<0>(test.param) + ("_" + NameOf(std::get<1>(test.param)));
+                         });
 
 TEST_P(ReplicaTest, EachChangeReachesBothDisksOnce) {
   OnWrite([&](int fd) {
@@ -147,7 +154,7 @@ TEST_P(ReplicaTest, SaysSoIfTheServersMayDiffer) {
 TEST_P(ReplicaTest, AnAbandonedUploadIsRemovedFromBoth) {
   Start();
   {
-    RawClient client(a_->address());
+    RawClient client(protocol(), a_->address());
     client.Call({.kind = Kind::kCreate}, "x");
     EXPECT_FALSE(fs::is_empty(root_ / "b/incoming"));
   }
@@ -169,13 +176,13 @@ TEST_P(ReplicaTest, RacingPutsAndDeletesLeaveBothAlike) {
 
 TEST_P(ReplicaTest, BothKeepMovingWithNothingButTheirReserves) {
   Open();
+  const bool calls = protocol() == Protocol::kCalls;
+  const size_t reserves = 2 * kPieceSize + 32768 + (calls ? 6 * kPieceSize + 98304 : 0);
   // Takes every buffer, while a stand-in keeps just enough for the reserves of the store's ports.
   std::vector<neap::Buffer> hoard;
   for (TestServer* server : {&*a_, &*b_}) {
     const neap::Port ports =
-        server->node()
-            .Bind(0, {.max_message_size = 1, .reserve_bytes = 2 * kPieceSize + 32768})
-            .value();
+        server->node().Bind(0, {.max_message_size = 1, .reserve_bytes = reserves}).value();
     for (size_t size = 1 << 20; size >= 4096; size /= 2) {
       for (auto more = server->node().Allocate(size); more.ok();) {
         hoard.push_back(std::move(more).value());
@@ -186,8 +193,9 @@ TEST_P(ReplicaTest, BothKeepMovingWithNothingButTheirReserves) {
   }
   // They go with their nodes, which have other owners from here on.
   for (neap::Buffer& buffer : hoard) std::construct_at(&buffer);
-  a_->Start({.replica = b_->address()});
-  b_->Start({.replica = a_->address()});
+  a_->Start({}, {.replica = {b_->address()}});
+  b_->Start({}, {.replica = {a_->address()}});
+  ASSERT_TRUE(a_->serves_calls() == calls && b_->serves_calls() == calls);
 
   PutToBoth(8, [&](Client& client, size_t number) {
     const std::string name = std::to_string(number);
@@ -207,23 +215,57 @@ TEST_P(ReplicaTest, OnlyTheNamedKeyOpensTheReplicationPort) {
     fs::permissions(path, fs::perms::owner_read);
   }
   Open({"security.key_file=[" + servers + ", " + clients + "]"});
-  a_->Start({.replica = b_->address(), .replica_keys = {"servers"}});
-  b_->Start({.replica = a_->address(), .replica_keys = {"servers"}});
+  a_->Start(protocol(), {.replica = {b_->address()}, .replica_keys = {"servers"}});
+  b_->Start(protocol(), {.replica = {a_->address()}, .replica_keys = {"servers"}});
 
   const Settings as_client = {"security.key_file=" + clients};
   Client client = a_->Connect(as_client);
   Put(client, "x", "1");
-  RawClient intruder(b_->address(), as_client);
-  intruder.server_port = kReplicaPort;
+  RawClient intruder(protocol(), b_->address(), as_client, /*as_server=*/true);
   EXPECT_EQ(intruder.Call({.kind = Kind::kDelete}, "x"), "not allowed");
   EXPECT_EQ(OnDisk("b", "x"), "1");
 }
 
+TEST_P(ReplicaTest, FollowsAReplicaThatRestartsWithTheOtherProtocol) {
+  Open();
+  a_->Start({}, {.replica = {b_->address()}});
+  b_->Start(protocol());
+  Client client = a_->Connect();
+  Put(client, "x", "1");
+  const Settings same_address = {"listen=" + b_->address()};
+  b_.emplace(root_ / "b", same_address)
+      .Start(protocol() == Protocol::kCalls ? Protocol::kReleased : Protocol::kCalls);
+  Put(client, "x", Pattern(2 * kPieceSize));
+  EXPECT_TRUE(OnDisk("b", "x") == Pattern(2 * kPieceSize));
+}
+
 TEST_P(ReplicaTest, RefusesToBeItsOwnReplica) {
   Open();
-  a_->Start({.replica = a_->address()});
+  a_->Start(protocol(), {.replica = {a_->address()}});
   Client client = a_->Connect();
   EXPECT_TRUE(FailsWith("its own replica", [&] { Put(client, "x", "1"); }));
+}
+
+TEST(NameLockTest, SendsBackTheRivalsThatWouldFillThePort) {
+  neap::Node node = OpenNode();
+  Loop loop(node, /*disk_threads=*/0);
+  NameLock::Table table;
+  const std::string name = "x";
+  std::optional<NameLock> own(std::in_place, loop, table, name);
+  ASSERT_TRUE(own->Take(0).done());
+  own->set_ticket(1);
+  const auto rival = [&]() -> Task {
+    NameLock lock(loop, table, name);
+    co_await lock.Take(2);
+  };
+  for (size_t i = 0; i < NameLock::kMaxRivals; ++i) loop.Spawn(rival());
+  const Task extra = rival();
+  EXPECT_THROW(extra.await_resume(), Busy);
+  EXPECT_EQ(table.rivals, NameLock::kMaxRivals);
+
+  own.reset();
+  loop.Poll({}, [](const neap::Event&) {});
+  EXPECT_TRUE(loop.idle() && table.rivals == 0);
 }
 
 }  // namespace

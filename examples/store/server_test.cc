@@ -26,12 +26,12 @@ extern "C" ssize_t __wrap_pwritev2(int fd, const iovec* parts, int count, off_t 
 namespace store {
 namespace {
 
-class ServerTest : public StoreTest {
+class ServerTest : public StoreTest, public testing::WithParamInterface<Protocol> {
  protected:
   ServerTest() { const Directory made(root_); }  // Before a hook can see it.
 
   void Start(const Settings& settings = {}) {
-    server_.emplace(root_, settings).Start();
+    server_.emplace(root_, settings).Start(GetParam());
     address_ = server_->address();
   }
 
@@ -41,7 +41,10 @@ class ServerTest : public StoreTest {
   std::string address_;
 };
 
-TEST_F(ServerTest, ConfirmsAPutOnlyAfterSyncingTheFileAndThenItsName) {
+INSTANTIATE_TEST_SUITE_P(, ServerTest, testing::Values(Protocol::kCalls, Protocol::kReleased),
+                         [](const auto& test) { return NameOf(test.param); });
+
+TEST_P(ServerTest, ConfirmsAPutOnlyAfterSyncingTheFileAndThenItsName) {
   OnFsync([&](int fd) {
     const fs::path synced = FileOf(fd);
     const bool named = fs::exists(root_ / "objects/a");
@@ -62,7 +65,7 @@ TEST_F(ServerTest, ConfirmsAPutOnlyAfterSyncingTheFileAndThenItsName) {
   EXPECT_EQ(calls_, 3);
 }
 
-TEST_F(ServerTest, ReportsAFailedSyncOfTheFileOrTheDirectory) {
+TEST_P(ServerTest, ReportsAFailedSyncOfTheFileOrTheDirectory) {
   std::atomic<int> successes = 2;
   OnFsync([&](int) { return successes-- > 0 ? 0 : EIO; });
   Start();
@@ -76,7 +79,7 @@ TEST_F(ServerTest, ReportsAFailedSyncOfTheFileOrTheDirectory) {
   EXPECT_TRUE(FailsWith("objects: Input/output error", [&] { Put(client, "a", "new"); }));
 }
 
-TEST_F(ServerTest, ServesOthersWhileASyncStalls) {
+TEST_P(ServerTest, ServesOthersWhileASyncStalls) {
   OnFsync([&](int) {
     if (calls_++ == 0) {
       for (stalled_ = true; stalled_;) std::this_thread::sleep_for(kTick);
@@ -96,7 +99,21 @@ TEST_F(ServerTest, ServesOthersWhileASyncStalls) {
   stalled_ = false;
 }
 
-TEST_F(ServerTest, WaitsForRoomOnBothSidesWhenTheWindowIsSmall) {
+TEST_P(ServerTest, WaitsLongerForADiskThanForAnAbsentServer) {
+  constexpr auto kPatience = 40 * kTick;
+  OnFsync([&](int) {
+    std::this_thread::sleep_for(kPatience);
+    return 0;
+  });
+  Start();
+  Client client(OpenNode(), {address_, kPatience});
+  // Only a busy machine makes the first greeting late. Once there is a link, none is.
+  Await([&] { return !FailsWith("", [&] { client.List(); }); });
+  Put(client, "a", "1");
+  EXPECT_EQ(Get(client, "a"), "1");
+}
+
+TEST_P(ServerTest, WaitsForRoomOnBothSidesWhenTheWindowIsSmall) {
   const Settings narrow = {"limits.flow_window=64KiB"};
   Start(narrow);
   Client client = Connect(narrow);
@@ -105,18 +122,18 @@ TEST_F(ServerTest, WaitsForRoomOnBothSidesWhenTheWindowIsSmall) {
   EXPECT_TRUE(Get(client, "a") == content);
 }
 
-TEST_F(ServerTest, AReaderKeepsItsVersionOfAReplacedObject) {
+TEST_P(ServerTest, AReaderKeepsItsVersionOfAReplacedObject) {
   Start();
   Client writer = Connect();
   Put(writer, "a", std::string(kPieceSize, 'o'));
-  RawClient reader(address_);
+  RawClient reader(GetParam(), address_);
   reader.Call({.kind = Kind::kOpen}, "a");
   Put(writer, "a", std::string(kPieceSize, 'n'));
   EXPECT_EQ(reader.Call({.kind = Kind::kRead, .remote = reader.Expose({.write = true})}), "");
   EXPECT_EQ(std::ranges::count(reader.memory.bytes(), std::byte{'o'}), kPieceSize);
 }
 
-TEST_F(ServerTest, WritesWholeBlocksDirectlyAndFallsBackWhenRefused) {
+TEST_P(ServerTest, WritesWholeBlocksDirectlyAndFallsBackWhenRefused) {
   const int probe = open((root_ / "format").c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
   if (probe < 0) GTEST_SKIP() << "this file system has no direct I/O";
   close(probe);
@@ -137,7 +154,7 @@ TEST_F(ServerTest, WritesWholeBlocksDirectlyAndFallsBackWhenRefused) {
   }
 }
 
-TEST_F(ServerTest, HoldsFewPiecesHoweverManyClientsWaitForTheDisk) {
+TEST_P(ServerTest, HoldsFewPiecesHoweverManyClientsWaitForTheDisk) {
   stalled_ = true;
   OnWrite([&](int) {
     Await([&] { return !stalled_; });
@@ -148,11 +165,11 @@ TEST_F(ServerTest, HoldsFewPiecesHoweverManyClientsWaitForTheDisk) {
   constexpr size_t kClients = 20;
   std::list<RawClient> clients;
   for (size_t i = 0; i < kClients; ++i) {
-    clients.emplace_back(address_, tcp).Call({.kind = Kind::kCreate}, "a");
+    clients.emplace_back(GetParam(), address_, tcp).Call({.kind = Kind::kCreate}, "a");
   }
   for (RawClient& client : clients) {
-    const Header piece{.kind = Kind::kWrite, .remote = client.Expose({.read = true})};
-    for (size_t i = 0; i < kWindow; ++i) client.Send(piece.bytes());
+    const released::Header piece{.kind = Kind::kWrite, .remote = client.Expose({.read = true})};
+    for (size_t i = 0; i < kWindow; ++i) client.Send(piece);
   }
   Await([&] {
     for (RawClient& client : clients) client.node.Poll({});
@@ -164,7 +181,7 @@ TEST_F(ServerTest, HoldsFewPiecesHoweverManyClientsWaitForTheDisk) {
   stalled_ = false;
 }
 
-TEST_F(ServerTest, FrozenClientsGiveTheirBuffersBackAndGoOnOnceThawed) {
+TEST_P(ServerTest, FrozenClientsGiveTheirBuffersBackAndGoOnOnceThawed) {
   const Settings patient = {"timeouts.link=1h", "timeouts.peer=1h"};
   Start(patient);
   const std::string content = Pattern(2 * kPieceSize);
@@ -175,11 +192,11 @@ TEST_F(ServerTest, FrozenClientsGiveTheirBuffersBackAndGoOnOnceThawed) {
   const uint64_t before = server_->node().stats().messages_received;
   for (const bool put : {true, false}) {
     for (size_t i = 0; i < PiecePool::kMaxBuffers / kWindow; ++i) {
-      RawClient& raw = frozen.emplace_back(address_, patient);
+      RawClient& raw = frozen.emplace_back(GetParam(), address_, patient);
       raw.Call({.kind = put ? Kind::kCreate : Kind::kOpen}, "a");
-      const Header piece{.kind = put ? Kind::kWrite : Kind::kRead,
-                         .remote = raw.Expose({.read = put, .write = !put})};
-      for (size_t j = 0; j < kWindow; ++j) raw.Send(piece.bytes());
+      const released::Header piece{.kind = put ? Kind::kWrite : Kind::kRead,
+                                   .remote = raw.Expose({.read = put, .write = !put})};
+      for (size_t j = 0; j < kWindow; ++j) raw.Send(piece);
       raw.node.Flush();
     }
   }
@@ -194,17 +211,19 @@ TEST_F(ServerTest, FrozenClientsGiveTheirBuffersBackAndGoOnOnceThawed) {
   EXPECT_EQ(std::memcmp(frozen.back().memory.bytes().data(), content.data(), kPieceSize), 0);
 }
 
-TEST_F(ServerTest, RefusesPiecesThatMakeNoSense) {
+TEST_P(ServerTest, RefusesPiecesThatMakeNoSense) {
   Start();
-  RawClient client(address_);
-  const Remote good = client.Expose({.read = true});
-  const auto write = [&](uint64_t offset, const Remote& remote) {
+  RawClient client(GetParam(), address_);
+  const released::Remote good = client.Expose({.read = true});
+  const auto write = [&](uint64_t offset, const released::Remote& remote) {
     client.Call({.kind = Kind::kCreate}, "a");
     return client.Call({.kind = Kind::kWrite, .number = offset, .remote = remote});
   };
   EXPECT_EQ(write(0, {good.cookie, 0, kPieceSize + 1}), "a piece has 1 byte to 256 KiB");
-  EXPECT_EQ(write(0, {good.cookie, 1, kPieceSize}), neap_status_text(NEAP_BAD_COOKIE));
-  EXPECT_EQ(write(0, {{}, 0, 1}), neap_status_text(NEAP_BAD_COOKIE));
+  if (GetParam() == Protocol::kReleased) {  // A call's cookie is not the caller's to choose.
+    EXPECT_EQ(write(0, {good.cookie, 1, kPieceSize}), neap_status_text(NEAP_BAD_COOKIE));
+    EXPECT_EQ(write(0, {{}, 0, 1}), neap_status_text(NEAP_BAD_COOKIE));
+  }
   EXPECT_EQ(write(UINT64_MAX, good), "the offset is beyond any file's end");
   EXPECT_EQ(write(kPieceSize, good), "");
   EXPECT_EQ(client.Call({.kind = Kind::kCommit, .number = 2 * kPieceSize}),
@@ -217,7 +236,7 @@ TEST_F(ServerTest, RefusesPiecesThatMakeNoSense) {
                   .starts_with("object 'a' ends too soon"));
 }
 
-TEST_F(ServerTest, ListsMoreNamesThanOneMessageHolds) {
+TEST_P(ServerTest, ListsMoreNamesThanOneMessageHolds) {
   std::map<std::string, uint64_t> expected;
   for (size_t i = 0; i < 1500; ++i) {
     const std::string name = std::string(200, ' ') + std::to_string(i);
@@ -227,7 +246,7 @@ TEST_F(ServerTest, ListsMoreNamesThanOneMessageHolds) {
   EXPECT_TRUE(Connect().List() == expected);
 }
 
-TEST_F(ServerTest, KeepsEveryNameInsideTheDirectory) {
+TEST_P(ServerTest, KeepsEveryNameInsideTheDirectory) {
   Start();
   Client client = Connect();
   for (const std::string& name : Settings{"", ".", "..", "../format", "/a", "a/b", "a\nb",
@@ -241,9 +260,9 @@ TEST_F(ServerTest, KeepsEveryNameInsideTheDirectory) {
   EXPECT_TRUE(client.List().empty());
 }
 
-TEST_F(ServerTest, NoNameCollidesWithTheServersOwnFiles) {
+TEST_P(ServerTest, NoNameCollidesWithTheServersOwnFiles) {
   Start();
-  RawClient uploader(address_);
+  RawClient uploader(GetParam(), address_);
   uploader.Call({.kind = Kind::kCreate}, "a");
   const std::string partial = fs::directory_iterator(root_ / "incoming")->path().filename();
   Client client = Connect();
@@ -254,12 +273,16 @@ TEST_F(ServerTest, NoNameCollidesWithTheServersOwnFiles) {
   EXPECT_EQ(Get(client, "a"), "");
 }
 
-TEST_F(ServerTest, AnswersMalformedRequestsWithTheCause) {
+TEST_P(ServerTest, AnswersMalformedRequestsWithTheCause) {
   Start();
-  RawClient client(address_);
-  client.Send(neap::AsBytes("short"));
-  EXPECT_TRUE(client.Receive().starts_with("this server speaks only version 1"));
-  EXPECT_TRUE(client.Call({.version = 2}).starts_with("this server speaks only version 1"));
+  RawClient client(GetParam(), address_);
+  client.SendBytes(neap::AsBytes("short"));
+  if (GetParam() == Protocol::kCalls) {
+    EXPECT_TRUE(client.Receive().ends_with("that is not one of its requests"));
+  } else {
+    EXPECT_TRUE(client.Receive().starts_with("this server speaks only version 1"));
+    EXPECT_TRUE(client.Call({.version = 2}).starts_with("this server speaks only version 1"));
+  }
   EXPECT_EQ(client.Call({.kind = Kind{99}}), "this server does not know that request");
   for (const Kind kind : {Kind::kWrite, Kind::kCommit, Kind::kRead, Kind::kList}) {
     EXPECT_TRUE(client.Call({.kind = kind, .number = 1}).starts_with("the request belongs to no"));
@@ -270,31 +293,31 @@ TEST_F(ServerTest, AnswersMalformedRequestsWithTheCause) {
   EXPECT_TRUE(fs::is_empty(root_ / "objects") && fs::is_empty(root_ / "incoming"));
 }
 
-TEST_F(ServerTest, DisconnectsAClientThatOverrunsTheWindow) {
+TEST_P(ServerTest, DisconnectsAClientThatOverrunsTheWindow) {
   stalled_ = true;
   OnWrite([&](int) {
     while (stalled_) std::this_thread::sleep_for(kTick);
     return 0;
   });
   Start();
-  RawClient client(address_);
+  RawClient client(GetParam(), address_);
   client.Call({.kind = Kind::kCreate}, "a");
-  for (size_t i = 0; i <= kWindow; ++i) client.Send(Header{.kind = Kind::kWrite}.bytes(), "1");
+  for (size_t i = 0; i <= kWindow; ++i) client.Send({.kind = Kind::kWrite}, "1");
   EXPECT_EQ(client.Receive(), "down");
   stalled_ = false;
   EXPECT_TRUE(FailsWith("there is no", [&] { Connect().Delete("b"); }));
 }
 
-TEST_F(ServerTest, DisconnectsAClientThatCommitsWhileAPieceIsUnanswered) {
+TEST_P(ServerTest, DisconnectsAClientThatCommitsWhileAPieceIsUnanswered) {
   stalled_ = true;
   OnWrite([&](int) {
     Await([&] { return !stalled_; });
     return 0;
   });
   Start();
-  RawClient client(address_);
+  RawClient client(GetParam(), address_);
   client.Call({.kind = Kind::kCreate}, "a");
-  client.Send(Header{.kind = Kind::kWrite}.bytes(), "1");
+  client.Send({.kind = Kind::kWrite}, "1");
   EXPECT_EQ(client.Call({.kind = Kind::kCommit, .number = 1}), "down");
   stalled_ = false;
   Await([&] { return fs::is_empty(root_ / "incoming"); });
@@ -307,7 +330,7 @@ TEST(ClientTest, TellsAStoreFromAnotherNode) {
   const std::jthread poller([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) other.Poll(kTick);
   });
-  EXPECT_TRUE(FailsWith("not a store", [&] { Client(OpenNode(), address).List(); }));
+  EXPECT_TRUE(FailsWith("not a store", [&] { Client(OpenNode(), {address}).List(); }));
 }
 
 }  // namespace

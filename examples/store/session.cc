@@ -11,16 +11,16 @@ constexpr std::chrono::seconds kMaxPatience{32};
 
 }  // namespace
 
-Session::Session(Shared& shared, neap::Port port, neap::Peer peer)
+Session::Session(Shared& shared, const Origin& origin)
     : shared_(shared),
       loop_(shared.loop),
-      port_(port),
-      peer_(peer),
-      replica_(shared.replica && port.number() == kClientPort ? &*shared.replica : nullptr) {}
+      port_(origin.port),
+      peer_(origin.peer),
+      from_server_(origin.is_server),
+      replica_(shared.replica && !from_server_ ? &*shared.replica : nullptr) {}
 
-Task Session::Serve(Header request, neap::Event message, Reply& reply) {
-  reply.header.id = request.id;
-  if (!IsPiece(request.kind)) failure_.clear();
+Task Session::Serve(Request request, neap::Event message, Reply& reply) {
+  if (!IsPiece(request.header.kind)) failure_.clear();
   ++working_;
   try {
     co_await Execute(request, message, reply);
@@ -29,7 +29,7 @@ Task Session::Serve(Header request, neap::Event message, Reply& reply) {
   } catch (const std::exception& error) {
     reply.header.kind = Kind::kError;
     reply.payload = failure_.empty() ? error.what() : failure_;
-    if (IsPiece(request.kind)) failure_ = reply.payload;
+    if (IsPiece(request.header.kind)) failure_ = reply.payload;
   }
   const bool failed = reply.header.kind == Kind::kError || !failure_.empty();
   if (--working_ == 0 && failed) co_await EndTransfer();
@@ -55,22 +55,22 @@ T& Session::Current() {
   throw std::runtime_error("the request belongs to no transfer that is under way");
 }
 
-Task Session::Execute(const Header& request, neap::Event message, Reply& reply) {
-  switch (request.kind) {
+Task Session::Execute(const Request& request, neap::Event message, Reply& reply) {
+  switch (request.header.kind) {
     case Kind::kCreate:
       return Create(Name(message.ToString()));
     case Kind::kWrite:
       return Write(request, message);
     case Kind::kCommit:
-      return Commit(request);
+      return Commit(request.header);
     case Kind::kOpen:
       return Open(Name(message.ToString()), reply);
     case Kind::kRead:
       return Read(request);
     case Kind::kList:
-      return List(request.number == 0, reply);
+      return List(request.header.number == 0, reply);
     case Kind::kDelete:
-      return Delete(request, Name(message.ToString()));
+      return Delete(request.header, Name(message.ToString()));
     case Kind::kEnd:
       return EndTransfer();
     default:
@@ -87,20 +87,18 @@ Task Session::Create(Name name) {
   });
 }
 
-Task Session::Write(const Header& request, neap::Event message) {
+Task Session::Write(const Request& request, neap::Event message) {
   Current<Upload>();
-  if (request.remote.size == 0) {
-    // A kept message counts against its port, so a slow disk stops the senders.
-    const neap::Message kept = loop_.node().Keep(message).value();
-    co_await Store(request.number, kept->payload());
+  if (request.bulk.size == 0) {
+    co_await Store(request.header.number, message.payload());
     co_return;
   }
   const auto pull = [&](std::span<std::byte> bytes) -> Task {
     co_await Move(request, bytes);
     const neap::Segment piece{bytes.data(), bytes.size()};
-    co_await Store(request.number, std::span(&piece, 1));
+    co_await Store(request.header.number, std::span(&piece, 1));
   };
-  co_await WithBuffer(shared_.put_buffers, request.remote.size, pull);
+  co_await WithBuffer(shared_.put_buffers, request.bulk.size, pull);
 }
 
 // The disk and the replica get the same bytes at the same time, and neither gets a copy.
@@ -108,8 +106,8 @@ Task Session::Store(uint64_t offset, std::span<const neap::Segment> piece) {
   auto& upload = Current<Upload>();
   Task local = loop_.OnDisk([&] { upload.target->file().WriteAt(offset, piece); });
   if (replica_ != nullptr) {
-    const Header request{.kind = Kind::kWrite, .number = offset};
-    co_await Both(std::move(local), replica_->Call(stream_, request, piece));
+    const Query query{.header = {.kind = Kind::kWrite, .number = offset}, .payload = piece};
+    co_await Both(std::move(local), replica_->Call(stream_, query));
   } else {
     co_await local;
   }
@@ -144,14 +142,14 @@ Task Session::Open(Name name, Reply& reply) {
   });
 }
 
-Task Session::Read(const Header& request) {
+Task Session::Read(const Request& request) {
   const auto push = [&](std::span<std::byte> bytes) -> Task {
     const File& file = Current<File>();
-    co_await loop_.OnDisk([&] { file.ReadAt(request.number, bytes); });
+    co_await loop_.OnDisk([&] { file.ReadAt(request.header.number, bytes); });
     co_await Move(request, bytes);
   };
   Current<File>();
-  co_await WithBuffer(shared_.get_buffers, request.remote.size, push);
+  co_await WithBuffer(shared_.get_buffers, request.bulk.size, push);
 }
 
 Task Session::List(bool from_start, Reply& reply) {
@@ -168,7 +166,7 @@ Task Session::Delete(const Header& request, Name name) {
   bool existed = false;
   co_await Change(name, request, [&] { existed = shared_.directory.Delete(name); });
   co_await EndTransfer();
-  if (!existed && port_.number() == kClientPort) {
+  if (!existed && !from_server_) {
     throw std::runtime_error("there is no " + name.label());
   }
 }
@@ -196,20 +194,20 @@ Task Session::WithBuffer(PiecePool& pool, size_t size,
   }
 }
 
-Task Session::Move(const Header& request, std::span<std::byte> bytes) {
+Task Session::Move(const Request& request, std::span<std::byte> bytes) {
   const auto deadline = std::chrono::steady_clock::now() + patience_;
   co_await loop_.Deliver(peer_, [&](uint64_t tag) {
     const neap::TransferOptions options{.tag = tag, .deadline = deadline};
-    const Remote& remote = request.remote;
-    return request.kind == Kind::kWrite
-               ? port_.Read(peer_, remote.cookie, remote.offset, bytes, options)
-               : port_.Write(peer_, remote.cookie, remote.offset, bytes, options);
+    const Request::Bulk& bulk = request.bulk;
+    return request.header.kind == Kind::kWrite
+               ? port_.Read(peer_, bulk.cookie, bulk.offset, bytes, options)
+               : port_.Write(peer_, bulk.cookie, bulk.offset, bytes, options);
   });
 }
 
 // Applies a commit or a delete, on the replica first.
 Task Session::Change(const Name& name, Header request, std::function<void()> apply) {
-  const uint64_t rival = port_.number() == kReplicaPort ? request.ticket : 0;
+  const uint64_t rival = from_server_ ? request.ticket : 0;
   for (;; co_await loop_.others()) {
     NameLock lock(loop_, shared_.locks, name.text());
     co_await lock.Take(rival);
@@ -237,7 +235,8 @@ Task Session::Change(const Name& name, Header request, std::function<void()> app
 
 Task Session::Forward(Header request, const Name& name) {
   const neap::Segment text{name.text().data(), name.text().size()};
-  co_await replica_->Call(stream_, request, std::span(&text, 1));
+  const Query query{.header = request, .payload = {&text, 1}};
+  co_await replica_->Call(stream_, query);
 }
 
 }  // namespace store

@@ -15,7 +15,7 @@
 #include "examples/store/name_lock.h"
 #include "examples/store/piece_pool.h"
 #include "examples/store/protocol.h"
-#include "examples/store/replica.h"
+#include "examples/store/remote_store.h"
 #include "neap.hpp"
 
 namespace store {
@@ -24,7 +24,7 @@ namespace store {
 struct Shared {
   Loop& loop;
   const Directory& directory;
-  std::optional<Replica> replica;
+  std::optional<RemoteStore> replica;
   // Apart, so that puts which wait for the replica do not hold up gets.
   PiecePool put_buffers{loop};
   PiecePool get_buffers{loop};
@@ -32,20 +32,35 @@ struct Shared {
   std::random_device random;
 };
 
-struct Reply {
+struct Origin {
+  neap::Port port;  // On this node.
+  neap::Peer peer{};
+  bool is_server = false;
+};
+
+// A request as the server has it, but for its payload.
+struct Request {
+  // The client's memory, unless the size is 0.
+  struct Bulk {
+    neap::Cookie cookie{};
+    uint64_t offset = 0;
+    uint64_t size = 0;
+  };
+
   Header header;
-  std::string payload;
+  Origin origin;
+  Bulk bulk;
 };
 
 // Carries out the requests of one client, or of one stream from another server. Only the thread
 // that polls may call, and the caller sees to it that only pieces overlap.
 class Session {
  public:
-  Session(Shared& shared, neap::Port port, neap::Peer peer);
+  Session(Shared& shared, const Origin& origin);
 
-  // A failure ends the transfer, and its cause goes into the reply. `message` need last only until
-  // this returns, not until the task ends.
-  Task Serve(Header request, neap::Event message, Reply& reply);
+  // A failure ends the transfer, and its cause goes into the reply. A `message` that holds a piece
+  // has to last until the task ends, and any other until this returns.
+  Task Serve(Request request, neap::Event message, Reply& reply);
 
   // Fails the transfer. It is cleared away now, or by the last request that is working on it.
   Task Abandon();
@@ -58,18 +73,18 @@ class Session {
   };
   using Transfer = std::variant<std::monostate, Upload, File, Scan>;
 
-  Task Execute(const Header& request, neap::Event message, Reply& reply);
+  Task Execute(const Request& request, neap::Event message, Reply& reply);
   Task Create(Name name);
-  Task Write(const Header& request, neap::Event message);
+  Task Write(const Request& request, neap::Event message);
   Task Store(uint64_t offset, std::span<const neap::Segment> piece);
   Task Commit(const Header& request);
   Task Open(Name name, Reply& reply);
-  Task Read(const Header& request);
+  Task Read(const Request& request);
   Task List(bool from_start, Reply& reply);
   Task Delete(const Header& request, Name name);
 
   Task WithBuffer(PiecePool& pool, size_t size, std::function<Task(std::span<std::byte>)> use);
-  Task Move(const Header& request, std::span<std::byte> bytes);
+  Task Move(const Request& request, std::span<std::byte> bytes);
   Task Change(const Name& name, Header request, std::function<void()> apply);
   Task Forward(Header request, const Name& name);
   Task EndTransfer();
@@ -81,8 +96,9 @@ class Session {
   Loop& loop_;
   const neap::Port port_;
   const neap::Peer peer_;
-  Replica* const replica_;  // Null if changes are not passed on.
-  Replica::Stream stream_;
+  const bool from_server_;
+  RemoteStore* const replica_;  // Null if changes are not passed on.
+  RemoteStore::Stream stream_;
   Transfer transfer_;
   std::string failure_;  // Why the transfer's remaining pieces fail.
   size_t working_ = 0;

@@ -31,7 +31,9 @@ class [[nodiscard]] Task {
     std::exception_ptr error;
   };
 
-  bool await_ready() const { return handle_.done(); }
+  bool done() const { return handle_.done(); }
+
+  bool await_ready() const { return done(); }
   void await_suspend(std::coroutine_handle<> caller) const { handle_.promise().caller = caller; }
   void await_resume() const {
     if (handle_.promise().error) std::rethrow_exception(handle_.promise().error);

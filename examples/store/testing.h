@@ -67,24 +67,57 @@ inline testing::AssertionResult FailsWith(const std::string& cause,
   return testing::AssertionFailure() << "it succeeded";
 }
 
-// Speaks the protocol by hand, and is frozen between calls.
-struct RawClient {
-  explicit RawClient(const std::string& address, const Settings& settings = {})
-      : node(OpenNode(settings)), peer(node.Connect(address).value()) {}
-  ~RawClient() { node.Close(std::chrono::seconds(1)); }
+enum class Protocol : uint8_t { kCalls, kReleased };
 
-  void Send(neap::Bytes header, std::string_view payload = {}) const {
-    EXPECT_TRUE(port.Send(peer, server_port, neap::AsBytes(payload), {.header = header}).ok());
+inline std::string NameOf(Protocol protocol) {
+  return protocol == Protocol::kCalls ? "calls" : "released";
+}
+
+// Speaks either protocol by hand, and is frozen between calls. A request is given in the first
+// release's form, of which a call takes the size of `remote` for its bulk.
+struct RawClient {
+  RawClient(Protocol protocol, const std::string& address, const Settings& settings = {},
+            bool as_server = false)
+      : node(OpenNode(settings)),
+        server_port(as_server ? released::kReplicaPort : released::kClientPort) {
+    if (protocol == Protocol::kCalls) {
+      service = calls.Find(address, as_server ? kReplicaPort : kClientPort).value();
+    } else {
+      peer = node.Connect(address).value();
+    }
+  }
+  ~RawClient() {
+    service.reset();
+    node.Close(std::chrono::seconds(1));
+  }
+
+  void SendBytes(neap::Bytes header, std::string_view payload = {}, const Query& query = {}) const {
+    const neap::CallOptions options{.header = header,
+                                    .timeout = neap::kForever,
+                                    .bulk = query.bulk,
+                                    .bulk_access = query.bulk_access()};
+    EXPECT_TRUE(
+        service ? service->Start(neap::AsBytes(payload), options).ok()
+                : port.Send(peer, server_port, neap::AsBytes(payload), {.header = header}).ok());
+  }
+
+  void Send(const released::Header& header, std::string_view payload = {}) const {
+    const Query query{.header = header.ForCall(), .bulk = memory.bytes().first(header.remote.size)};
+    SendBytes(service ? query.header.bytes() : header.bytes(), payload, query);
   }
 
   // The payload of the next reply, "down", or why a request was not delivered.
   std::string Receive() {
     while (received.empty()) {
       for (const neap::Event& event : node.Poll(neap::kForever)) {
-        if (event.type() == neap::EventType::kMessage) received.push_back(event.ToString());
-        if (event.type() == neap::EventType::kPeerDown) received.emplace_back("down");
-        if (event.type() == neap::EventType::kOutcome && event.cause().code() == NEAP_NOT_ALLOWED) {
+        const bool reply = event.type() == neap::EventType::kReply;
+        if (event.cause().code() == NEAP_NOT_ALLOWED) {
           received.emplace_back("not allowed");
+        } else if (event.type() == neap::EventType::kMessage ||
+                   (reply && event.outcome() == neap::Outcome::kDelivered)) {
+          received.push_back(event.ToString());
+        } else if (event.type() == neap::EventType::kPeerDown || reply) {
+          received.emplace_back("down");
         }
       }
     }
@@ -93,20 +126,23 @@ struct RawClient {
     return next;
   }
 
-  std::string Call(const Header& header, std::string_view payload = {}) {
-    Send(header.bytes(), payload);
+  std::string Call(const released::Header& header, std::string_view payload = {}) {
+    Send(header, payload);
     return Receive();
   }
 
-  Remote Expose(neap::Access access) {
-    return {node.Expose(peer, memory.bytes(), access).value(), 0, kPieceSize};
+  released::Remote Expose(neap::Access access) {
+    if (service) return {.size = kPieceSize};
+    return {node.Expose(peer, memory.bytes().first(kPieceSize), access).value(), 0, kPieceSize};
   }
 
-  const Pages memory{kPieceSize};
+  const Pages memory{kPieceSize + kBlockSize};
   neap::Node node;
-  neap::Port port = node.Bind(0).value();
-  neap::Peer peer;
-  uint16_t server_port = kClientPort;
+  neap::Port port = node.Bind(0, {.max_message_size = kInlineSize}).value();
+  neap::Client calls = neap::Client::Open(node, {.max_message_size = kInlineSize}).value();
+  std::optional<neap::Service> service;
+  neap::Peer peer{};
+  const uint16_t server_port;
   std::deque<std::string> received;
 };
 
@@ -120,16 +156,24 @@ class TestServer {
     node_.Wake();
   }
 
-  void Start(const ServerOptions& options = {}) {
+  // With `only`, the other protocol's ports are unbound, so that no test passes by way of them.
+  void Start(std::optional<Protocol> only, const ServerOptions& options = {}) {
     server_.emplace(node_, directory_, options);
+    if (only == Protocol::kCalls) Unbind({released::kClientPort, released::kReplicaPort});
+    if (only == Protocol::kReleased) Unbind({kClientPort, kReplicaPort});
     thread_ = std::jthread([this] { server_->Run([this] { return stop_.load(); }); });
   }
 
   const std::string& address() const { return address_; }
   neap::Node& node() { return node_; }
-  Client Connect(const Settings& settings = {}) const { return {OpenNode(settings), address_}; }
+  bool serves_calls() const { return server_ && server_->serves_calls(); }
+  Client Connect(const Settings& settings = {}) const { return {OpenNode(settings), {address_}}; }
 
  private:
+  void Unbind(std::initializer_list<uint16_t> ports) {
+    for (const uint16_t port : ports) EXPECT_EQ(neap_port_unbind(node_.get(), port), NEAP_OK);
+  }
+
   const Directory directory_;
   neap::Node node_;
   const std::string address_;

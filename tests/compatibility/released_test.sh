@@ -171,6 +171,87 @@ test_ping_and_info() {
   no_protocol_errors
 }
 
+# start_store NAME VERSION SERVE_ARGS...: serves the directory NAME. Sets $pid and $address.
+start_store() {
+  start "$1" "${programs[$2]}-store" serve --dir "$scratch/stores/$1" --set listen=127.0.0.1:0 \
+    --set "transports=[$transport]" "${@:3}"
+}
+
+# store VERSION COMMAND ARGS...: has to succeed, and leaves what it printed in $out.
+store() { neap=${programs[$1]}-store expect 0 "$2" --set "transports=[$transport]" "${@:3}"; }
+
+# new_stores: removes the directories, and writes a file of several windows to $scratch/large.
+new_stores() {
+  rm -rf "$scratch/stores"
+  seq 800000 >"$scratch/large"
+}
+
+same() { diff -r "$1" "$2" >"$out" || fail "$1 and $2 differ"; }
+
+test_store_commands() {
+  local size
+  new_stores
+  start_store server "$serving" --break-links-every 1MiB
+  server=$pid
+  for size in 0 16384 16385 262144 5000000; do
+    head -c "$size" "$scratch/large" >"$scratch/in"
+    store "$dialling" put "$address" "$scratch/in" "$size"
+    has "$out" "$size bytes over $transport"
+    store "$dialling" get "$address" "$size" "$scratch/back"
+    same "$scratch/in" "$scratch/back"
+  done
+  store "$dialling" put "$address" "$scratch/large" 0
+  has "$out" ', [1-9][0-9]* reconnects'
+  store "$dialling" delete "$address" 0
+  neap=${programs[$dialling]}-store refused 1 "there is no object '0'" delete "$address" 0
+
+  # The other release takes the directory over.
+  stop "$server"
+  start_store server "$dialling"
+  server=$pid
+  store "$serving" list "$address"
+  [[ $(cut -f 2 "$out" | xargs) == '16384 16385 262144 5000000' ]] || fail "the list is wrong"
+  store "$serving" get "$address" 5000000 "$scratch/back"
+  same "$scratch/in" "$scratch/back"
+}
+
+# store_pair SERVE_ARGS...: each release is the other's replica, and both take puts at once.
+store_pair() {
+  local first second other i job jobs=()
+  new_stores
+  start_store server "$serving"
+  stop "$pid"
+  second=$address
+  start_store other "$dialling" --replica "$second" "$@"
+  first=$address other=$pid
+  start_store server "$serving" --replica "$first" --set "listen=$second" "$@"
+  server=$pid
+  for i in 1 2; do
+    out=$scratch/out$i store old put "$first" "$scratch/large" "$i" &
+    jobs+=($!)
+    out=$scratch/out-$i store new put "$second" "$scratch/large" "$i" &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job"; done
+  store new delete "$first" 1
+  same "$scratch/stores/"{server,other}
+  same "$scratch/large" "$scratch/stores/server/objects/2"
+
+  # The replica changes its release between two puts.
+  stop "$server"
+  start_store server "$dialling" --set "listen=$second" "$@"
+  server=$pid
+  store new put "$first" "$scratch/large" 3
+  same "$scratch/large" "$scratch/stores/server/objects/3"
+  stop "$other"
+}
+
+test_store_replicas() { store_pair; }
+# The least that the release starts with, which has no room for the ports for calls.
+test_store_replicas_at_the_smallest_budget() {
+  store_pair --set limits.message_size=1MiB --set memory.budget=5056KiB
+}
+
 passed=0
 for way in old:new new:old; do
   dialling=${way%:*} serving=${way#*:}

@@ -9,7 +9,7 @@ SETUP := tools/build/setup
 
 .PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
 .PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
-.PHONY: compile-commands test-released test-heap-verbs test-aarch64
+.PHONY: compile-commands test-released test-heap-verbs test-aarch64 wheel
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -20,7 +20,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64
+	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64 python
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -32,7 +32,7 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 
 # The benchmarks are built too, so that they cannot rot.
 test: ## Run every test, those for RDMA in the guest
-	@$(SETUP) build guest bench package embedding hosts monitoring
+	@$(SETUP) build guest bench package embedding hosts monitoring python
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
 test-released: ## Run the released commands against today's, each way; CASE chooses cases
@@ -83,7 +83,7 @@ soak: ## Run COUNT seeds (100000) from FIRST on (1) in the simulation's MODES (s
 	for mode in $(or $(MODES),safety liveness); do \
 	  tests/sim/soak $$mode $(or $(FIRST),1) $(or $(COUNT),100000) || exit; done
 
-lint: ## Run clang-format, buildifier, shellcheck and clang-tidy
+lint: ## Run clang-format, buildifier, shellcheck, flake8, mypy and clang-tidy
 	@$(SETUP) build lint bench
 	tools/build/lint
 
@@ -98,6 +98,10 @@ install: ## Install a relocatable tree in DESTDIR and PREFIX
 package: ## Make a Debian package in dist/
 	@$(SETUP) build package
 	$(BAZEL) run $(BAZEL_FLAGS) //:package -- dist
+
+wheel: ## Make a wheel of the Python package in dist/
+	@$(SETUP) python
+	tools/build/wheel dist
 
 abi-baseline: ## Record the C and plugin ABIs, which later changes may only add to
 	@$(SETUP) build embedding

@@ -21,6 +21,7 @@ exports=$(nm -D --defined-only --just-symbols "$tree/lib/libneap.so")
 [[ $exports == *neap_poll* && $(grep -vE '^(neap_|NEAP_[0-9.]+(@|$))' <<<"$exports" || true) == '' ]]
 [[ $(grep -rlF -e "$TEST_TMPDIR/staged" -e @VERSION@ "$tree" || true) == '' ]]
 build_against "$tree"
+use_from_python "$tree/lib/python" "$tree"
 
 cp "$sources/examples/plugin/simple_pages.c" .
 mkdir header plugins

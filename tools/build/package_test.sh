@@ -8,6 +8,9 @@ dpkg-deb --raw-extract "$package" root
 (cd root && md5sum --check --quiet DEBIAN/md5sums)
 [[ $(dpkg-deb --contents "$package" | awk '$2 != "root/root" || $1 ~ /^[^l].......w/') == '' ]]
 sh -n root/DEBIAN/postinst
+python3 -m compileall -q root/usr/lib/python
+DPKG_ROOT=$PWD/root root/DEBIAN/prerm remove
+[[ $(find root -name __pycache__) == '' ]]
 
 # Each library that a file needs comes from a package that this one depends on.
 depends=" $(dpkg-deb --field "$package" Depends | tr -d ,) "
@@ -22,6 +25,7 @@ for library in $needed; do
 done
 
 build_against "$PWD/root/usr"
+use_from_python "$PWD/root/usr/lib/python" "$PWD/root/usr"
 
 # The unit, as shipped, in a root that has what the package's dependencies would put there.
 install -D /bin/kill root/usr/bin/kill

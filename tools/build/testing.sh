@@ -42,3 +42,18 @@ build_against() ( # PREFIX
   sed -i 's/find_package(neap [0-9.]*/find_package(neap 999/' CMakeLists.txt
   [[ $(cmake -B build 2>&1 || true) == *'requested version "999"'* ]]
 )
+
+# Sends a datagram with the package in one directory, which has to load the library of PREFIX.
+use_from_python() { # DIRECTORY PREFIX
+  [[ -f $1/neap/py.typed ]]
+  PYTHONPATH=$1 python3 -B - "$@" <<'PROGRAM'
+import os, sys, neap
+
+assert neap.__file__.startswith(sys.argv[1])
+assert os.path.realpath(sys.argv[2] + "/lib/libneap.so.1") in open("/proc/self/maps").read()
+with neap.Node(settings={"listen": "127.0.0.1:0"}) as node:
+    port = node.bind()
+    port.send(node.connect(node.listen()[0]), port.number, b"hello", timeout=60)
+    assert port.receive(timeout=60).payload == b"hello"
+PROGRAM
+}

@@ -9,8 +9,8 @@ source examples/store/testing.sh
 transport=$1 clients=8 limits=(16MiB 1MiB) size=3000000 tests=test_
 common+=(--set "transports=$transport")
 if [[ $transport == verbs ]]; then
-  # Emulation is slow, so it gets one short test.
-  host=192.0.2.1 clients=1 limits=(1MiB) size=1200000 tests=test_a_pair
+  # Emulation is slow, so it gets one short test, with room for calls.
+  host=192.0.2.1 clients=1 limits=(4MiB) size=1200000 tests=test_a_pair
   common+=(--set security.allow_anyone=true)
 fi
 

@@ -17,6 +17,8 @@ namespace {
 // A link takes up to a millisecond to set up, and a poll has to stay short.
 constexpr int kNewcomersPerPass = 8;
 constexpr size_t kMostOrigins = 4096;
+// Twice the longest pause between redials.
+constexpr core::Duration kHintTime = core::kSecond;
 constexpr size_t kMostLines = 16;
 
 std::string KeyOf(const core::Origin& origin) {
@@ -115,7 +117,9 @@ void Group::PassOn(std::unique_ptr<core::Newcomer> newcomer, uint64_t dialler_id
   const std::scoped_lock lock(mutex_);
   Member* member = Choose(newcomer->origin(), dialler_id);
   if (member == nullptr) return;
-  if (member->inbox_.size() >= most) member->inbox_.pop_front();
+  // The inboxes share one allowance of descriptors, since a node may have stopped polling.
+  if (member->inbox_.size() > most / std::max<size_t>(taking_.size(), 1))
+    member->inbox_.pop_front();
   member->inbox_.push_back(std::move(newcomer));
   member->Ring();
 }
@@ -126,11 +130,17 @@ Group::Member* Group::Choose(const core::Origin& origin, uint64_t dialler_id) {
     if (const auto found = owners_.find(dialler_id); found != owners_.end()) return found->second;
     return taking_.empty() ? nullptr : taking_[turn_++ % taking_.size()];
   }
-  const std::string key = KeyOf(origin);
-  if (const auto found = by_origin_.find(key); found != by_origin_.end()) return found->second;
-  if (taking_.empty()) return nullptr;
+  Hint& hint = HintFor(origin);
+  const auto owner = owners_.find(hint.awaited);
+  if (owner != owners_.end()) return owner->second;
+  if (std::ranges::count(taking_, hint.member) == 0)
+    hint.member = taking_.empty() ? nullptr : taking_[turn_++ % taking_.size()];
+  return hint.member;
+}
+
+Group::Hint& Group::HintFor(const core::Origin& origin) {
   if (by_origin_.size() >= kMostOrigins) by_origin_.clear();
-  return by_origin_[key] = taking_[turn_++ % taking_.size()];
+  return by_origin_[KeyOf(origin)];
 }
 
 // The door has no log of its own, and an application's callback may run only on its node's owner.
@@ -145,9 +155,7 @@ Group::Member::~Member() {
   TakeNoMore();
   if (bell_.valid()) loop_.Remove(bell_.get(), *this);
   const std::scoped_lock lock(group_->mutex_);
-  const auto is_mine = [this](const auto& entry) { return entry.second == this; };
-  absl::erase_if(group_->owners_, is_mine);
-  std::erase_if(group_->by_origin_, is_mine);
+  absl::erase_if(group_->owners_, [this](const auto& entry) { return entry.second == this; });
 }
 
 absl::StatusOr<std::vector<std::string>> Group::Member::Listen(core::Engine& engine) {
@@ -167,20 +175,25 @@ absl::StatusOr<std::vector<std::string>> Group::Member::Listen(core::Engine& eng
   return addresses;
 }
 
-// A dialler whose connection is here all the same is sent back by the sibling that it reaches.
 void Group::Member::TakeNoMore() {
   const std::scoped_lock lock(group_->mutex_);
   std::erase(group_->taking_, this);
-  std::erase_if(group_->by_origin_, [this](const auto& entry) { return entry.second == this; });
 }
 
 bool Group::Member::Claim(uint64_t dialler_id, const core::Origin& origin) {
+  const core::Time now = transports::SystemClock().Now();
   const std::scoped_lock lock(group_->mutex_);
   Member* owner = group_->owners_.try_emplace(dialler_id, this).first->second;
-  if (owner == this) return true;
-  if (group_->by_origin_.size() >= kMostOrigins) group_->by_origin_.clear();
-  group_->by_origin_[KeyOf(origin)] = owner;
-  return false;
+  if (owner == this && group_->by_origin_.empty()) return true;
+  if (owner != this) {
+    Hint& hint = group_->HintFor(origin);
+    if (hint.awaited == 0 || now >= hint.until) hint = {owner, dialler_id, now + kHintTime};
+    return false;
+  }
+  const auto found = group_->by_origin_.find(KeyOf(origin));
+  if (found != group_->by_origin_.end() && found->second.awaited == dialler_id)
+    found->second.awaited = 0;
+  return true;
 }
 
 void Group::Member::Release(uint64_t dialler_id) {

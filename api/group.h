@@ -66,6 +66,14 @@ class Group final : private core::Acceptor {
     std::list<Undecided>::iterator place_;
   };
 
+  struct Hint {
+    Member* member = nullptr;  // It counts only while it is among `taking_`.
+    // Unless 0, this connection has been sent back by a sibling. Until it is home, or its time is
+    // up, others of that origin leave the hint alone.
+    uint64_t awaited = 0;
+    core::Time until;
+  };
+
   Group();
 
   bool Accept(std::unique_ptr<core::Link> /*link*/, const core::Address& /*from*/) override {
@@ -77,6 +85,7 @@ class Group final : private core::Acceptor {
   void Run();
   void PassOn(std::unique_ptr<core::Newcomer> newcomer, uint64_t dialler_id);
   Member* Choose(const core::Origin& origin, uint64_t dialler_id);
+  Hint& HintFor(const core::Origin& origin);
   void Log(int level, const char* line);
 
   std::mutex mutex_;             // Guards the next five, and the members' inboxes.
@@ -85,7 +94,7 @@ class Group final : private core::Acceptor {
   absl::btree_map<uint64_t, Member*> owners_;  // By the dialler's half of the id.
   // For diallers of the first release, which on shm and verbs name no connection before their
   // hello.
-  std::map<std::string, Member*> by_origin_;
+  std::map<std::string, Hint> by_origin_;
   std::vector<std::string> lines_;  // Warnings, for a member to log.
 
   // The rest is the thread's, once that runs.

@@ -263,7 +263,8 @@ enum {
    * here. That sender can still change them, even once they are kept, so it must be trusted. */
   NEAP_PORT_SHARED = 4,
   /* Either makes it a port for calls, which doubles its least reserve. The first gets requests, and
-   * its `max_message_size` bounds its replies too. The second gets replies. */
+   * its `max_message_size` bounds its replies too. The second gets replies. Plain datagrams still
+   * arrive. */
   NEAP_PORT_SERVES = 8,
   NEAP_PORT_CALLS = 16
 };

@@ -3,6 +3,8 @@
 #ifndef NEAP_CALLS_HPP_
 #define NEAP_CALLS_HPP_
 
+#include <algorithm>
+#include <chrono>
 #include <coroutine>
 #include <exception>
 #include <map>
@@ -126,9 +128,9 @@ class [[nodiscard]] Reply {
   explicit Reply(Status refusal) : outcome_(Outcome::kFailed), cause_(refusal) {}
   // `kept` is the same event, or empty unless the server has answered.
   Reply(const Event& end, Message kept) : outcome_(end.outcome()), cause_(end.cause()) {
-    if (outcome_ == Outcome::kDelivered) {
+    if (ok() || cause_.code() == NEAP_SERVER_ERROR) {
       message_ = std::move(kept);
-    } else {
+    } else if (outcome_ != Outcome::kDelivered) {
       details_ = end.details();
     }
   }
@@ -196,6 +198,10 @@ class Client {
  public:
   class Awaitable;
 
+  Client(Client&&) noexcept = default;
+  Client& operator=(Client&&) noexcept = default;
+  ~Client() = default;
+
   // `options.max_message_size` bounds the replies.
   static Result<Client> Open(Node& node, PortOptions options = {}) {
     options.calls = true;
@@ -242,9 +248,10 @@ class Client {
     // By tag, and so oldest first. Those that have found the budget full start as others end.
     std::map<uint64_t, Awaitable*> started;
     std::map<uint64_t, Awaitable*> waiting;
+    int64_t latest_deadline = 0;  // Of all those, since there were none.
   };
 
-  Client(neap_node* node, Port port) : state_(std::make_unique<State>()) {
+  Client(neap_node* node, Port port) : state_(std::make_shared<State>()) {
     state_->node = node;
     state_->port = port;
   }
@@ -256,11 +263,12 @@ class Client {
   bool Resume(const Event& event, Reply reply) { return Resume(event.tag(), std::move(reply)); }
   bool Resume(uint64_t tag, Reply reply);
 
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 // What Service::Async() gives: `co_await` it at once, for a Reply. If its coroutine is destroyed
-// meanwhile, the call is cancelled, and a borrowed payload has to stay until the next poll is over.
+// meanwhile, the call is cancelled. Nothing then tells when it lets go of a borrowed payload or of
+// its bulk, so those have to outlive the node.
 class [[nodiscard]] Client::Awaitable {
  public:
   Awaitable(const Awaitable&) = delete;
@@ -273,9 +281,15 @@ class [[nodiscard]] Client::Awaitable {
 
   bool await_ready() const { return false; }
   bool await_suspend(std::coroutine_handle<> coroutine) {
+    // Only the end of another call wakes one that waits, so those ahead of it must not outlast it.
+    constexpr Duration kSlack = std::chrono::milliseconds(100);
+    if (client_.started.empty() && client_.waiting.empty()) client_.latest_deadline = 0;
+    const bool patient = options_.deadline_ns >= client_.latest_deadline - kSlack.count();
+    client_.latest_deadline = std::max(client_.latest_deadline, options_.deadline_ns);
     const auto entry = client_.waiting.emplace(options_.tag, this).first;
     coroutine_ = coroutine;
-    if (entry == client_.waiting.begin() && TryStart() && !reply_.ok()) coroutine_ = nullptr;
+    if ((!patient || entry == client_.waiting.begin()) && TryStart(patient) && !reply_.ok())
+      coroutine_ = nullptr;
     return coroutine_ != nullptr;
   }
   Reply await_resume() { return std::move(reply_); }
@@ -290,13 +304,17 @@ class [[nodiscard]] Client::Awaitable {
         service_(service),
         lone_(lone),
         payload_(payload.empty() ? std::span(&lone_, 1) : payload),
-        options_(internal::Raw(options, ++client.last_tag)) {}
+        options_(internal::Raw(options, ++client.last_tag)) {
+    const auto usual = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+    if (options_.deadline_ns == 0)
+      options_.deadline_ns = Duration(usual.time_since_epoch()).count();
+  }
 
   // False if it has to go on waiting. Otherwise it has started, or `reply_` says why not.
-  bool TryStart() {
+  bool TryStart(bool patient) {
     const neap_status code =
         neap_call(client_.node, service_, payload_.data(), payload_.size(), &options_, &call_);
-    if (code == NEAP_NO_MEMORY && !client_.started.empty()) return false;
+    if (code == NEAP_NO_MEMORY && patient && !client_.started.empty()) return false;
     auto entry = client_.waiting.extract(options_.tag);
     if (code == NEAP_OK) client_.started.insert(std::move(entry));
     reply_ = Reply(Status(code));
@@ -308,14 +326,15 @@ class [[nodiscard]] Client::Awaitable {
   const neap_service service_;
   const Segment lone_;
   const std::span<const Segment> payload_;
-  const neap_call_options options_;
+  neap_call_options options_;
   neap_call_id call_ = 0;
   std::coroutine_handle<> coroutine_;
   Reply reply_{Status()};
 };
 
 inline bool Client::Resume(uint64_t tag, Reply reply) {
-  State& state = *state_;
+  const std::shared_ptr<State> kept = state_;  // A coroutine may destroy this client.
+  State& state = *kept;
   auto entry = state.started.extract(tag);
   if (entry) {
     entry.mapped()->reply_ = std::move(reply);
@@ -323,7 +342,7 @@ inline bool Client::Resume(uint64_t tag, Reply reply) {
   }
   while (!state.waiting.empty()) {
     Awaitable& oldest = *state.waiting.begin()->second;
-    if (!oldest.TryStart()) break;
+    if (!oldest.TryStart(/*patient=*/true)) break;
     if (!oldest.reply_.ok()) oldest.Resume();
   }
   return true;

@@ -106,9 +106,12 @@ void Calls::Close(Duration timeout) {
   if (insides_.env.closing) return engine_.Close(timeout);
   close_time_ = std::min(close_time_, After(engine_.pass().UpdateTime(), timeout));
   draining_ = true;
-  server_.ForEachPort([&](const ServingPort& port) {
+  server_.ForEachPort([&](ServingPort& port) {
     Drain(port.number, true);
     engine_.Pause(port.number, false);
+    for (const auto& [peer, caller] : port.callers) {
+      if (caller->paused) server_.PausePeer(port, peer, false);
+    }
   });
   if (close_is_due()) CloseEngine();
 }
@@ -174,8 +177,12 @@ void Calls::Sift() {
 
 // Returns whether the application is to see it.
 bool Calls::Take(neap_event& event) {
-  if (event.type != NEAP_EVENT_MESSAGE) [[unlikely]]
-    return event.type != 0 && client_.OnNotice(event) && server_.OnNotice(event);
+  if (event.type != NEAP_EVENT_MESSAGE) [[unlikely]] {
+    if (event.type == 0) return false;
+    // Requests may come on a connection that a service has made.
+    const bool not_served = server_.OnNotice(event);
+    return client_.OnNotice(event) && not_served;
+  }
   CallPort* port = Find(event.port);
   if (port == nullptr) return true;
   return port->serves ? server_.OnMessage(static_cast<ServingPort&>(*port), event)

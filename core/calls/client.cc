@@ -32,7 +32,8 @@ const char* MistakeIn(const neap_call_options& options) {
 
 // Whether another line, or a later try, could fare better.
 bool IsPassing(neap_status cause) {
-  return cause == NEAP_DRAINING || (cause >= NEAP_UNREACHABLE && cause < NEAP_INVALID_ARGUMENT);
+  return cause == NEAP_DRAINING || cause == NEAP_NO_SUCH_PORT ||
+         (cause >= NEAP_UNREACHABLE && cause < NEAP_INVALID_ARGUMENT);
 }
 
 // For an end that has no details of its own.
@@ -428,7 +429,7 @@ bool Client::OnAnswer(Call& call, Kind kind, neap_event& event) {
     Recall(call, NEAP_INCOMPATIBLE);
     return false;
   }
-  line.service.failures = 0;
+  if (std::exchange(line.service.failures, 0) != 0) line.service.portless.clear();
   if (!call.lent) [[likely]] {
     LeaveLine(call);
     Describe(call, event);
@@ -492,6 +493,7 @@ void Client::OnOutcome(Call& call, const neap_event& event) {
   if (event.outcome == NEAP_UNKNOWN) return;  // PEER_DOWN follows, and says more.
   // A request has no deadline but that of a close.
   const neap_status cause = event.cause == NEAP_DEADLINE ? NEAP_CLOSED : event.cause;
+  if (cause == NEAP_NO_SUCH_PORT && !services_.MayFindPortElsewhere(line)) call.given_up = true;
   // The next call should not meet the same.
   if (cause == NEAP_DRAINING || cause == NEAP_NO_SUCH_PORT || cause == NEAP_NOT_ALLOWED)
     services_.Retire(line, TextOf(event));

@@ -173,9 +173,17 @@ uint32_t Server::ReplySizeOf(const ServingPort& port, const Envelope& envelope) 
 }
 
 // A caller takes no more than it leaves free, so a few that freeze cannot hold all the room.
+size_t Server::NeedOf(const Caller& caller, const Envelope& envelope) const {
+  return caller.room + RoomFor(ReplySizeOf(caller.port, envelope));
+}
+
 bool Server::HasRoomFor(const Caller& caller, const Envelope& envelope) const {
-  return caller.room + RoomFor(ReplySizeOf(caller.port, envelope)) <=
-         env().memory.budget().Room(caller.port);
+  return NeedOf(caller, envelope) <= env().memory.budget().Room(caller.port);
+}
+
+bool Server::CanUnpark(const ServingPort& port) const {
+  return !port.parked.empty() &&
+         static_cast<size_t>(port.parked.top()->heap_key()) <= env().memory.budget().Room(port);
 }
 
 void Server::SetRoom(Request& request, size_t room) {
@@ -227,7 +235,8 @@ bool Server::ShowNext(ServingPort& port) {
   const bool wanted = !cancelled && deadline > env().now;
   if (wanted && !HasRoomFor(caller, envelope)) {
     if (caller.room == 0) return false;
-    caller.turn_hook.Unlink();  // It is back with its next answer.
+    caller.turn_hook.Unlink();
+    port.parked.Push(caller, static_cast<int64_t>(NeedOf(caller, envelope)));
     return true;
   }
 
@@ -272,9 +281,12 @@ void Server::ProceedSlowly() {
   for (size_t count = 0; count < Batch::kCapacity && batch.has_place() && !crowded_.empty();
        ++count) {
     ServingPort& port = *crowded_.PopFront();
-    if (port.turns.empty()) continue;
-    const bool went = !insides_.ports.Find(port.number)->paused && ShowNext(port);
-    if (!port.turns.empty()) (went ? crowded_ : stuck).PushBack(port.crowded_hook);
+    if (CanUnpark(port)) Regulate(*port.parked.top());
+    const bool went =
+        !port.turns.empty() && !insides_.ports.Find(port.number)->paused && ShowNext(port);
+    port.crowded_hook.Unlink();
+    if (!port.turns.empty() || !port.parked.empty())
+      (went ? crowded_ : stuck).PushBack(port.crowded_hook);
   }
   while (ServingPort* port = stuck.PopFront()) crowded_.PushBack(port->crowded_hook);
 }
@@ -283,6 +295,7 @@ void Server::ProceedSlowly() {
 bool Server::has_work() const {
   if (unanswered_ != 0 || !unsent_.empty()) return true;
   for (const ServingPort& port : crowded_) {
+    if (CanUnpark(port)) return true;
     if (port.turns.empty() || insides_.ports.Find(port.number)->paused) continue;
     const Caller& caller = *port.turns.front();
     Envelope envelope;

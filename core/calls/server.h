@@ -26,7 +26,8 @@ namespace neap::core::calls {
 
 struct ServingPort;
 
-// One connection at one port. As a HeapNode, it waits for the deadline of its oldest blocked reply.
+// One connection at one port. As a HeapNode, it waits for the deadline of its oldest blocked
+// reply, or else is parked.
 struct Caller : SlabObject, HeapNode {
   Caller(ServingPort& served, neap_peer connection) : port(served), peer(connection) {}
 
@@ -51,7 +52,8 @@ struct ServingPort : CallPort {
 
   absl::btree_map<neap_peer, std::unique_ptr<Caller>> callers;
   Caller* recent = nullptr;
-  List<Caller> turns;  // Those with waiting requests, and no blocked reply.
+  List<Caller> turns;   // Those with waiting requests, and no blocked reply.
+  Heap<Caller> parked;  // Those that have more than their share, by the free room that they need.
   Hook<ServingPort> crowded_hook{this};
 };
 
@@ -105,7 +107,7 @@ class Server {
   }
   bool has_work() const;
   bool Arm() { return !has_work() && mailbox_->Arm(); }
-  bool owes_events() const { return !unsent_.empty(); }
+  bool owes_events() const { return !unsent_.empty() || !overdue_.empty(); }
   bool idle() const { return env().stats.requests_open.get() == 0; }
   Time NextTimer() const { return overdue_.empty() ? kNever : TimeAt(overdue_.top()->heap_key()); }
 
@@ -119,6 +121,8 @@ class Server {
   void Regulate(Caller& caller);
 
   uint32_t ReplySizeOf(const ServingPort& port, const Envelope& envelope) const;
+  size_t NeedOf(const Caller& caller, const Envelope& envelope) const;
+  bool CanUnpark(const ServingPort& port) const;
   bool HasRoomFor(const Caller& caller, const Envelope& envelope) const;
   void SetRoom(Request& request, size_t room);
   void Show(Caller& caller, const Envelope& envelope, Time deadline, neap_event& event);

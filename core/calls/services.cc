@@ -144,7 +144,7 @@ void Services::Retire(Line& line, const char* why) {
     service.spare = nullptr;
   } else if (&line == service.current) {
     const Connection& connection = *insides_.peers.Find(line.peer);
-    if (line.up) service.target.after = connection.address();
+    service.target.after = connection.address();
     TryHeap([&] {
       service.trouble =
           connection.ended() ? MakeDetails({why}) : MakeDetails({connection.Label(), ": ", why});
@@ -161,6 +161,25 @@ void Services::Remove(Line& line) {
   Service& service = line.service;
   lines_.erase(neap_peer{line.peer});
   RemoveIfUnused(service);
+}
+
+bool Services::MayFindPortElsewhere(Line& line) {
+  if (!line.first_without_port) {
+    Service& service = line.service;
+    const Address& address = insides_.peers.Find(line.peer)->address();
+    const bool alone = service.target.entries.size() == 1 && service.target.entries[0].host.empty();
+    bool first = false;
+    TryHeap([&] {
+      if (alone || service.portless.size() == Target::kMaxAddresses ||
+          std::ranges::count(service.portless, address) != 0) {
+        return;
+      }
+      service.portless.push_back(address);
+      first = true;
+    });
+    line.first_without_port = first;
+  }
+  return *line.first_without_port;
 }
 
 Details Services::Explain(Service& service) {

@@ -15,6 +15,8 @@
 #include <cstdint>
 #include <initializer_list>
 #include <map>
+#include <optional>
+#include <vector>
 
 #include "absl/strings/string_view.h"
 #include "core/base/jitter.h"
@@ -37,8 +39,9 @@ struct Line {
   size_t room = 0;  // What the replies to those may take.
   bool up = false;
   bool retired = false;
-  bool blocked = false;      // Until a writable event.
-  bool reset_clock = false;  // For the next request to say.
+  std::optional<bool> first_without_port;  // At its address.
+  bool blocked = false;                    // Until a writable event.
+  bool reset_clock = false;                // For the next request to say.
 };
 
 // As a HeapNode, it waits for its next turn.
@@ -56,9 +59,10 @@ struct Service : HeapNode {
   Line* current = nullptr;
   Line* spare = nullptr;
   Time dial_time;
-  Time unlinked_since = kNever;  // Of the current line.
-  int failures = 0;              // Lines that have ended since the last reply.
-  Details trouble;               // Why the last of them did.
+  Time unlinked_since = kNever;   // Of the current line.
+  int failures = 0;               // Lines that have ended since the last reply.
+  Details trouble;                // Why the last of them did.
+  std::vector<Address> portless;  // Where the port has not been bound since then.
   bool closed = false;
 };
 
@@ -106,6 +110,10 @@ class Services {
   }
   // The line is retired, and has no calls left.
   void Remove(Line& line);
+
+  // For a line whose server lacks the port. False once the service has come round to that address
+  // again.
+  bool MayFindPortElsewhere(Line& line);
 
   // Why the service's calls are still waiting. Null if the heap has run out.
   Details Explain(Service& service);

@@ -96,6 +96,7 @@ Connection* Admission::FindOrMake(Channel& channel, const Hello& theirs) {
       Refuse(channel, Refusal::kNotNow, stats.handshakes_superseded,
              "a later link has replaced this one");
     } else {
+      peers_.Claim(theirs.dialler_id, channel.origin());
       return connection;
     }
   } else if (!peers_.Claim(theirs.dialler_id, channel.origin())) {

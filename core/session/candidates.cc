@@ -1,6 +1,7 @@
 #include "core/session/candidates.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace neap::core {
 namespace {
@@ -8,7 +9,7 @@ namespace {
 // With its paths and its lookup.
 constexpr size_t kCostOfEntry = kKiB;
 constexpr Duration kLookupInterval = 250 * kMillisecond;
-// A name that takes longer than this to resolve loses its place in the list for a round.
+// A round waits this long for lookups, and then goes on with what was known before.
 constexpr Duration kHeadStart = 250 * kMillisecond;
 
 }  // namespace
@@ -43,23 +44,33 @@ void Candidates::Add(const Address& address) {
 }
 
 const std::vector<Address>& Candidates::NextRound() {
+  constexpr int kMostDoublings = 8;
   round_.clear();
+  round_due_ = std::min(round_due_, env_.now);
+  std::vector<Address> all;
   bool early = false;
   for (size_t index = 0; index < names_.size(); ++index) {
     const auto& [host, address] = target_.entries[index];
     Name& name = names_[index];
     if (host.empty()) {
-      Add(address);
+      all.push_back(address);
       continue;
     }
     Refresh(host, name);
-    early |= !name.latest && env_.now < name.asked + kHeadStart;
+    early |= name.pending && env_.now < std::min(name.asked, round_due_) + kHeadStart;
     if (!name.latest) continue;
-    for (const Address& found : name.latest->addresses) Add(found.WithPort(address.port()));
+    for (const Address& found : name.latest->addresses)
+      all.push_back(found.WithPort(address.port()));
   }
-  if (early) round_.clear();
-  const auto last = target_.after ? std::ranges::find(round_, *target_.after) : round_.end();
-  if (last != round_.end()) std::rotate(round_.begin(), last + 1, round_.end());
+  if (early) return round_;
+
+  round_due_ = kNever;
+  if (std::exchange(silent_, false)) silent_rounds_ = std::min(silent_rounds_ + 1, kMostDoublings);
+  const auto last = target_.after ? std::ranges::find(all, *target_.after) : all.end();
+  if (last != all.end()) std::rotate(all.begin(), last + 1, all.end());
+  for (const Address& address : all) Add(address);
+  // The next round goes on with those that this one has no place for.
+  if (round_.size() == Target::kMaxAddresses) target_.after = round_.back();
   return round_;
 }
 
@@ -83,7 +94,10 @@ std::string Candidates::Trouble() const {
 
 bool Candidates::Exclude(const Address& address) {
   if (std::erase(round_, address) != 0) excluded_.push_back(address);
-  return !round_.empty();
+  const auto may_come = [](const Name& name) {
+    return name.pending || (name.latest && name.latest->addresses.empty());
+  };
+  return !round_.empty() || std::ranges::any_of(names_, may_come);
 }
 
 }  // namespace neap::core

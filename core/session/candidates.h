@@ -48,6 +48,11 @@ class Candidates {
   Time NextLook() const;
   std::string Trouble() const;
 
+  // How long an address may take to answer. It grows with the rounds in which one has not, so that
+  // a path which is merely slow gets its chance.
+  Duration patience() const { return Doubled(env_.config.path_timeout, silent_rounds_); }
+  void OnSilence() { silent_ = true; }
+
   // For an address at which there is a node that will never do. False if no other is left.
   bool Exclude(const Address& address);
 
@@ -66,11 +71,14 @@ class Candidates {
 
   Env& env_;
   Resolver& resolver_;
-  const Target target_;
+  Target target_;
   std::vector<Name> names_;  // One for each entry.
   std::vector<Address> round_;
   std::vector<Address> excluded_;
   size_t charge_ = 0;
+  Time round_due_ = kNever;  // Since when the next round has waited for lookups.
+  int silent_rounds_ = 0;
+  bool silent_ = false;
 };
 
 }  // namespace neap::core

@@ -432,6 +432,7 @@ void Connection::End(neap_status cause, std::string_view details) {
   if (ended()) return;
   set_phase(Phase::kEnded);
   end_cause_ = static_cast<uint8_t>(cause);
+  if (dialler_ && dialler_->candidates() != nullptr) address_ = dialler_->address();
   trouble_.reset();
   TryHeap([&] {
     trouble_ = std::make_unique<std::string>(absl::StrCat(Label(), ": ", std::string(details)));

@@ -49,7 +49,10 @@ void Dialler::Stop() {
 }
 
 Time Dialler::Redial() {
-  if (attempt_ && env().now >= attempt_->deadline()) OnAttemptLost({"no answer", env().now});
+  if (attempt_ && env().now >= attempt_->deadline()) {
+    if (candidates_) candidates_->OnSilence();
+    OnAttemptLost({"no answer", env().now});
+  }
   if (!attempt_ && env().now >= redial_time_) Attempt();
   return attempt_ ? attempt_->deadline() : redial_time_;
 }
@@ -67,7 +70,9 @@ void Dialler::Attempt() {
     attempt_ = *std::move(channel);
     ++identity_.generation;
     // A path that may be swallowing packets gets a short turn at first, if others wait behind it.
-    if (!answered_ && current_ + 1U < paths_.size() && attempt_->can_fail_silently()) {
+    if (candidates_) {
+      attempt_->Shorten(env().now + candidates_->patience());
+    } else if (!answered_ && current_ + 1U < paths_.size() && attempt_->can_fail_silently()) {
       attempt_->Shorten(env().now + Doubled(env().config.path_timeout, failed_rounds_));
     }
     return;

@@ -58,6 +58,9 @@ class Dialler final : public SlabObject, private ChannelOwner {
 
   const Candidates* candidates() const { return candidates_.get(); }  // Null once one has answered.
 
+  // The one that it dials or has last dialled, if any.
+  Address address() const { return paths_.empty() ? Address() : paths_[current_].route.address; }
+
   // While the connection has no link: dials if that is due. Returns when to call again.
   Time Redial();
   // Dials and probes trial links, and may give the connection one. Returns when to call again.

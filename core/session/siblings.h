@@ -16,8 +16,8 @@ class Siblings {
   // They all have the same, so that no dialler takes a sibling's refusal for a restart.
   virtual uint64_t incarnation() const = 0;
 
-  // Enters the connection as this node's. If a sibling has it, this returns false, and the next
-  // link from `origin` that does not name its connection goes to that sibling.
+  // For each link: enters its connection as this node's. If a sibling has it, this returns false,
+  // and the next link from `origin` that does not name its connection goes to that sibling.
   virtual bool Claim(uint64_t dialler_id, const Origin& origin) = 0;
   virtual void Release(uint64_t dialler_id) = 0;  // Does not throw.
 

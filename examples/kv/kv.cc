@@ -40,8 +40,10 @@ neap::Task Put(const Replicas& replicas, neap::Message request, std::string key)
   const int64_t now = std::chrono::system_clock::now().time_since_epoch().count();
   const int64_t version = std::max(now, entries.contains(key) ? entries[key].first + 1 : 0);
   const std::string header = std::to_string(version) + " " + key;
+  // Half of the caller's time is kept back, so that it still waits when the cause is known.
+  const auto start = std::chrono::steady_clock::now();
   const neap::CallOptions options{.header = neap::AsBytes(header),
-                                  .deadline = neap::InfoOf(*request).deadline,
+                                  .deadline = start + (neap::InfoOf(*request).deadline - start) / 2,
                                   .repeatable = true};
   for (const neap::Service& replica : replicas) {
     const neap::Reply reply = co_await replica.Async(neap::AsBytes(value), options);

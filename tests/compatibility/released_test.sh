@@ -1,15 +1,15 @@
 #!/bin/bash
 # Two installations serve each other while links break, and nothing is lost, repeated or spoiled.
 # CASE picks the cases whose printed name contains it.
-if (($# < 3 || $# > 4)); then
-  echo "usage: $0 OLD_PREFIX NEW_PREFIX PROXY [CASE], or make test-released" >&2
+if (($# < 4 || $# > 5)); then
+  echo "usage: $0 OLD_PREFIX NEW_PREFIX PROXY PER_CORE [CASE], or make test-released" >&2
   exit 2
 fi
 # shellcheck source=tools/neap/testing.sh
 source "$(dirname "$0")/../../tools/neap/testing.sh"
 
 declare -rA programs=([old]=$1/bin/neap [new]=$2/bin/neap)
-proxy=$3 only=${4:-}
+proxy=$3 per_core=$4 only=${5:-}
 mib=$((1 << 20))
 # These make a client soon give up on a frozen server, even if it only awaits an echo.
 impatient=(--set timeouts.link=200ms --set timeouts.idle_probe=200ms)
@@ -169,6 +169,27 @@ test_ping_and_info() {
   expect 0 info "$target" --set "transports=[$transport]" --json
   has "$out" '^\{"name": .*"port": 18700, .*"asker": true'
   no_protocol_errors
+}
+
+# The nodes that share an address are always today's.
+test_one_address() {
+  local id
+  start server "$per_core" "transports=[$transport]"
+  server=$pid target=$address clients=()
+  await_metrics server
+  cut_within 20000
+  for id in 0 1 2 3; do
+    "$neap" ping "$target" --set "transports=[$transport]" --count 400 --size 1KiB --interval 5ms \
+      "${impatient[@]}" >"$scratch/out$id" 2>&1 &
+    clients[id]=$!
+    await grep -q '^reply 1 ' "$scratch/out$id"
+  done
+  [[ $transport == tcp ]] || freeze
+  for id in "${!clients[@]}"; do wait "${clients[id]}" || fail "$(tail -n 2 "$scratch/out$id")"; done
+  [[ $transport != tcp ]] || stop "$relay"
+  metric_is neap_reconnects_total -ge 4 || fail "too few links broke"
+  (($(sed -n 's/^a peer on core //p' "$scratch/server" | sort -u | wc -l) > 1 || $(nproc) == 1)) ||
+    fail "the clients were not spread"
 }
 
 # start_store NAME VERSION SERVE_ARGS...: serves the directory NAME. Sets $pid and $address.

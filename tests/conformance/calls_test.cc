@@ -159,6 +159,39 @@ TEST_F(Calls, OneThatCannotRunSaysWhy) {
   EXPECT_NE(absent.header.find(gone + ": no link"), std::string::npos) << absent.header;
 }
 
+TEST_F(Calls, AServerWithoutThePortIsPassedOverUnlessAllAre) {
+  const std::string bare = cluster_.AddServer().address;
+  const std::string names = bare + "," + server_.address;
+  EXPECT_EQ(Call(client_.Find(names, kService).value(), "x").cause, NEAP_OK);
+  EXPECT_EQ(Call(client_.Find(names, kService + 1).value(), "x").cause, NEAP_NO_SUCH_PORT);
+}
+
+TEST_F(Calls, ACallerOverItsShareGoesOnWhenAnotherMakesRoom) {
+  // The replies have 4 MiB, and a caller takes no more than it leaves.
+  TestNode& small = AddEchoServer({"memory.budget=16MiB", "limits.message_size=1MiB"});
+  small.on_request = [&](const Event& event) { kept_.push_back(small.node.Keep(event).value()); };
+  const Service first = client_.Find(small.address, kService).value();
+  const Service second = client_.Find(small.address, kService).value();
+  const CallOptions large{.max_reply_size = 1000 * kKiB};
+  for (int count = 0; count < 2; ++count) ASSERT_TRUE(first.Start(Bytes(), large).ok());
+  ASSERT_TRUE(AwaitKept(2));
+  for (int count = 0; count < 2; ++count) ASSERT_TRUE(second.Start(Bytes(), large).ok());
+  ASSERT_TRUE(cluster_.RunUntil([&] { return Metric(small, "neap_requests_open") == 4; }));
+  EXPECT_EQ(kept_.size(), 3);
+  ASSERT_TRUE(Answer(*kept_[0]).ok());
+  EXPECT_TRUE(AwaitKept(4));
+}
+
+TEST_F(Calls, AClosingNodeAnswersThePeersThatItHadPaused) {
+  ASSERT_EQ(Call(service_, "").cause, NEAP_OK);
+  ASSERT_TRUE(port_.PausePeer(server_.ups[0].peer).ok());
+  ASSERT_TRUE(service_.Start(Bytes()).ok());
+  ASSERT_TRUE(cluster_.RunUntil([&] { return server_.node.stats().messages_received == 2; }));
+  server_.node.StartClose(1000s);
+  EXPECT_EQ(AwaitReply().cause, NEAP_OK);
+  EXPECT_TRUE(cluster_.RunUntil([&] { return server_.closed; }));
+}
+
 TEST_F(Calls, BadArgumentsAreRefused) {
   for (const char* names :
        {"", "host", "host:0", "a b:1", "192.0.2.999:1", "host:1,", "host:65536", "::1:1"})
@@ -301,6 +334,7 @@ TEST(BlockingCalls, ManyThreadsCallAndServe) {
            next = port.Receive(kForever)) {
         const Event& request = *next.value();
         EXPECT_EQ(request.type(), EventType::kRequest);
+        if (request.size() == 2) continue;
         EXPECT_TRUE((request.size() == 0 ? AnswerWithError(request, "empty")
                                          : Answer(request, request.payload()))
                         .ok());
@@ -323,6 +357,8 @@ TEST(BlockingCalls, ManyThreadsCallAndServe) {
   }
   callers.clear();
   EXPECT_EQ(service.Call(Bytes()).error(), "empty");
+  const Reply dropped = service.Call(AsBytes("xx"));
+  EXPECT_THROW(dropped->size(), Error);
   server.Close(60s);
   EXPECT_EQ(service.Call(Bytes(), {.timeout = 20ms}).cause().code(), NEAP_DEADLINE);
 }

@@ -144,4 +144,40 @@ test_a_dial_does_not_keep_a_server_from_its_port() {
   wait "$client" || true
 }
 
+# named COMMAND...: runs it with $scratch/hosts as the only source of names.
+named() {
+  echo 'hosts: files' >"$scratch/nsswitch"
+  # shellcheck disable=SC2016 # The inner shell expands these.
+  unshare --mount sh -c 'mount --bind "$0/hosts" /etc/hosts &&
+    mount --bind "$0/nsswitch" /etc/nsswitch.conf && exec "$@"' "$scratch" "$@"
+}
+
+test_every_address_of_a_name_is_tried() {
+  local host
+  printf '%s both.test\n' 127.0.0.2 ::1 127.0.0.3 >"$scratch/hosts"
+  for host in 127.0.0.2 '[::1]' 127.0.0.3; do
+    start server "$neap" serve --set "listen='$host:0'"
+    RESOLV_MULTI=on named "$neap" ping "both.test:${address##*:}" --count 1 >"$out"
+    grep -qF "reply 1 from $address" "$out" || fail "$address was not reached"
+    stop "$pid"
+  done
+}
+
+test_a_name_is_waited_for_and_resolved_again() {
+  local client
+  serve
+  : >"$scratch/hosts"
+  named "$neap" ping "late.test:1" --set timeouts.connect=300ms 2>"$err" && fail "it has connected"
+  has "$err" 'late.test:1: no link within timeouts.connect .*cannot resolve "late.test"'
+
+  # First it does not exist, then it leads nowhere, and then to the server.
+  named "$neap" ping "late.test:${address##*:}" --count 1 --set timeouts.connect=60s >"$out" &
+  client=$!
+  sleep 0.3
+  echo '127.0.0.9 late.test' >"$scratch/hosts"
+  sleep 0.6
+  echo '127.0.0.1 late.test' >"$scratch/hosts"
+  wait "$client" || fail "it has not followed the name"
+}
+
 run_tests

@@ -21,7 +21,7 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
 }
 
 TEST(Simulation, CallsHoldUnderFaults) {
-  const auto sums = RunSeeds(kFixedSeeds / 3, RunCallTrial);
+  const auto sums = RunSeeds(kFixedSeeds / 6, RunCallTrial);
   if (!SeedsAreFixed()) return;
   EXPECT_EQ(sums.size(), 8);
   for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;

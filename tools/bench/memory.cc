@@ -1,4 +1,4 @@
-// The memory benchmark: its scenarios and its rows. docs/memory.md describes both.
+// The memory benchmark: its scenarios and its rows. docs/memory.md has the results.
 #include "tools/bench/memory.h"
 
 #include <algorithm>

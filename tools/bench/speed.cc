@@ -1,4 +1,4 @@
-// The speed benchmark: its method and its rows. docs/performance.md describes both.
+// The speed benchmark: its method and its rows. docs/performance.md has the results.
 #include "tools/bench/speed.h"
 
 #include <algorithm>
@@ -294,6 +294,14 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
          .others = {transport == "shm" ? IceoryxReplies() : GrpcReplies()},
          .neap = {NeapReplies("copied"), NeapReplies("borrowed", {"--borrow"})}});
   };
+  const auto calls = [&](const std::string& transport, size_t size, unsigned depth) {
+    return race(
+        {.load = {.transport = transport, .pattern = kReplies, .size = size, .depth = depth},
+         .rivals = {NeapReplies("datagrams")},
+         .target = 0.9,
+         .others = transport == "tcp" ? std::vector{GrpcReplies()} : std::vector<Contender>(),
+         .neap = {NeapReplies("calls", {"--calls"})}});
+  };
   const auto threaded = [&](const std::string& transport) {
     return race({.load = {transport, kAwaitedReplies, 64},
                  .rivals = {NeapReplies("sleeping owner", {"--wait=sleep", kSmallWorkingSet})},
@@ -328,6 +336,9 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
       {"shm-reply-4k-x32", replies("shm", 4 * kKiB, 32, 1.3)},
       {"shm-reply-128k-x8", replies("shm", 128 * kKiB, 8, 1.5)},
       {"shm-reply-1m-x4", replies("shm", kMiB, 4, 1.8)},
+      {"shm-call-64", calls("shm", 64, 1)},
+      {"shm-call-4k-x32", calls("shm", 4 * kKiB, 32)},
+      {"shm-call-128k-x8", calls("shm", 128 * kKiB, 8)},
       {"shm-thread", threaded("shm")},
       {"shm-epoll", std::bind_front(CountSystemCalls, "shm", options.cores)},
       {"shm-ports", spread("shm")},
@@ -352,6 +363,9 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
       {"tcp-reply-4k-x32", replies("tcp", 4 * kKiB, 32, 5)},
       {"tcp-reply-128k-x8", replies("tcp", 128 * kKiB, 8, 1.5)},
       {"tcp-reply-1m-x4", replies("tcp", kMiB, 4, 2)},
+      {"tcp-call-64", calls("tcp", 64, 1)},
+      {"tcp-call-4k-x32", calls("tcp", 4 * kKiB, 32)},
+      {"tcp-call-128k-x8", calls("tcp", 128 * kKiB, 8)},
       {"tcp-thread", threaded("tcp")},
       {"tcp-epoll", std::bind_front(CountSystemCalls, "tcp", options.cores)},
       {"tcp-ports", spread("tcp")},

@@ -11,7 +11,7 @@
 #include <iostream>
 #include <thread>
 
-#include "neap.hpp"
+#include "neap_calls.hpp"
 
 extern neap::Profile profile;
 extern neap::Node node;

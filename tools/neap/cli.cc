@@ -84,6 +84,12 @@ std::string ResolveAddress(const std::string& address) {
   return std::move(resolved).value();
 }
 
+Peer Connect(Node& node, const std::string& address) {
+  const Result<Peer> peer = node.ConnectByName(address);
+  if (peer.error().status().code() == NEAP_INVALID_ARGUMENT) throw UsageError(peer.error().what());
+  return peer.value();
+}
+
 void RaiseDescriptorLimit() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;

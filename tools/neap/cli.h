@@ -48,6 +48,9 @@ void ListenAndAnnounce(Node& node);
 // The numeric form of a command's ADDR. Blocks.
 std::string ResolveAddress(const std::string& address);
 
+// Connects to a command's ADDR, which may be a name or a list.
+Peer Connect(Node& node, const std::string& address);
+
 // Lifts the soft limit on descriptors to the hard one.
 void RaiseDescriptorLimit();
 

@@ -68,6 +68,7 @@ struct PerfOptions {
   uint64_t count = 100'000;
   uint64_t warmup = 0;
   uint64_t peers = 1;
+  uint64_t depth = 1;
   double linger_seconds = 0;
   bool verify = false;
   bool borrow = false;

@@ -26,6 +26,10 @@ test_fragmented_messages() { through_proxy 1000000 500 --size 200000 --borrow; }
 
 test_both_directions() { through_proxy 20000 1000 --size 1000 --mode latency; }
 
+test_calls() { through_proxy 100000 20000 --size 200 --mode call --depth 32; }
+
+test_large_calls() { through_proxy 1000000 300 --size 200000 --mode call --depth 4 --borrow; }
+
 test_reads() { through_proxy 1000000 500 --size 200000 --mode read; }
 
 test_writes() { through_proxy 1000000 500 --size 200000 --mode write; }

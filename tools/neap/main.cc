@@ -16,10 +16,13 @@ namespace {
 // Small enough that peers times messages cannot overflow.
 constexpr uint64_t kMaxCount = 1'000'000'000'000;
 constexpr uint64_t kMaxPeers = 65536;
+constexpr uint64_t kMaxDepth = 1'000'000;
 constexpr double kMaxSeconds = 7 * 24 * 3600;
 
 void AddAddress(CLI::App& command, std::string& address) {
-  command.add_option("ADDR", address, "The server, as HOST:PORT")->required()->type_name("");
+  command.add_option("ADDR", address, "The server, as HOST:PORT, or several with commas")
+      ->required()
+      ->type_name("");
 }
 
 CLI::Option* AddSeconds(CLI::App& command, const std::string& name, double& seconds,
@@ -104,13 +107,14 @@ void AddPerf(CommandLine& line, PerfOptions& options) {
             options.mode = static_cast<perf::Mode>(index);
           },
           "The default is stream; in a burst the server keeps the messages; read and write are "
-          "one-sided")
+          "one-sided; in call the server echoes requests")
       ->type_name("MODE")
       ->check(CLI::IsMember(modes));
   AddSize(perf, "--size", options.size, kMaxSize, "The size of each payload, such as 64 or 4KiB");
   AddNumber(perf, "--count", options.count, 1, kMaxCount, "Messages or transfers from each peer");
   AddNumber(perf, "--warmup", options.warmup, 0, kMaxCount, "Unmeasured messages before those");
   AddNumber(perf, "--peers", options.peers, 1, kMaxPeers, "Client nodes, all on one thread");
+  AddNumber(perf, "--depth", options.depth, 1, kMaxDepth, "Calls that each peer has under way");
   AddSeconds(perf, "--linger", options.linger_seconds, "Stay connected after printing the result");
   perf.add_flag("--verify", options.verify, "Check every byte and every message's number");
   perf.add_flag("--borrow", options.borrow, "Lend the payloads instead of having them copied");

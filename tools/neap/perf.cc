@@ -172,6 +172,7 @@ void PrintReport(const perf::Run& run, const Client::Tally& tally, double second
   report.AddWord("transport", transports);
   report.AddCount("size", options.size);
   report.AddCount("peers", options.peers);
+  if (options.mode == perf::Mode::kCall) report.AddCount("depth", options.depth);
   report.AddCount("sent", tally.sent);
   report.AddCount("delivered", tally.delivered);
   report.AddReal("seconds", seconds, 6);
@@ -211,10 +212,11 @@ int Perf(const Profile& profile, const PerfOptions& options) {
   if (one_sided && (options.size == 0 || options.size > NEAP_MAX_TRANSFER)) {
     throw UsageError("--size: a read or a write moves 1 byte to 1GiB");
   }
+  if (options.depth != 1 && options.mode != perf::Mode::kCall)
+    throw UsageError("--depth: it counts calls, so add --mode call");
   RaiseDescriptorLimit();
   std::random_device random;
   perf::Run run{.options = options, .id = uint64_t{random()} << 32 | random()};
-  run.options.address = ResolveAddress(options.address);
   Fleet fleet(profile, run);
   // Only now that the ports are bound is the size known to be within the profile's limit.
   if (!one_sided) run.pattern = perf::Pattern(options.size);

@@ -12,7 +12,9 @@ constexpr uint64_t kBatchBytes = 512 * 1024;
 constexpr uint64_t kBatchCount = 2048;
 
 uint64_t LargestMessage(const cli::PerfOptions& options) {
-  return std::max<uint64_t>(IsOneSided(options.mode) ? 0 : options.size, kMaxControlPayload);
+  return std::max<uint64_t>(
+      IsOneSided(options.mode) || options.mode == Mode::kCall ? 0 : options.size,
+      kMaxControlPayload);
 }
 
 }  // namespace
@@ -24,10 +26,13 @@ Client::Client(const Profile& profile, Run& run, uint64_t index)
       batch_size_(std::min(kBatchBytes / (options_.size + 1) + 1, kBatchCount)),
       node_(cli::OpenNode(profile)),
       port_(node_.Bind(0, {.max_message_size = LargestMessage(options_)}).value()) {
-  if (options_.verify && options_.mode == Mode::kLatency) {
+  if (options_.verify && is_echoed()) {
     echo_verifier_.emplace(run.pattern, seed_, options_.size, options_.warmup + options_.count);
   }
   if (IsOneSided(options_.mode)) borrower_.emplace(options_, run.pattern, seed_, port_);
+  if (options_.mode == Mode::kCall)
+    caller_ = neap::Client::Open(node_, {.max_message_size = std::max<uint64_t>(options_.size, 1)})
+                  .value();
   if (options_.urgent_pings) pings_.emplace(node_, run.urgent_round_trips);
 }
 
@@ -36,13 +41,13 @@ void Client::Begin(Phase phase) {
   done_ = false;
   switch (phase) {
     case Phase::kStart:
-      peer_ = node_.Connect(options_.address).value();
+      peer_ = cli::Connect(node_, options_.address);
       due_ = Control::Type::kStart;
       break;
     case Phase::kWarmUp:
     case Phase::kMeasure:
       goal_ = sent_ + (phase == Phase::kWarmUp ? options_.warmup : options_.count);
-      allowed_ = options_.mode == Mode::kLatency ? sent_ + 1 : goal_;
+      allowed_ = is_echoed() ? std::min(sent_ + options_.depth, goal_) : goal_;
       if (borrower_) AdvanceTransfers();
       if (borrower_ && !borrower_->is_open()) due_ = Control::Type::kBorrow;
       NoteTransport();
@@ -50,7 +55,7 @@ void Client::Begin(Phase phase) {
     case Phase::kFinish:
       tally_.sent = sent_ - options_.warmup;
       // An echo proves delivery, and may overtake the ack.
-      tally_.delivered = options_.mode == Mode::kLatency ? echoes_ : acknowledged_;
+      tally_.delivered = is_echoed() ? echoes_ : acknowledged_;
       if (borrower_) tally_.delivered = borrower_->delivered();
       tally_.delivered -= options_.warmup;
       if (borrower_) borrower_->Close();
@@ -61,6 +66,7 @@ void Client::Begin(Phase phase) {
     case Phase::kClose:
       allowed_ = sent_;
       due_.reset();
+      service_.reset();
       node_.StartClose(cli::kCloseTimeout);
       break;
   }
@@ -74,6 +80,8 @@ void Client::Step(Duration timeout) {
   if (can_send()) {
     if (due_) {
       SendControl(*due_);
+    } else if (service_) {
+      Call();
     } else {
       borrower_ ? Transfer() : Send();
     }
@@ -91,6 +99,8 @@ void Client::OnEvent(const Event& event) {
     } else {
       Control::IsIn(event) ? OnControl(event) : OnEcho(event);
     }
+  } else if (event.type() == EventType::kReply) {
+    OnReply(event);
   } else if (event.type() == EventType::kOutcome) {
     OnOutcome(event);
   } else if (event.type() == EventType::kWritable) {
@@ -134,6 +144,57 @@ void Client::Send() {
     if (!status.ok() && !Accepted(status)) break;
   }
   sent_ = number;
+}
+
+void Client::Call() {
+  CallStamp header{.seed = seed_};
+  Bytes payload = run_.pattern.plain();
+  // The connection for control tells of a server that has gone, and a deep queue takes its time.
+  const CallOptions call{.header = options_.verify ? BytesOf(header) : Bytes(),
+                         .deadline = cli::Clock::time_point::max(),
+                         .max_reply_size = std::max<uint64_t>(options_.size, 1),
+                         .borrow = options_.borrow};
+  for (const uint64_t end = std::min(allowed_, sent_ + batch_size_); sent_ < end; ++sent_) {
+    if (options_.verify) {
+      header.stamp = Stamp::Of(seed_, sent_);
+      payload = run_.pattern.At(header.stamp);
+    }
+    const Status status = service_.value().Start(payload, call).error().status();
+    if (status.ok()) continue;
+    blocked_ = status.code() == NEAP_NO_MEMORY && echoes_ != sent_;
+    if (!blocked_) throw SendError(status);
+    return;
+  }
+}
+
+void Client::OnReply(const Event& reply) {
+  if (!reply.cause().ok()) {
+    const bool answered = reply.outcome() == Outcome::kDelivered;
+    throw Error(reply.cause().code(),
+                "a call to " + options_.address + " has failed: " +
+                    std::string(answered ? reply.cause().text() : reply.details()));
+  }
+  if (echo_verifier_)
+    echo_verifier_->Check(reply.header().first(std::min(reply.header().size(), sizeof(Stamp))),
+                          reply.payload());
+  blocked_ = false;
+  done_ = ++echoes_ == goal_;
+  allowed_ = std::min(echoes_ + options_.depth, goal_);
+}
+
+void Client::OnReady(const Control& ready) {
+  if (caller_ && ready.position == 0) {
+    throw Error(NEAP_INCOMPATIBLE,
+                options_.address + " takes no calls; run a later `neap serve` there");
+  }
+  if (caller_) {
+    service_ =
+        caller_->Find(node_.Info(peer_).value().address, static_cast<uint16_t>(ready.position))
+            .value();
+  }
+  // A lone node borrows before the clock starts. Several might wait for each other's loans.
+  done_ = !borrower_ || options_.peers > 1;
+  if (!done_) due_ = Control::Type::kBorrow;
 }
 
 void Client::Transfer() {
@@ -206,9 +267,7 @@ void Client::OnControl(const Event& message) {
                                        std::to_string(kVersion) + "; use one release at both ends");
   }
   if (phase_ == Phase::kStart && reply.type == Control::Type::kReady) {
-    // A lone node borrows before the clock starts. Several might wait for each other's loans.
-    done_ = !borrower_ || options_.peers > 1;
-    if (!done_) due_ = Control::Type::kBorrow;
+    OnReady(reply);
   } else if (phase_ == Phase::kFinish && reply.type == Control::Type::kResult) {
     OnResult(reply);
   } else if (reply.type == Control::Type::kRefused) {
@@ -223,7 +282,7 @@ void Client::OnControl(const Event& message) {
 }
 
 void Client::OnResult(const Control& result) {
-  if (!options_.verify && !borrower_ && result.position != sent_) {
+  if (!options_.verify && !borrower_ && !caller_ && result.position != sent_) {
     throw Error(NEAP_INTERNAL, "sent " + std::to_string(sent_) + " messages, but the server saw " +
                                    std::to_string(result.position) + "; run again with --verify");
   }

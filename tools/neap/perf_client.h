@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "neap.hpp"
+#include "neap_calls.hpp"
 #include "tools/neap/borrower.h"
 #include "tools/neap/commands.h"
 #include "tools/neap/histogram.h"
@@ -18,7 +18,7 @@ namespace neap::perf {
 
 // What the nodes of one run share.
 struct Run {
-  cli::PerfOptions options;  // With a numeric address.
+  cli::PerfOptions options;
   uint64_t id = 0;
   Pattern pattern{0};
   // In nanoseconds.
@@ -63,8 +63,12 @@ class Client {
   const Tally& tally() const { return tally_; }  // After kFinish.
 
  private:
+  bool is_echoed() const { return options_.mode == Mode::kLatency || options_.mode == Mode::kCall; }
   void OnEvent(const Event& event);
   void Send();
+  void Call();
+  void OnReply(const Event& reply);
+  void OnReady(const Control& ready);
   void Transfer();
   void AdvanceTransfers();
   void SendControl(Control::Type type);
@@ -91,7 +95,7 @@ class Client {
 
   // Counts of messages, those of the warm-up included.
   uint64_t sent_ = 0;
-  uint64_t allowed_ = 0;  // In latency mode, one more than have come back.
+  uint64_t allowed_ = 0;  // With echoes, the depth more than have come back.
   uint64_t goal_ = 0;     // Ends the phase.
   uint64_t echoes_ = 0;
   uint64_t acknowledged_ = 0;  // Of a stream or a burst.
@@ -100,6 +104,8 @@ class Client {
   std::optional<Verifier> echo_verifier_;
   std::optional<Borrower> borrower_;
   std::optional<UrgentPings> pings_;
+  std::optional<neap::Client> caller_;
+  std::optional<Service> service_;
   Tally tally_;
 };
 

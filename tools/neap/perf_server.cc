@@ -1,5 +1,7 @@
 #include "tools/neap/perf_server.h"
 
+#include <algorithm>
+#include <cstring>
 #include <limits>
 #include <map>
 #include <memory>
@@ -8,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "neap_calls.hpp"
 #include "tools/neap/cli.h"
 #include "tools/neap/commands.h"
 #include "tools/neap/lender.h"
@@ -37,6 +40,12 @@ struct Burst {
   bool freed = false;
 };
 
+// The port for one run's calls. It is bound only then, since its reserve is large.
+struct CallRun {
+  Port port;
+  uint64_t sessions = 0;
+};
+
 struct Answer {
   Control control;
   std::string payload;
@@ -49,6 +58,7 @@ struct Session {
   uint64_t received = 0;
   std::unique_ptr<perf::Verifier> verifier;
   Burst* burst = nullptr;
+  CallRun* calls = nullptr;
 
   // A client waits for each answer, and a kChecked stands for those before it. So only the latest
   // has to wait for room.
@@ -72,6 +82,8 @@ class Server final : public PerfServer {
     for (const Event& event : batch) {
       if (event.type() == EventType::kMessage) {
         Control::IsIn(event) ? OnControl(event) : OnData(event);
+      } else if (event.type() == EventType::kRequest) {
+        OnRequest(event);
       } else if (event.type() == EventType::kWritable) {
         OnWritable(event.peer());
       } else if (event.type() == EventType::kPeerDown) {
@@ -112,13 +124,50 @@ class Server final : public PerfServer {
     }
   }
 
+  void OnRequest(const Event& request) {
+    if (perf::CallStamp header{}; request.header().size() == sizeof header) {
+      std::memcpy(&header, request.header().data(), sizeof header);
+      const auto found = verifiers_.find(header.seed);
+      if (found != verifiers_.end())
+        found->second->Check(perf::BytesOf(header.stamp), request.payload());
+    }
+    // Without an answer the call fails.
+    static_cast<void>(neap::Answer(request, request.payload(), {.header = request.header()}));
+  }
+
+  Answer OpenCalls(Session& session) {
+    const Control& start = session.start;
+    if (!call_runs_.contains(start.run)) {
+      const Result<Port> port =
+          node_.Bind(0, {.max_message_size = std::max<uint64_t>(start.size, 1), .serves = true});
+      if (!port.ok())
+        return {{.type = Control::Type::kRefused},
+                std::string(port.error().what()).substr(0, perf::kMaxControlPayload)};
+      call_runs_[start.run].port = port.value();
+    }
+    session.calls = &call_runs_.at(start.run);
+    ++session.calls->sessions;
+    if (session.verifier) verifiers_[start.seed] = session.verifier.get();
+    return {{.type = Control::Type::kReady, .position = session.calls->port.number()}};
+  }
+
+  void CloseCalls(const Session& session) {
+    verifiers_.erase(session.start.seed);
+    if (--session.calls->sessions != 0) return;
+    static_cast<void>(session.calls->port.Unbind());
+    call_runs_.erase(session.start.run);
+  }
+
   void OnControl(const Event& message) {
     const Control request = Control::From(message);
     const Peer peer = message.peer();
     if (request.version != perf::kVersion || request.type == Control::Type::kStart) {
       StartSession(message, request.version == perf::kVersion ? request : Control());
       // Its version tells a stranger that we differ.
-      Reply(peer, sessions_.at(peer), {{.type = Control::Type::kReady}});
+      Session& session = sessions_.at(peer);
+      Reply(peer, session,
+            session.start.mode == Mode::kCall ? OpenCalls(session)
+                                              : Answer{{.type = Control::Type::kReady}});
       return;
     }
     Session* session = Find(peer);
@@ -170,6 +219,7 @@ class Server final : public PerfServer {
       burst->StartHolding();
       --burst->sessions;
     }
+    if (session->calls != nullptr) CloseCalls(*session);
     lender_.TakeBack(peer);
     sessions_.erase(peer);
     last_peer_ = Peer{};
@@ -243,7 +293,9 @@ class Server final : public PerfServer {
   const Port port_;
   const perf::Pattern pattern_;
   perf::Lender lender_{node_, pattern_};
-  std::map<uint64_t, Burst> bursts_;  // By run.
+  std::map<uint64_t, Burst> bursts_;               // By run.
+  std::map<uint64_t, CallRun> call_runs_;          // Likewise.
+  std::map<uint64_t, perf::Verifier*> verifiers_;  // Of the sessions that call, by seed.
   std::unordered_map<Peer, Session> sessions_;
   Peer last_peer_{};
   Session* last_session_ = nullptr;

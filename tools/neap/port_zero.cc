@@ -9,11 +9,11 @@ constexpr std::chrono::seconds kAnswerTimeout(30);
 }  // namespace
 
 PortZero::PortZero(const Profile& profile, const std::string& address, uint64_t max_answer)
-    : address_(ResolveAddress(address)),
+    : address_(address),
       node_(OpenNode(profile)),
       stop_(node_),
       port_(node_.Bind(0, {.max_message_size = max_answer}).value()),
-      peer_(node_.Connect(address_).value()) {}
+      peer_(cli::Connect(node_, address)) {}
 
 std::optional<std::string> PortZero::Ask(Bytes header, Bytes payload) {
   const Status sent = port_.Send(peer_, NEAP_PING_PORT, payload, {.header = header});
@@ -32,9 +32,9 @@ bool PortZero::Sleep(Duration time) {
 }
 
 std::string PortZero::Describe() const {
-  const neap_peer_info info = node_.Info(peer_).value_or(neap_peer_info{});
-  const std::string name = info.name;
-  return address_ + (name.empty() ? "" : " (" + name + ")") + " over " + info.transport;
+  const neap_peer_info peer = info();
+  const std::string name = peer.name;
+  return peer.address + (name.empty() ? "" : " (" + name + ")") + " over " + peer.transport;
 }
 
 std::optional<std::string> PortZero::Await(EventType wanted, Clock::time_point deadline) {

@@ -22,6 +22,7 @@ class PortZero {
   bool Sleep(Duration time);
   void Close() { node_.Close(kCloseTimeout); }
 
+  neap_peer_info info() const { return node_.Info(peer_).value_or(neap_peer_info{}); }
   std::string Describe() const;
 
  private:

@@ -6,6 +6,8 @@
 // To read or write, a client sends kBorrow and waits for kLent or kRefused; the loan ends with
 // kReturn or kFinish. A verified transfer has its Stamp attached, which the server answers with
 // kChecked once the slot may be used again.
+//
+// For calls, the server binds a port for the run, and names it in kReady. It echoes each request.
 #ifndef NEAP_TOOLS_NEAP_PROTOCOL_H_
 #define NEAP_TOOLS_NEAP_PROTOCOL_H_
 
@@ -24,8 +26,8 @@ inline constexpr uint16_t kPort = 18700;
 inline constexpr uint32_t kVersion = 2;
 inline constexpr size_t kMaxControlPayload = 256;
 
-enum class Mode : uint8_t { kLatency, kStream, kBurst, kRead, kWrite };
-inline constexpr std::array kModeNames = {"latency", "stream", "burst", "read", "write"};
+enum class Mode : uint8_t { kLatency, kStream, kBurst, kRead, kWrite, kCall };
+inline constexpr std::array kModeNames = {"latency", "stream", "burst", "read", "write", "call"};
 
 constexpr bool IsOneSided(Mode mode) { return mode == Mode::kRead || mode == Mode::kWrite; }
 
@@ -63,9 +65,16 @@ struct Control {
   uint64_t warmup = 0;
   uint64_t count = 0;  // After the warm-up.
 
-  // Of kResult: messages received. Of kBorrow and kChecked: the number of the next transfer.
+  // Of kResult: messages received. Of kBorrow and kChecked: the number of the next transfer. Of
+  // kReady: the port for calls.
   uint64_t position = 0;
   Faults faults;  // Of kResult.
+};
+
+// The header of a verified call. Calls have a connection of their own, so it names its session.
+struct CallStamp {
+  Stamp stamp;
+  uint64_t seed;
 };
 
 static_assert(std::endian::native == std::endian::little);

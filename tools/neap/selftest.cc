@@ -9,6 +9,7 @@
 
 #include "tools/neap/cli.h"
 #include "tools/neap/commands.h"
+#include "tools/neap/port_zero.h"
 #include "tools/neap/selftest_route.h"
 #include "tools/neap/selftest_steps.h"
 #include "yaml-cpp/yaml.h"
@@ -89,12 +90,23 @@ class Scoreboard {
   int failed_ = 0;
 };
 
+// Each transport is tried on its own, and all must meet the same server.
+std::string Locate(const Profile& profile, const std::string& names) {
+  if (const Result<std::string> same = Resolve(names); same.ok() && same.value() == names)
+    return names;
+  PortZero scout(profile, names, NEAP_MAX_PING);
+  if (!scout.Connect()) throw std::runtime_error("interrupted");
+  std::string address = scout.info().address;
+  scout.Close();
+  return address;
+}
+
 }  // namespace
 
 int SelfTest(const ProfileOptions& profile, const std::string& address) {
   Scoreboard scoreboard;
   const Profile loaded = profile.Load();
-  const std::string server = address.empty() ? "" : ResolveAddress(address);
+  const std::string server = address.empty() ? "" : Locate(loaded, address);
   DescribeMachine(loaded);
   const YAML::Node settings = YAML::Load(std::string(loaded.yaml()));
   for (const YAML::Node& item : settings["transports"]) {

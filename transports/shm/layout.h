@@ -1,4 +1,4 @@
-// What the two processes of a link agree on. docs/shared-memory.md describes it in full.
+// What the two processes of a link agree on. docs/shared-memory.md explains how it is used.
 #ifndef NEAP_TRANSPORTS_SHM_LAYOUT_H_
 #define NEAP_TRANSPORTS_SHM_LAYOUT_H_
 

@@ -26,6 +26,8 @@ void Beside(Neighbour neighbour, const Trial& trial);
 void PollsWithBlockedPeers(const Trial& trial);
 void PollsWithHugeMessage(const Trial& trial);
 
+void ManyCalls(const Trial& trial);
+
 void SlowPath(size_t size, const Trial& trial);
 void UrgentOnLongPath(const Trial& trial);
 

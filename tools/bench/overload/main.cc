@@ -22,7 +22,7 @@ struct Case {
   std::string name;
   std::function<void(const Trial&)> run;
   Scale native;
-  std::optional<Scale> emulated;  // A case without it needs a shaped path, and so TCP.
+  std::optional<Scale> emulated;  // A case without it runs on TCP alone.
 };
 
 std::vector<Case> Cases() {
@@ -41,6 +41,7 @@ std::vector<Case> Cases() {
        Scale{4, 1, 3}},
       {"poll-peers", PollsWithBlockedPeers, {10000, 3}, Scale{50, 3}},
       {"poll-huge", PollsWithHugeMessage, {}, Scale{}},
+      {"many-calls", ManyCalls, {1, 0, 7}},
       {"slow-path-1m", bind_front(SlowPath, kMiB), {100, 30}},
       {"slow-path-4k", bind_front(SlowPath, 4 * kKiB), {100, 15}},
       {"long-path-urgent", UrgentOnLongPath, {1, 3, 3}},

@@ -71,6 +71,7 @@ int RunReplies(int argc, char** argv, const ReplyLibrary& library) {
   app.add_option("--wait", options.wait, "How this end waits")
       ->check(CLI::IsMember({"spin", "sleep", "epoll", "thread"}));
   app.add_flag("--borrow", options.borrow, "Lend the replies, and do not copy them");
+  app.add_flag("--calls", options.calls, "Use calls, and not datagrams");
   CLI11_PARSE(app, argc, argv);
 
   alarm(kLifetimeSeconds);

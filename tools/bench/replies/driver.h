@@ -25,6 +25,7 @@ struct ReplyOptions {
   std::vector<std::string> settings;
   std::string wait = "spin";
   bool borrow = false;
+  bool calls = false;
 };
 
 class ReplyServer {

@@ -1,12 +1,14 @@
-// Neap under driver.h, in each of the loops of docs/embedding.md. A reply's header is its slot.
+// Neap under driver.h, in each of the loops of docs/embedding.md. As a datagram, a reply has
+// its slot as its header. As a call, it has it as its tag.
 #include <sys/epoll.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <deque>
+#include <optional>
 #include <system_error>
 
-#include "neap.hpp"
+#include "neap_calls.hpp"
 #include "tools/bench/replies/driver.h"
 
 namespace neap::bench {
@@ -18,9 +20,9 @@ constexpr std::chrono::milliseconds kLongestWait(1000);
 // A node with one port, and a way to wait for its events.
 class Loop {
  public:
-  explicit Loop(const ReplyOptions& options)
+  Loop(const ReplyOptions& options, const PortOptions& port)
       : node_(Node::Open(Profile::Load({}, options.settings).value()).value()),
-        port_(node_.Bind(kPort).value()),
+        port_(node_.Bind(kPort, port).value()),
         threaded_(options.wait == "thread"),
         timeout_(options.wait == "sleep" ? kLongestWait : Duration()) {
     if (threaded_) {
@@ -73,7 +75,7 @@ void CheckUnlessGone(Status status) {
 class NeapServer final : public ReplyServer {
  public:
   NeapServer(const ReplyOptions& options, const WorkingSet& set)
-      : set_(set), borrow_(options.borrow), loop_(options) {}
+      : set_(set), borrow_(options.borrow), loop_(options, {.serves = options.calls}) {}
 
   std::string Listen() override { return loop_.node().Listen().value().front(); }
 
@@ -82,6 +84,8 @@ class NeapServer final : public ReplyServer {
       if (event.type() == EventType::kMessage) {
         const Job job{event.peer(), RequestIn(event)};
         if (!blocked_.empty() || !Answer(job)) blocked_.push_back(job);
+      } else if (event.type() == EventType::kRequest) {
+        CheckUnlessGone(neap::Answer(event, set_.Read(RequestIn(event)), {.borrow = borrow_}));
       } else if (event.type() == EventType::kWritable || event.type() == EventType::kPeerDown) {
         while (!blocked_.empty() && Answer(blocked_.front())) blocked_.pop_front();
       } else if (event.type() == EventType::kOutcome) {
@@ -121,10 +125,21 @@ class NeapServer final : public ReplyServer {
 class NeapClient final : public ReplyClient {
  public:
   NeapClient(const ReplyOptions& options, Reader& reader)
-      : reader_(reader), loop_(options), server_(loop_.node().Connect(options.address).value()) {}
+      : reader_(reader), size_(options.shape.reply_bytes), loop_(options, {}) {
+    if (options.calls) {
+      service_ =
+          client_.emplace(Client::Open(loop_.node()).value()).Find(options.address, kPort).value();
+    } else {
+      server_ = loop_.node().Connect(options.address).value();
+    }
+  }
 
   // So few small requests never fill a flow.
   void Send(const Request& request) override {
+    if (service_) {
+      service_->Start(request.bytes(), {.tag = request.slot, .max_reply_size = size_}).value();
+      return;
+    }
     const Status status = loop_.port().Send(server_, kPort, request.bytes());
     if (!status.ok()) throw Error(status);
   }
@@ -132,26 +147,35 @@ class NeapClient final : public ReplyClient {
   void Receive() override {
     loop_.Turn([this](const Event& event) {
       if (event.type() == EventType::kMessage) {
-        Take(event);
-      } else if (event.type() == EventType::kOutcome || event.type() == EventType::kPeerDown) {
+        Take(SlotIn(event), event);
+      } else if (event.type() == EventType::kReply && event.cause().ok()) {
+        Take(static_cast<Slot>(event.tag()), event);
+      } else if (!event.cause().ok()) {
         throw Error(event.cause());
       }
     });
   }
 
  private:
-  void Take(const Event& reply) {
+  static Slot SlotIn(const Event& reply) {
     Slot slot = 0;
     if (reply.header().size() != sizeof slot) throw std::runtime_error("a reply names no slot");
     std::memcpy(&slot, reply.header().data(), sizeof slot);
+    return slot;
+  }
+
+  void Take(Slot slot, const Event& reply) {
     for (const Segment& piece : reply.payload()) {
       reader_.Take(slot, {static_cast<const std::byte*>(piece.data), piece.size});
     }
   }
 
   Reader& reader_;
+  const size_t size_;
   Loop loop_;
-  const Peer server_;
+  Peer server_{};
+  std::optional<Client> client_;
+  std::optional<Service> service_;
 };
 
 }  // namespace

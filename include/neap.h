@@ -629,7 +629,9 @@ enum {
   NEAP_CALL_BORROW = 2,
   /* The server may read, or write, the bytes of `bulk`. */
   NEAP_CALL_BULK_READ = 4,
-  NEAP_CALL_BULK_WRITE = 8
+  NEAP_CALL_BULK_WRITE = 8,
+  /* End when no address has answered for timeouts.connect, and do not wait for the deadline. */
+  NEAP_CALL_FAIL_FAST = 16
 };
 
 typedef struct neap_call_options {

@@ -32,6 +32,7 @@ struct CallOptions {
   std::span<std::byte> bulk{};  // Open to the server until then, to read or to write.
   Access bulk_access{};
   Peer peer{};  // If set, the call is made on this connection, from an earlier reply, or fails.
+  bool fail_fast = false;  // End once no address has answered for timeouts.connect.
 };
 
 struct ReplyOptions {
@@ -176,6 +177,7 @@ inline neap_call_options Raw(const CallOptions& options, uint64_t tag) {
   raw.size = sizeof raw;
   raw.flags = (options.repeatable ? NEAP_CALL_REPEATABLE : 0) |
               (options.borrow ? NEAP_CALL_BORROW : 0) |
+              (options.fail_fast ? NEAP_CALL_FAIL_FAST : 0) |
               (options.bulk_access.read ? NEAP_CALL_BULK_READ : 0) |
               (options.bulk_access.write ? NEAP_CALL_BULK_WRITE : 0);
   raw.tag = tag;

@@ -17,7 +17,8 @@ constexpr size_t kCallsPerPass = 1024;
 
 const char* MistakeIn(const neap_call_options& options) {
   constexpr uint32_t kBulk = NEAP_CALL_BULK_READ | NEAP_CALL_BULK_WRITE;
-  if ((options.flags & ~(NEAP_CALL_REPEATABLE | NEAP_CALL_BORROW | kBulk)) != 0) {
+  if ((options.flags & ~(NEAP_CALL_REPEATABLE | NEAP_CALL_BORROW | NEAP_CALL_FAIL_FAST | kBulk)) !=
+      0) {
     return "`options->flags` has a bit that this release does not know; zero the struct, and use "
            "only the NEAP_CALL_ flags";
   }
@@ -133,7 +134,9 @@ neap_status Client::Check(Service* service, Segments payload, const neap_call_op
     return NEAP_TOO_LARGE;
   }
   Line* line = service->current;
-  if (options.peer != 0) {
+  // The latest line that has ended can still say why.
+  const bool lost = options.peer != 0 && options.peer == service->lost.peer;
+  if (options.peer != 0 && !lost) {
     line = services_.FindLine(options.peer);
     if (line == nullptr || &line->service != service ||
         insides_.peers.Find(options.peer)->closing()) {
@@ -156,6 +159,11 @@ neap_status Client::Check(Service* service, Segments payload, const neap_call_op
   ++service->port.users;
   env().stats.calls_open.Add();
 
+  if (lost) [[unlikely]] {
+    call->details = service->lost.details;
+    End(*call, NEAP_FAILED, NEAP_UNREACHABLE);
+    return NEAP_OK;
+  }
   List<Call>& waiting = call->pinned ? line->waiting : service->waiting;
   if (call->pinned) call->line = line;
   if (call->deadline <= call->started || call->deadline > call->started + kDefaultTimeout)
@@ -268,7 +276,8 @@ bool Client::Send(Call& call, Line& line) {
       std::memcpy(&range, call.tail(), sizeof range);
       static_assert(NEAP_CALL_BULK_READ >> 2 == NEAP_EXPOSE_READ &&
                     NEAP_CALL_BULK_WRITE >> 2 == NEAP_EXPOSE_WRITE);
-      status = engine_.Expose(line.peer, range, call.flags >> 2, bulk.cookie);
+      status = engine_.Expose(
+          line.peer, range, call.flags >> 2 & (NEAP_EXPOSE_READ | NEAP_EXPOSE_WRITE), bulk.cookie);
       if (status != NEAP_OK) return;
       bulk.size = range.size;
       envelope.flags |= Envelope::kHasBulk;
@@ -512,9 +521,16 @@ void Client::OnDown(Line& line, const neap_event& event) {
     RetryOrEnd(call, NEAP_UNKNOWN, event.cause == NEAP_CLOSED ? NEAP_CLOSED : NEAP_UNREACHABLE);
   }
   EndAll(line.waiting, NEAP_UNREACHABLE, details);
-  // Nobody at any of its addresses will have this node.
-  if (was_current && !line.up && event.cause >= NEAP_INVALID_ARGUMENT)
-    EndAll(service.waiting, event.cause, details);
+  if (line.up) service.lost = {line.peer, details};
+  if (was_current && !line.up) {
+    // Nobody at any of its addresses will have this node.
+    const bool refused = event.cause >= NEAP_INVALID_ARGUMENT;
+    for (Call& call : service.waiting) {
+      if (!refused && (call.flags & NEAP_CALL_FAIL_FAST) == 0) continue;
+      call.details = details;
+      End(call, NEAP_FAILED, event.cause);
+    }
+  }
   services_.Remove(line);
 }
 

@@ -63,6 +63,10 @@ struct Service : HeapNode {
   int failures = 0;               // Lines that have ended since the last reply.
   Details trouble;                // Why the last of them did.
   std::vector<Address> portless;  // Where the port has not been bound since then.
+  struct {
+    neap_peer peer = 0;
+    Details details;
+  } lost;  // The latest line that was up and has ended.
   bool closed = false;
 };
 

@@ -50,7 +50,9 @@ class Server {
 
  private:
   void Work(neap::Port port) {
-    for (auto next = port.Receive(neap::kForever); next.ok(); next = port.Receive(neap::kForever)) {
+    for (;;) {
+      const neap::Result<neap::Message> next = port.Receive(neap::kForever);
+      if (!next.ok()) return;  // The node has closed.
       const neap::Event& request = *next.value();
       if (neap::InfoOf(request).abandoned) continue;
       static_cast<void>(neap::Answer(request, neap::AsBytes(Compute(request))));

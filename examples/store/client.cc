@@ -15,7 +15,7 @@ neap::PortOptions ReplyPort() { return {.max_message_size = kInlineSize, .urgent
 
 }  // namespace
 
-Client::Client(neap::Node node, const Target& server)
+Client::Client(neap::Node node, const std::string& server)
     : node_(std::move(node)),
       loop_(node_, /*disk_threads=*/1),
       released_port_(node_.Bind(0, ReplyPort()).value()),

@@ -25,7 +25,7 @@ class Client {
   using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
   // Takes the node for itself, and closes it at the end.
-  Client(neap::Node node, const Target& server);
+  Client(neap::Node node, const std::string& server);
   ~Client();
 
   // Both return the size. Put() returns once the object is on the server's disk, and on its

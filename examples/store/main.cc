@@ -7,12 +7,10 @@
 #include <iostream>
 #include <string>
 
-#include "absl/time/time.h"
 #include "examples/store/client.h"
 #include "examples/store/progress_bar.h"
 #include "examples/store/server.h"
 #include "tools/neap/command_line.h"
-#include "yaml-cpp/yaml.h"
 
 namespace store {
 namespace {
@@ -29,16 +27,6 @@ struct Arguments {
   std::string name;
 };
 
-// A service dials for as long as a call waits, so the call has to bring the profile's limit.
-neap::Duration ConnectTimeout(const neap::Profile& profile) {
-  const YAML::Node settings = YAML::Load(std::string(profile.yaml()));
-  absl::Duration timeout;
-  if (!absl::ParseDuration(settings["timeouts"]["connect"].as<std::string>(), &timeout)) {
-    throw std::logic_error("the profile in effect shows no duration for timeouts.connect");
-  }
-  return absl::ToChronoNanoseconds(timeout);
-}
-
 Server Bind(neap::Node& node, const Directory& directory, const ServerOptions& options) {
   try {
     return {node, directory, options};
@@ -49,12 +37,10 @@ Server Bind(neap::Node& node, const Directory& directory, const ServerOptions& o
 
 void Serve(const Arguments& arguments) {
   const neap::Profile profile = arguments.profile.Load();
-  ServerOptions options = arguments.server;
-  options.replica.patience = ConnectTimeout(profile);
   cli::RaiseDescriptorLimit();
   neap::Node node = cli::OpenNode(profile);
   const Directory directory(arguments.directory);
-  Server server = Bind(node, directory, options);
+  Server server = Bind(node, directory, arguments.server);
   if (!server.serves_calls()) {
     cli::Log(
         "memory.budget has no room for the ports for calls, so this server speaks only the first "
@@ -74,7 +60,7 @@ Client Connect(const Arguments& arguments) {
   const neap::Profile profile = arguments.profile.Load();
   neap::Node node = neap::Node::Open(profile).value();
   try {
-    return {std::move(node), {arguments.address, ConnectTimeout(profile)}};
+    return {std::move(node), arguments.address};
   } catch (const neap::Error& error) {
     if (error.status().code() == NEAP_INVALID_ARGUMENT) throw cli::UsageError(error.what());
     throw;
@@ -151,7 +137,7 @@ int Main(int argc, char** argv) {
   CLI::App* serve = add("serve", "Serve a directory, until SIGTERM or SIGINT", Serve);
   require(serve, "--dir", arguments.directory, "Where the objects are kept; made if need be");
   serve
-      ->add_option("--replica", arguments.server.replica.names,
+      ->add_option("--replica", arguments.server.replica,
                    "Confirm a put or a delete only once this server has it too")
       ->type_name("ADDR")
       ->check(cli::CommandLine::NotEmpty());

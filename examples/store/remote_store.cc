@@ -7,19 +7,19 @@
 
 namespace store {
 
-RemoteStore::RemoteStore(Loop& loop, Target target, uint16_t port,
+RemoteStore::RemoteStore(Loop& loop, std::string names, uint16_t port,
                          std::optional<neap::Client> calls, neap::Port released_port)
     : node_(loop.node()),
-      target_(std::move(target)),
+      names_(std::move(names)),
       is_replica_(port == kReplicaPort),
       calls_(std::move(calls)),
       released_(loop, released_port, is_replica_ ? released::kReplicaPort : released::kClientPort,
-                target_.names) {
+                names_) {
   if (calls_) {
-    service_ = calls_->Find(target_.names, port).value();
+    service_ = calls_->Find(names_, port).value();
   } else {
     // This checks the names as Find() would.
-    static_cast<void>(node_.Disconnect(node_.ConnectByName(target_.names).value(), {}));
+    static_cast<void>(node_.Disconnect(node_.ConnectByName(names_).value(), {}));
   }
 }
 
@@ -53,22 +53,20 @@ Task RemoteStore::Begin(Stream& stream) {
   stream = {++last_stream_, peer ? *peer : released_.Connect(), !peer};
 }
 
-// This is the only call with a deadline, and the only one that Neap may take to a new connection.
-// It leaves `peer` empty if the server serves no calls.
+// This is the only call that Neap may take to a new connection. It leaves `peer` empty if the
+// server serves no calls.
 Task RemoteStore::Greet(std::optional<neap::Peer>& peer) {
   const Header hello{.kind = Kind::kHello};
   const neap::CallOptions options{.header = hello.bytes(),
-                                  .timeout = target_.patience,
+                                  .timeout = neap::kForever,
                                   .max_reply_size = 1,
-                                  .repeatable = true};
-  for (;;) {
-    const neap::Reply reply = co_await service().Async(neap::Bytes(), options);
-    if (reply.ok()) peer = last_peer_ = reply->peer();
-    if (reply.ok() || reply.cause().code() == NEAP_NO_SUCH_PORT) co_return;
-    // A server that is there, but held up by its disk, is waited for.
-    const std::optional<neap_peer_info> info = node_.Info(last_peer_);
-    const bool there = info ? info->linked != 0 : reply.outcome() == neap::Outcome::kUnknown;
-    if (reply.cause().code() != NEAP_DEADLINE || !there) throw NoReply(reply.error());
+                                  .repeatable = true,
+                                  .fail_fast = true};
+  const neap::Reply reply = co_await service().Async(neap::Bytes(), options);
+  if (reply.ok()) {
+    peer = reply->peer();
+  } else if (reply.cause().code() != NEAP_NO_SUCH_PORT) {
+    throw NoReply(reply.error());
   }
 }
 
@@ -84,9 +82,6 @@ Task RemoteStore::Exchange(neap::Peer peer, Query query, Reply& reply) {
       .bulk_access = query.bulk_access(),
       .peer = peer};
   const neap::Reply end = co_await service().Async(query.payload, options);
-  if (end.cause().code() == NEAP_NO_SUCH_PEER) {
-    throw NoReply("the connection has ended; the server was stopped, restarted or out of reach");
-  }
   if (!end.ok() && end.cause().code() != NEAP_SERVER_ERROR) throw NoReply(end.error());
   const std::optional<Header> header = end.ok() ? Header::Of(*end) : Header{.kind = Kind::kError};
   if (!header) throw NoReply("it is a Neap node, but not a store");
@@ -107,7 +102,7 @@ const neap::Service& RemoteStore::service() const {
 // What Neap says of a connection starts with its names already.
 std::string RemoteStore::Blame(const std::string& cause) const {
   return (is_replica_ ? "replica " : "") +
-         (cause.starts_with(target_.names) ? cause : target_.names + ": " + cause);
+         (cause.starts_with(names_) ? cause : names_ + ": " + cause);
 }
 
 }  // namespace store

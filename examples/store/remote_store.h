@@ -1,7 +1,6 @@
 #ifndef NEAP_EXAMPLES_STORE_REMOTE_STORE_H_
 #define NEAP_EXAMPLES_STORE_REMOTE_STORE_H_
 
-#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,12 +11,6 @@
 #include "neap_calls.hpp"
 
 namespace store {
-
-// Where a server is, and for how long one that is absent is waited for.
-struct Target {
-  std::string names;  // "store.example:18700", or a list with commas.
-  neap::Duration patience = std::chrono::seconds(10);
-};
 
 // A server as a client sees it, or a replica as its primary does. It connects when a call needs it.
 // Only the thread that polls may call.
@@ -30,10 +23,10 @@ class RemoteStore {
     bool released = false;
   };
 
-  // `port` is kClientPort or kReplicaPort. `released_port` is for the replies of a server that
-  // serves no calls. Without `calls`, every server is taken for such a one. Throws a neap::Error if
-  // the names are malformed.
-  RemoteStore(Loop& loop, Target target, uint16_t port, std::optional<neap::Client> calls,
+  // `names` is "store.example:18700", or a list with commas. `port` is kClientPort or kReplicaPort.
+  // `released_port` is for the replies of a server that serves no calls. Without `calls`, every
+  // server is taken for such a one. Throws a neap::Error if the names are malformed.
+  RemoteStore(Loop& loop, std::string names, uint16_t port, std::optional<neap::Client> calls,
               neap::Port released_port);
 
   // Ends with a reply of kOk. Otherwise it throws Busy, NoReply or the server's error, and the last
@@ -58,12 +51,11 @@ class RemoteStore {
   std::string Blame(const std::string& cause) const;
 
   neap::Node& node_;
-  const Target target_;
+  const std::string names_;
   const bool is_replica_;
   std::optional<neap::Client> calls_;
   std::optional<neap::Service> service_;
   released::Caller released_;
-  neap::Peer last_peer_{};
   uint64_t last_stream_ = 0;
   bool closed_ = false;
 };

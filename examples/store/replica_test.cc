@@ -23,8 +23,8 @@ class ReplicaTest : public StoreTest,
   // Each is the other's replica.
   void Start(const Settings& settings = {}) {
     Open(settings);
-    a_->Start(protocol(), {.replica = {b_->address()}});
-    b_->Start(protocol(), {.replica = {a_->address()}});
+    a_->Start(protocol(), {.replica = b_->address()});
+    b_->Start(protocol(), {.replica = a_->address()});
   }
 
   bool IsOn(const std::string& server, int fd) const {
@@ -193,8 +193,8 @@ TEST_P(ReplicaTest, BothKeepMovingWithNothingButTheirReserves) {
   }
   // They go with their nodes, which have other owners from here on.
   for (neap::Buffer& buffer : hoard) std::construct_at(&buffer);
-  a_->Start({}, {.replica = {b_->address()}});
-  b_->Start({}, {.replica = {a_->address()}});
+  a_->Start({}, {.replica = b_->address()});
+  b_->Start({}, {.replica = a_->address()});
   ASSERT_TRUE(a_->serves_calls() == calls && b_->serves_calls() == calls);
 
   PutToBoth(8, [&](Client& client, size_t number) {
@@ -215,8 +215,8 @@ TEST_P(ReplicaTest, OnlyTheNamedKeyOpensTheReplicationPort) {
     fs::permissions(path, fs::perms::owner_read);
   }
   Open({"security.key_file=[" + servers + ", " + clients + "]"});
-  a_->Start(protocol(), {.replica = {b_->address()}, .replica_keys = {"servers"}});
-  b_->Start(protocol(), {.replica = {a_->address()}, .replica_keys = {"servers"}});
+  a_->Start(protocol(), {.replica = b_->address(), .replica_keys = {"servers"}});
+  b_->Start(protocol(), {.replica = a_->address(), .replica_keys = {"servers"}});
 
   const Settings as_client = {"security.key_file=" + clients};
   Client client = a_->Connect(as_client);
@@ -228,7 +228,7 @@ TEST_P(ReplicaTest, OnlyTheNamedKeyOpensTheReplicationPort) {
 
 TEST_P(ReplicaTest, FollowsAReplicaThatRestartsWithTheOtherProtocol) {
   Open();
-  a_->Start({}, {.replica = {b_->address()}});
+  a_->Start({}, {.replica = b_->address()});
   b_->Start(protocol());
   Client client = a_->Connect();
   Put(client, "x", "1");
@@ -241,7 +241,7 @@ TEST_P(ReplicaTest, FollowsAReplicaThatRestartsWithTheOtherProtocol) {
 
 TEST_P(ReplicaTest, RefusesToBeItsOwnReplica) {
   Open();
-  a_->Start(protocol(), {.replica = {a_->address()}});
+  a_->Start(protocol(), {.replica = a_->address()});
   Client client = a_->Connect();
   EXPECT_TRUE(FailsWith("its own replica", [&] { Put(client, "x", "1"); }));
 }

@@ -32,7 +32,7 @@ Server::Server(neap::Node& node, const Directory& directory, const ServerOptions
       sessions_(shared_, options.break_links_every),
       released_(loop_, sessions_, options.replica_keys) {
   std::optional<neap::Client> calls = BindForCalls();
-  if (options.replica.names.empty()) return;
+  if (options.replica.empty()) return;
   shared_.replica.emplace(loop_, options.replica, kReplicaPort, std::move(calls),
                           released_.replica_port());
 }
@@ -41,7 +41,7 @@ Server::~Server() { loop_.Abort(); }
 
 // Binds all the ports for calls, or none. Returns the one that calls the replica, if there is one.
 std::optional<neap::Client> Server::BindForCalls() {
-  const bool calling = !options_.replica.names.empty();
+  const bool calling = !options_.replica.empty();
   const auto clients =
       IfRoom(node_.Bind(kClientPort, {.max_message_size = kInlineSize, .serves = true}));
   const auto servers = IfRoom(node_.Bind(kReplicaPort, {.max_message_size = kPieceSize,

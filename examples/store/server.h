@@ -17,7 +17,7 @@ namespace store {
 
 struct ServerOptions {
   // A server that must have each change before it is confirmed, unless its names are empty.
-  Target replica;
+  std::string replica;
   // If any, only peers that proved one of these keys may use the replication ports.
   std::vector<std::string> replica_keys;
   // How long the transfers that are under way may go on once the server is told to stop.

@@ -106,8 +106,9 @@ TEST_P(ServerTest, WaitsLongerForADiskThanForAnAbsentServer) {
     return 0;
   });
   Start();
-  Client client(OpenNode(), {address_, kPatience});
-  // Only a busy machine makes the first greeting late. Once there is a link, none is.
+  Client client(OpenNode({"timeouts.connect=" + std::to_string(kPatience.count()) + "ms"}),
+                address_);
+  // Only a busy machine makes the first link late.
   Await([&] { return !FailsWith("", [&] { client.List(); }); });
   Put(client, "a", "1");
   EXPECT_EQ(Get(client, "a"), "1");
@@ -330,7 +331,7 @@ TEST(ClientTest, TellsAStoreFromAnotherNode) {
   const std::jthread poller([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) other.Poll(kTick);
   });
-  EXPECT_TRUE(FailsWith("not a store", [&] { Client(OpenNode(), {address}).List(); }));
+  EXPECT_TRUE(FailsWith("not a store", [&] { Client(OpenNode(), address).List(); }));
 }
 
 }  // namespace

@@ -159,6 +159,23 @@ TEST_F(Calls, OneThatCannotRunSaysWhy) {
   EXPECT_NE(absent.header.find(gone + ": no link"), std::string::npos) << absent.header;
 }
 
+TEST_F(Calls, APinnedCallOrOneThatFailsFastSaysWhyItsServerIsGone) {
+  TestNode& hasty = cluster_.Add({"timeouts.connect=100ms"});
+  Client client = Client::Open(hasty.node).value();
+  const Service service = client.Find(server_.address, kService).value();
+  const Peer peer = Call(service_, "x").peer;
+  server_.node.StartClose(60s);
+  ASSERT_TRUE(cluster_.RunUntil([&] { return server_.closed && caller_.node.stats().peers == 0; }));
+  const Seen pinned = Call(service_, "x", {.peer = peer});
+  EXPECT_EQ(pinned.outcome, Outcome::kFailed);
+  EXPECT_TRUE(pinned.header.starts_with(server_.address + ": ")) << pinned.header;
+
+  ASSERT_TRUE(service.Start(Bytes(), {.timeout = kForever, .fail_fast = true}).ok());
+  ASSERT_TRUE(cluster_.RunUntil([&] { return !hasty.replies.empty(); }));
+  EXPECT_EQ(hasty.replies[0].outcome, Outcome::kFailed);
+  EXPECT_EQ(hasty.replies[0].cause, NEAP_TIMED_OUT);
+}
+
 TEST_F(Calls, AServerWithoutThePortIsPassedOverUnlessAllAre) {
   const std::string bare = cluster_.AddServer().address;
   const std::string names = bare + "," + server_.address;
@@ -330,8 +347,9 @@ TEST(BlockingCalls, ManyThreadsCallAndServe) {
   std::vector<std::jthread> workers(2);
   for (std::jthread& worker : workers) {
     worker = std::jthread([&] {
-      for (Result<Message> next = port.Receive(kForever); next.ok();
-           next = port.Receive(kForever)) {
+      for (;;) {
+        const Result<Message> next = port.Receive(kForever);
+        if (!next.ok()) return;
         const Event& request = *next.value();
         EXPECT_EQ(request.type(), EventType::kRequest);
         if (request.size() == 2) continue;
@@ -358,6 +376,7 @@ TEST(BlockingCalls, ManyThreadsCallAndServe) {
   callers.clear();
   EXPECT_EQ(service.Call(Bytes()).error(), "empty");
   const Reply dropped = service.Call(AsBytes("xx"));
+  EXPECT_EQ(dropped.cause().code(), NEAP_UNANSWERED);
   EXPECT_THROW(dropped->size(), Error);
   server.Close(60s);
   EXPECT_EQ(service.Call(Bytes(), {.timeout = 20ms}).cause().code(), NEAP_DEADLINE);

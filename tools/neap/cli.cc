@@ -76,14 +76,6 @@ void ListenAndAnnounce(Node& node) {
   std::fflush(stdout);
 }
 
-std::string ResolveAddress(const std::string& address) {
-  Result<std::string> resolved = Resolve(address);
-  if (!resolved.ok() && resolved.error().status().code() == NEAP_INVALID_ARGUMENT) {
-    throw UsageError(resolved.error().what());
-  }
-  return std::move(resolved).value();
-}
-
 Peer Connect(Node& node, const std::string& address) {
   const Result<Peer> peer = node.ConnectByName(address);
   if (peer.error().status().code() == NEAP_INVALID_ARGUMENT) throw UsageError(peer.error().what());

@@ -45,9 +45,6 @@ Node OpenNode(const Profile& profile, bool verbose = false);
 // any. Create the StopSignal first: whoever reads those lines may signal at once.
 void ListenAndAnnounce(Node& node);
 
-// The numeric form of a command's ADDR. Blocks.
-std::string ResolveAddress(const std::string& address);
-
 // Connects to a command's ADDR, which may be a name or a list.
 Peer Connect(Node& node, const std::string& address);
 

@@ -62,14 +62,14 @@ neap_status neap_service_open(neap_node* node, uint16_t port, const char* names,
     return Refuse(node, why, __func__,
                   "`service` is NULL; pass the address of a variable for the result");
   return Change(node, why, [&](Engine&) {
-    absl::StatusOr<neap::core::Target> target = TargetOf(names, options);
+    const absl::StatusOr<neap::core::Target> target = TargetOf(names, options);
     if (!target.ok()) return target.status();
     Calls* calls = Unwrap(node)->calls();
     if (calls == nullptr) {
       return neap::core::Fail(NEAP_NOT_BOUND,
                               "no port is bound for making calls; bind one with NEAP_PORT_CALLS");
     }
-    const absl::StatusOr<neap_service> opened = calls->Open(port, *std::move(target), remote_port);
+    const absl::StatusOr<neap_service> opened = calls->Open(port, *target, remote_port);
     if (opened.ok()) *service = *opened;
     return opened.status();
   });

@@ -54,6 +54,7 @@ class CallTable {
   }
   template <typename Visit>
   void ForEach(Visit&& visit) {
+    // NOLINTNEXTLINE(modernize-loop-convert): removing the last call may free the slots.
     for (size_t index = 0; index < slots_.size(); ++index) {
       if (slots_[index].call != nullptr) visit(*slots_[index].call);
     }

@@ -87,7 +87,8 @@ void Calls::Release(const neap_event& kept) {
   Memory::Release(body);
 }
 
-absl::StatusOr<neap_service> Calls::Open(uint16_t port, Target target, uint16_t remote_port) {
+absl::StatusOr<neap_service> Calls::Open(uint16_t port, const Target& target,
+                                         uint16_t remote_port) {
   if (insides_.env.closing) return Fail(NEAP_CLOSED, "the node is closing; open a new one");
   CallPort* found = Find(port);
   if (found == nullptr || found->serves) {
@@ -99,7 +100,7 @@ absl::StatusOr<neap_service> Calls::Open(uint16_t port, Target target, uint16_t 
         NEAP_INVALID_ARGUMENT,
         "`remote_port` is 0; name the port that the server has bound with NEAP_PORT_SERVES");
   }
-  return client_.Open(static_cast<CallingPort&>(*found), std::move(target), remote_port);
+  return client_.Open(static_cast<CallingPort&>(*found), target, remote_port);
 }
 
 void Calls::Close(Duration timeout) {

@@ -33,7 +33,7 @@ class Calls final : private Layer {
   neap_status Keep(const neap_event* event, const neap_event*& kept);
   void Close(Duration timeout);
 
-  absl::StatusOr<neap_service> Open(uint16_t port, Target target, uint16_t remote_port);
+  absl::StatusOr<neap_service> Open(uint16_t port, const Target& target, uint16_t remote_port);
   Client& client() { return client_; }
   Server& server() { return server_; }
 

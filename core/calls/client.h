@@ -29,8 +29,8 @@ class Client {
   CallingPort& NewPort();
   void OnUnbound(CallingPort& port);
 
-  neap_service Open(CallingPort& port, Target target, uint16_t remote_port) {
-    return services_.Open(port, std::move(target), remote_port).id;
+  neap_service Open(CallingPort& port, const Target& target, uint16_t remote_port) {
+    return services_.Open(port, target, remote_port).id;
   }
   neap_status Close(neap_service id);
   // A `blocking` call's event has a remote port of 0.

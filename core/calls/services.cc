@@ -13,10 +13,9 @@ Details MakeDetails(std::initializer_list<absl::string_view> parts) {
   return details;
 }
 
-Service& Services::Open(CallingPort& port, Target target, uint16_t remote_port) {
+Service& Services::Open(CallingPort& port, const Target& target, uint16_t remote_port) {
   const neap_service id = ++last_id_;
-  Service& service =
-      services_.try_emplace(id, id, port, std::move(target), remote_port).first->second;
+  Service& service = services_.try_emplace(id, id, port, target, remote_port).first->second;
   ++port.users;
   return service;
 }

@@ -75,7 +75,7 @@ class Services {
   explicit Services(Engine& engine)
       : engine_(engine), insides_(engine.insides()), jitter_(insides_.random()) {}
 
-  Service& Open(CallingPort& port, Target target, uint16_t remote_port);
+  Service& Open(CallingPort& port, const Target& target, uint16_t remote_port);
   // Its calls have been given up. It goes with its last line.
   void Close(Service& service);
   // These two return null if there is none. The first passes over those that are closed.

@@ -64,7 +64,7 @@ neap::Status Serve(neap::Node& node, const Replicas& replicas, const neap::Event
   }
   if (verb == "put") {
     neap::Result<neap::Message> kept = node.Keep(request);
-    if (kept.ok()) Put(replicas, std::move(kept).value(), key);
+    if (kept.ok()) Put(replicas, std::move(kept.value()), key);
     return kept.error().status();
   }
   if (verb != "get") return neap::AnswerWithError(request, "say get or put");

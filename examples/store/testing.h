@@ -167,7 +167,7 @@ class TestServer {
   const std::string& address() const { return address_; }
   neap::Node& node() { return node_; }
   bool serves_calls() const { return server_ && server_->serves_calls(); }
-  Client Connect(const Settings& settings = {}) const { return {OpenNode(settings), {address_}}; }
+  Client Connect(const Settings& settings = {}) const { return {OpenNode(settings), address_}; }
 
  private:
   void Unbind(std::initializer_list<uint16_t> ports) {

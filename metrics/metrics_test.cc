@@ -63,7 +63,9 @@ TEST(Metrics, EveryCounterIsExactlyOneSeries) {
   for (core::Counter& counter : CountersOf(stats.transports[transports::kSim])) {
     counter.Set(0);
   }
-  for (core::Counter& counter : CountersOf(stats.ack_latency)) counter.Set(0);
+  for (core::LatencyStats* histogram : {&stats.ack_latency, &stats.call_time}) {
+    for (core::Counter& counter : CountersOf(*histogram)) counter.Set(0);
+  }
   std::multiset<double> expected;
   for (const core::Counter& counter : CountersOf(stats)) {
     if (counter.get() != 0) expected.insert(static_cast<double>(counter.get()));

@@ -182,7 +182,7 @@ test_one_address() {
     "$neap" ping "$target" --set "transports=[$transport]" --count 400 --size 1KiB --interval 5ms \
       "${impatient[@]}" >"$scratch/out$id" 2>&1 &
     clients[id]=$!
-    await grep -q '^reply 1 ' "$scratch/out$id"
+    await grep -qs '^reply 1 ' "$scratch/out$id"
   done
   [[ $transport == tcp ]] || freeze
   for id in "${!clients[@]}"; do wait "${clients[id]}" || fail "$(tail -n 2 "$scratch/out$id")"; done

@@ -339,6 +339,9 @@ neap_status Server::Send(const Request& request, const Answer& answer) {
 [[gnu::hot]] neap_status Server::Reply(Request& request, const Answer& answer) {
   if (!request.open) [[unlikely]]
     return NEAP_NOT_FOUND;
+  // NEAP_EVENT_CLOSED may be in this very batch, and no outcome can follow it.
+  if (env().closing && answer.kind != Kind::kUnanswered) [[unlikely]]
+    return NEAP_CLOSED;
   // A ticket cuts an error to size.
   if (IsWanted(request) && request.caller->blocked.empty() && answer.kind != Kind::kError)
       [[likely]] {

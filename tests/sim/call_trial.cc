@@ -36,6 +36,7 @@ class CallTrial : private CallStage {
   struct Party {
     std::unique_ptr<CallActor> actor;
     std::vector<neap_service> services;
+    neap_peer latest_peer = 0;  // Of a call that has ended.
     bool closing = false;
   };
 
@@ -87,6 +88,9 @@ class CallTrial : private CallStage {
     actor.node().mapper->refuses = [this, own = dice().Fork()]() mutable {
       return refuse_odds_ != 0 && own.OneIn(refuse_odds_);
     };
+    actor.on_end = [&party](const CallRecord& record) {
+      if (record.peer != 0) party.latest_peer = record.peer;
+    };
     actor.next_hop = actor.Open(AnyNames(), CallActor::kBack);
     party.services = {actor.Open(AnyNames(), CallActor::kFront),
                       actor.Open(AnyNames(), CallActor::kFront)};
@@ -134,9 +138,10 @@ class CallTrial : private CallStage {
         if (record->ended) result.Violate("a call was cancelled after its end");
       }
     } else if (choice == 17) {
-      const CallRecord* record = RecentCallOf(party);
-      if (record != nullptr && record->peer != 0 && CallOnce(party, service, timeout, record->peer))
-        ++result.reached["pinned calls"];
+      for (const neap_service each : party.services) {
+        if (party.latest_peer != 0 && CallOnce(party, each, timeout, party.latest_peer) != nullptr)
+          ++result.reached["pinned calls"];
+      }
     } else if (choice == 18) {
       actor.keeps_replies = dice().OneIn(2);
       actor.ReleaseReplies();

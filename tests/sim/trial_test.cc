@@ -27,7 +27,10 @@ TEST(Simulation, CallsHoldUnderFaults) {
   for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
 }
 
-TEST(Simulation, SeedsThatOnceFailedPass) { RunEach({88892}, RunTrial); }
+TEST(Simulation, SeedsThatOnceFailedPass) {
+  RunEach({88892}, RunTrial);
+  RunEach({700, 2641}, RunCallTrial);  // A borrowed reply in a node's last batch.
+}
 
 TEST(Simulation, ASeedReplaysExactly) {
   for (const uint64_t seed : {1, 2, 3}) {

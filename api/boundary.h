@@ -159,7 +159,11 @@ inline absl::StatusOr<core::Target> TargetOf(const char* names, const neap_conne
   neap_connect_options options{};
   if (const char* mistake = ReadSized(given, options))
     return core::Fail(NEAP_INVALID_ARGUMENT, mistake);
-  return core::Target::Parse(names);
+  absl::StatusOr<core::Target> target = core::Target::Parse(names);
+  if (target.ok() && options.role != nullptr) target->wishes.role = options.role;
+  if (target.ok() && options.expected_name != nullptr)
+    target->wishes.expected_name = options.expected_name;
+  return target;
 }
 
 inline bool HasSize(const auto* out) { return out != nullptr && out->size >= sizeof out->size; }

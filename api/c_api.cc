@@ -71,6 +71,14 @@ neap_status Transfer(neap_node* node, uint16_t port, neap_peer peer, bool write,
   });
 }
 
+const char* MistakeInSettings(const char* const* settings, size_t count) {
+  if (settings == nullptr && count != 0)
+    return "`settings` is NULL; point it at the texts, or set `setting_count` to 0";
+  if (std::count(settings, settings + count, nullptr) != 0)
+    return "one of `settings` is NULL; leave the end of the list out of `setting_count`";
+  return nullptr;
+}
+
 }  // namespace
 
 void neap_string_free(char* text) { std::free(text); }
@@ -80,13 +88,8 @@ neap_status neap_profile_load(const char* path, const char* const* settings, siz
   if (profile == nullptr)
     return Refuse(nullptr, why, __func__,
                   "`profile` is NULL; pass the address of a variable for the result");
-  if (settings == nullptr && setting_count != 0)
-    return Refuse(nullptr, why, __func__,
-                  "`settings` is NULL; point it at the texts, or set `setting_count` to 0");
-  if (std::count(settings, settings + setting_count, nullptr) != 0) {
-    return Refuse(nullptr, why, __func__,
-                  "one of `settings` is NULL; leave the end of the list out of `setting_count`");
-  }
+  if (const char* mistake = MistakeInSettings(settings, setting_count))
+    return Refuse(nullptr, why, __func__, mistake);
   return Guard(why, [&] {
     auto loaded = neap::deploy::LoadProfile(
         path, std::vector<std::string>(settings, settings + setting_count));
@@ -165,6 +168,23 @@ neap_status neap_node_reload(neap_node* node, const neap_profile* profile, char*
   return Change(node, why, [&](Engine&) { return Unwrap(node)->Reload(profile->settings); });
 }
 
+neap_status neap_node_reload_file(neap_node* node, const char* path, const char* const* settings,
+                                  size_t setting_count, char** why) {
+  if (const char* mistake = MistakeInSettings(settings, setting_count))
+    return Refuse(node, why, __func__, mistake);
+  if (const neap_status fault = Check(node)) return Explain(fault, why);
+  // The files are read before the node's lock is taken.
+  absl::StatusOr<neap::deploy::Settings> loaded;
+  neap::deploy::KeyList listed;
+  const neap_status status = Guard(why, [&] {
+    loaded = neap::deploy::LoadProfile(
+        path, std::vector<std::string>(settings, settings + setting_count), &listed);
+    return absl::OkStatus();
+  });
+  if (status != NEAP_OK) return status;
+  return Change(node, why, [&](Engine&) { return Unwrap(node)->ReloadOrRevoke(loaded, listed); });
+}
+
 neap_status neap_node_trim(neap_node* node) {
   return Change(node, nullptr, [&](Engine& engine) {
     engine.Trim();
@@ -208,6 +228,7 @@ neap_status neap_node_get_stats(const neap_node* node, neap_node_stats* stats) {
     to.reconnects = from.reconnects.get();
     to.refusals = from.refusals.get();
     to.protocol_errors = from.protocol_errors.get();
+    to.unencrypted_links = from.unencrypted_links.get();
     return NEAP_OK;
   });
 }

@@ -3,9 +3,12 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <chrono>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "api/node.h"
+#include "core/wire/tls_context.h"
 #include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
 #include "transports/verbs/survey.h"
@@ -16,6 +19,8 @@ namespace {
 
 // Below this a server runs out of descriptors long before its budget.
 constexpr rlim_t kFewDescriptors = 8192;
+// The alert for certificates gives as much notice.
+constexpr std::chrono::days kExpiryNotice{14};
 
 class Doctor {
  public:
@@ -26,6 +31,7 @@ class Doctor {
     for (const std::string& line : settings_.plugins) Say(NEAP_LOG_INFO, "plugin ", line);
     CheckLimits();
     CheckKeys();
+    CheckCertificate();
     if (std::ranges::count(settings_.transports, transports::kVerbs) != 0) {
       transports::SurveyRdma(settings_.listen, settings_.core.budget, settings_.verbs, say_);
     }
@@ -78,17 +84,47 @@ class Doctor {
         few ? "; for more peers, raise it with `ulimit -n` or LimitNOFILE=" : "");
   }
 
+  void CheckPrivate(const char* what, const std::string& path) const {
+    struct stat file {};
+    const bool open = stat(path.c_str(), &file) == 0 && (file.st_mode & S_IRWXO) != 0;
+    Say(open ? NEAP_LOG_WARNING : NEAP_LOG_INFO, what, path,
+        open ? ": every user has access; run `chmod o=` on it" : ": private");
+  }
+
   void CheckKeys() const {
-    for (const std::string& path : settings_.key_files) {
-      struct stat file {};
-      const bool open = stat(path.c_str(), &file) == 0 && (file.st_mode & S_IRWXO) != 0;
-      Say(open ? NEAP_LOG_WARNING : NEAP_LOG_INFO, "key ", path,
-          open ? ": every user has access; run `chmod o=` on it" : ": private");
-    }
-    if (settings_.key_files.empty() &&
+    for (const std::string& path : settings_.key_files) CheckPrivate("key ", path);
+    if (settings_.key_files.empty() && !settings_.core.certificates &&
         !std::ranges::all_of(settings_.listen, &core::Address::is_loopback)) {
       Say(NEAP_LOG_WARNING, "keys: anyone who reaches this node gets in; set security.key_file");
     }
+    if (settings_.core.encryption == core::Encryption::kRequired) {
+      Say(NEAP_LOG_INFO, "encryption: required on every link that crosses a network");
+    } else if (settings_.core.encryption == core::Encryption::kPreferred) {
+      Say(NEAP_LOG_INFO,
+          "encryption: preferred, so a peer that does not offer it talks in the clear");
+    }
+  }
+
+  void CheckCertificate() {
+    if (!settings_.core.certificates) return;
+    CheckPrivate("private key ", settings_.private_key_file);
+    const auto tls = core::TlsContext::Create(settings_.core.certificates);
+    if (!tls.ok()) return Condemn("certificate", tls.status());
+    const std::string subject = "certificate for the role \"" + (*tls)->role() + "\"";
+    if (const std::string fault = (*tls)->FindFault(); !fault.empty()) {
+      return Condemn(subject, core::Fail(NEAP_NOT_ALLOWED,
+                                         "peers with this security.ca_file would refuse it: " +
+                                             fault + "; check the clock, and have it issued anew"));
+    }
+    using std::chrono::system_clock;
+    const auto left = std::chrono::floor<std::chrono::days>(
+        std::chrono::sys_seconds(std::chrono::seconds((*tls)->expiry())) -
+        std::chrono::floor<std::chrono::seconds>(system_clock::now()));
+    const bool soon = left < kExpiryNotice;
+    Say(soon ? NEAP_LOG_WARNING : NEAP_LOG_INFO, subject,
+        ": valid; the first of its chain and the authorities ",
+        left.count() < 0 ? "has expired" : absl::StrCat("expires in ", left.count(), " days"),
+        soon ? "; replace that one, and reload" : "");
   }
 
   // A node of its own for each transport, so that each gives its real reason. It is never polled,

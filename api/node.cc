@@ -156,9 +156,33 @@ absl::Status Node::ServeMetrics() {
 }
 
 absl::Status Node::Reload(const deploy::Settings& settings) {
+  memory_->stats().reload_refused.Set(1);  // It stays so if the heap runs out.
+  absl::Status status = TryReload(settings);
+  if (status.ok()) return status;
+  return core::Fail(core::CodeOf(status),
+                    std::string(status.message()) + key_files_.Describe(engine_->keys()));
+}
+
+absl::Status Node::ReloadOrRevoke(const absl::StatusOr<deploy::Settings>& settings,
+                                  const deploy::KeyList& listed) {
+  memory_->stats().reload_refused.Set(1);
+  absl::Status status = settings.ok() ? TryReload(*settings) : settings.status();
+  if (status.ok()) return status;
+  const std::string revoked = listed ? key_files_.RevokeUnlisted(*listed, *engine_) : "";
+  const std::string changed =
+      revoked.empty() ? "nothing has changed: "
+                      : "nothing has changed but that the keys of " + revoked + " are revoked: ";
+  return core::Fail(core::CodeOf(status),
+                    changed + std::string(status.message()) + key_files_.Describe(engine_->keys()));
+}
+
+absl::Status Node::TryReload(const deploy::Settings& settings) {
+  KeyFiles key_files(settings);
   absl::Status status = deploy::CheckReload(settings_, settings);
   if (status.ok()) status = engine_->Reload(FitToProcess(settings.core), settings.pools);
   if (!status.ok()) return status;
+  key_files_ = std::move(key_files);
+  memory_->stats().reload_refused.Set(0);
   pressure_->set_enabled(settings.heed_pressure);
   // The reload has happened, so it must not fail now.
   core::TryHeap([&] { WarnOfBudget(settings.core.budget, deploy::ReadMemoryLimit()); });

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "api/group.h"
+#include "api/key_files.h"
 #include "api/metrics.h"
 #include "api/pressure.h"
 #include "api/progress_thread.h"
@@ -67,6 +68,9 @@ class Node {
   }
 
   absl::Status Reload(const deploy::Settings& settings);
+  // The same for a profile that may have been refused, whose list of keys counts all the same.
+  absl::Status ReloadOrRevoke(const absl::StatusOr<deploy::Settings>& settings,
+                              const deploy::KeyList& listed);
   absl::Status Listen();
   const std::vector<std::string>& addresses() const { return addresses_; }
   const char* metrics_address() const { return metrics_ ? metrics_->address() : nullptr; }
@@ -103,6 +107,7 @@ class Node {
   explicit Node(deploy::Settings settings) : settings_(std::move(settings)) {}
 
   bool fd_is_watched() const { return fd_state_ >= FdState::kQuiet; }
+  absl::Status TryReload(const deploy::Settings& settings);
   absl::Status AddTransports();
   absl::StatusOr<std::vector<std::string>> ListenAlone();
   absl::Status Join(Metrics& metrics);
@@ -113,6 +118,7 @@ class Node {
   void LogMistake();
 
   const deploy::Settings settings_;  // As opened. The engine has those that a reload changes.
+  KeyFiles key_files_{settings_};
   core::Memory::Owner memory_;
   std::unique_ptr<core::Logger> logger_;
   std::unique_ptr<transports::EventLoop> loop_;

@@ -27,12 +27,9 @@ absl::StatusOr<core::Key> ReadKey(const std::string& path) {
   const auto fail = [&](const std::string& cause) {
     return core::Fail(NEAP_BAD_PROFILE, core::Printable(path, path.size()) + " " + cause);
   };
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  std::string text(kMaxKeyFile + 1, '\0');
-  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
-  if (!file || std::ferror(file.get()) != 0) {
-    return fail("cannot be read: " + core::ErrnoText(errno) + "; check the path and its rights");
-  }
+  const absl::StatusOr<std::string> read = ReadStart(path, kMaxKeyFile + 1);
+  if (!read.ok()) return read.status();
+  const std::string& text = *read;
   // As an editor may have saved it.
   core::Key key{
       .name = KeyNameOf(path),
@@ -49,17 +46,12 @@ absl::StatusOr<core::Key> ReadKey(const std::string& path) {
   return key;
 }
 
-Place PlaceOf(const Reading& reading, const char* key) {
-  const auto found = reading.places.find(key);
-  return found != reading.places.end() ? found->second : Place();
-}
-
 void CheckExposure(const Reading& reading, Problems& problems) {
   if (reading.profile.security().allow_anyone() || reading.refused.contains("security")) return;
   for (const std::string& text : reading.profile.listen()) {
     const absl::StatusOr<core::Address> address = core::Address::Parse(text);
     if (!address.ok() || address->is_loopback()) continue;
-    problems.Add(PlaceOf(reading, "listen"), "listen",
+    problems.Add(reading.PlaceOf("listen"), "listen",
                  text +
                      " would let in anyone who can reach it; name a key in security.key_file, "
                      "or set security.allow_anyone to true");
@@ -69,12 +61,41 @@ void CheckExposure(const Reading& reading, Problems& problems) {
 
 }  // namespace
 
+absl::StatusOr<std::string> ReadStart(const std::string& path, size_t most) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  std::string text(most, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (file && std::ferror(file.get()) == 0) return std::string(text);  // Without the spare room.
+  const std::string cause = core::ErrnoText(errno);
+  return core::Fail(NEAP_BAD_PROFILE, core::Printable(path, path.size()) + " cannot be read: " +
+                                          cause + "; check the path and its rights");
+}
+
+std::vector<ListedKey> ListKeyFiles(const Reading& reading) {
+  std::vector<ListedKey> listed;
+  for (const std::string& path : reading.profile.security().key_file()) {
+    if (absl::StatusOr<core::Key> key = ReadKey(path); key.ok()) {
+      listed.push_back({path, std::move(key->secret)});
+      continue;
+    }
+    // A directory that is missing is more likely a mount that has failed than a decision.
+    std::error_code error;
+    const std::filesystem::path file(path);
+    const bool gone = std::filesystem::symlink_status(file, error).type() ==
+                          std::filesystem::file_type::not_found &&
+                      std::filesystem::is_directory(file.parent_path(), error);
+    if (!gone) listed.push_back({path});
+  }
+  return listed;
+}
+
 std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
   const auto& paths = reading.profile.security().key_file();
   const auto refuse = [&](const std::string& text) {
-    problems.Add(PlaceOf(reading, "security.key_file"), "security.key_file", text);
+    problems.Add(reading.PlaceOf("security.key_file"), "security.key_file", text);
   };
-  if (paths.empty()) CheckExposure(reading, problems);
+  const bool certified = !reading.profile.security().certificate_file().empty();
+  if (paths.empty() && !certified) CheckExposure(reading, problems);
   if (static_cast<size_t>(paths.size()) > core::kMaxKeys) {
     refuse(absl::StrFormat("names %d files; keep %d at most", paths.size(), core::kMaxKeys));
     return {};
@@ -95,10 +116,11 @@ std::vector<core::Key> ReadKeys(const Reading& reading, Problems& problems) {
     keys.push_back(*std::move(key));
   }
   for (const std::string& name : reading.profile.security().info_keys()) {
-    // By the files, so that one which is refused is not also called missing.
-    if (std::ranges::count(paths, name, KeyNameOf) != 0) continue;
+    // By the files, so that one which is refused is not also called missing. Any name may be in a
+    // peer's certificate.
+    if (certified || std::ranges::count(paths, name, KeyNameOf) != 0) continue;
     problems.Add(
-        PlaceOf(reading, "security.info_keys"), "security.info_keys",
+        reading.PlaceOf("security.info_keys"), "security.info_keys",
         "there is no key " + Quote(name) +
             "; add its file to security.key_file, and give that file's name up to the first dot");
   }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/memory/memory.h"
+#include "deploy/certificates.h"
 #include "deploy/inheritance.h"
 #include "deploy/keys.h"
 #include "deploy/problems.h"
@@ -19,6 +20,8 @@ static_assert(schema::SHM == static_cast<int>(transports::kShm) &&
               schema::TCP == static_cast<int>(transports::kTcp));
 static_assert(schema::Verbs::SHARED == static_cast<int>(transports::ReceiveMode::kShared) &&
               schema::Verbs::PER_LINK == static_cast<int>(transports::ReceiveMode::kPerLink));
+static_assert(schema::Security::PREFERRED == static_cast<int>(core::Encryption::kPreferred) &&
+              schema::Security::REQUIRED == static_cast<int>(core::Encryption::kRequired));
 static_assert(schema::Key::PAGES == static_cast<int>(plugins::Role::kPages) &&
               schema::Key::RECORDS == static_cast<int>(plugins::Role::kRecords) &&
               schema::Key::CHUNKS == static_cast<int>(plugins::Role::kChunks) &&
@@ -103,16 +106,24 @@ void CheckBudget(const Reading& reading, Problems& problems) {
 
 }  // namespace
 
-absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::string> settings) {
+absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::string> settings,
+                                     KeyList* listed) {
   const std::string file = path != nullptr ? path : "the default profile";
   Problems problems(file);
   std::optional<Value> root = path != nullptr ? ReadWithBases(file, problems) : Value();
   if (!root) return problems.ToStatus();
   for (const std::string& setting : settings) ApplySetting(setting, *root, problems);
 
+  const bool whole = problems.count() == 0;
   Reading reading = ReadProfile(*root, problems);
+  // Where keys are unknown, a list that is missing may only be misspelt.
+  if (listed != nullptr && whole && !reading.refused.contains("security.key_file") &&
+      (problems.count() == 0 || reading.places.contains("security.key_file"))) {
+    *listed = ListKeyFiles(reading);
+  }
   CheckBudget(reading, problems);
   std::vector<core::Key> keys = ReadKeys(reading, problems);
+  std::optional<core::Certificates> certificates = ReadCertificates(reading, problems);
   if (problems.count() > 0) return problems.ToStatus();
 
   const schema::Profile& profile = reading.profile;
@@ -125,6 +136,9 @@ absl::StatusOr<Settings> LoadProfile(const char* path, std::span<const std::stri
                   .fixed = std::move(reading.fixed)};
   const schema::Security& security = profile.security();
   result.core.keys = std::move(keys);
+  result.core.encryption = static_cast<core::Encryption>(security.encryption());
+  result.core.certificates = std::move(certificates);
+  result.private_key_file = security.private_key_file();
   result.core.info_keys.assign(security.info_keys().begin(), security.info_keys().end());
   result.key_files.assign(security.key_file().begin(), security.key_file().end());
   for (const plugins::Choice& choice : reading.plugins)

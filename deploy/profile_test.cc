@@ -263,24 +263,14 @@ verbs: {min_receives: 10, max_receives: 11, sends_in_flight: 12, ack_timeout: 1s
 metrics: {listen: 127.0.0.3:9}
 )");
   for (const Settings& settings : {first, Accept(first.yaml)}) {
-    EXPECT_EQ(Fields(settings.core), Fields({"null",
-                                             "a: #b",
-                                             {core::Address::Parse("127.0.0.4:3").value()},
-                                             {},
-                                             {},
-                                             1024 * kMiB,
-                                             kMiB,
-                                             2 * kMiB,
-                                             3 * kMiB,
-                                             4,
-                                             {},
-                                             5 * kSecond,
-                                             6 * kSecond,
-                                             7 * kSecond,
-                                             8 * kSecond,
-                                             9 * kSecond,
-                                             10 * kSecond,
-                                             false}));
+    EXPECT_EQ(Fields(settings.core),
+              Fields({"null",       "a: #b",     {core::Address::Parse("127.0.0.4:3").value()},
+                      {},           {},          core::Encryption::kOff,
+                      {},           1024 * kMiB, kMiB,
+                      2 * kMiB,     3 * kMiB,    4,
+                      {},           5 * kSecond, 6 * kSecond,
+                      7 * kSecond,  8 * kSecond, 9 * kSecond,
+                      10 * kSecond, false}));
     EXPECT_EQ(settings.listen.at(1).ToString(), "[::1]:2");
     using transports::kTcp, transports::kVerbs;
     EXPECT_EQ(settings.transports, std::vector({kTcp, kVerbs}));

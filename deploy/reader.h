@@ -25,6 +25,11 @@ std::vector<KeyDefinition> ListKeys();
 
 // What a document says, with the defaults filled in. Whole only if no problem was found.
 struct Reading {
+  Place PlaceOf(const std::string& key) const {
+    const auto found = places.find(key);
+    return found != places.end() ? found->second : Place();
+  }
+
   schema::Profile profile;
   core::ByEnum<plugins::Role, plugins::Choice> plugins;  // Null where refused.
   std::map<std::string, Place> places;                   // Of the keys that were given.

@@ -202,6 +202,13 @@ NEAP_API const char* neap_node_address(const neap_node* node, size_t index);
  * other key differs, or the reserves would not fit, it fails and changes nothing. Owner. */
 NEAP_API neap_status neap_node_reload(neap_node* node, const neap_profile* profile, char** why);
 
+/* Loads a profile as neap_profile_load() does, and reloads it. If either step fails, one thing
+ * still changes: a key that the profile no longer lists, or whose file is gone, is revoked. `why`
+ * then says which keys are in force. A server should answer SIGHUP with this. Owner. */
+NEAP_API neap_status neap_node_reload_file(neap_node* node, const char* path,
+                                           const char* const* settings, size_t setting_count,
+                                           char** why);
+
 /* Gives the system back, at once, all memory that is not in use. Owner. */
 NEAP_API neap_status neap_node_trim(neap_node* node);
 
@@ -227,8 +234,9 @@ typedef struct neap_node_stats {
   uint64_t messages_received;
   uint64_t messages_resent;
   uint64_t reconnects;
-  uint64_t refusals;        /* times that a flow was turned away for lack of memory */
-  uint64_t protocol_errors; /* links closed because of what arrived on them */
+  uint64_t refusals;          /* times that a flow was turned away for lack of memory */
+  uint64_t protocol_errors;   /* links closed because of what arrived on them */
+  uint64_t unencrypted_links; /* that connections have used, those in shared memory included */
 } neap_node_stats;
 
 /* Any thread. The memory figures are those of the last poll. */
@@ -330,6 +338,11 @@ NEAP_API neap_status neap_connect(neap_node* node, const char* address, neap_pee
 
 typedef struct neap_connect_options {
   uint32_t size;
+  /* Connect in this role or not at all: by a key of this name, or by the node's certificate if it
+   * gives that role. Default: the first of the profile's keys that the listener has too. */
+  const char* role;
+  /* The listener must show a certificate with this name or this role, on every link. */
+  const char* expected_name;
 } neap_connect_options;
 
 /* As neap_connect(), to the first that answers of "store.example:18700" or of a list such as
@@ -357,7 +370,8 @@ typedef struct neap_peer_info {
   char transport[16]; /* of the latest link: "shm", "verbs" or "tcp"; empty before the first */
   char name[64];      /* as the peer declares it; printable ASCII */
   uint64_t reconnects;
-  char key[64]; /* this node's name for the key that the peer proved; empty if it needs none */
+  char key[64]; /* its role: this node's name for the key that it proved, or its certificate's */
+  uint64_t encrypted; /* nonzero if its link is; shared memory does not count */
 } neap_peer_info;
 
 /* Works until the poll after the one that reported PEER_DOWN. Owner. */

@@ -421,7 +421,11 @@ struct PortOptions {
   bool calls = false;   // It makes calls. A Client sets this.
 };
 
-struct ConnectOptions {};
+// See neap_connect_options.
+struct ConnectOptions {
+  std::string role{};
+  std::string expected_name{};
+};
 
 enum class LogLevel : int {
   kInfo = NEAP_LOG_INFO,
@@ -444,9 +448,11 @@ struct NodeOptions {
 namespace internal {
 
 // The result points into `options`.
-inline neap_connect_options Raw(const ConnectOptions& /*options*/) {
+inline neap_connect_options Raw(const ConnectOptions& options) {
   neap_connect_options raw{};
   raw.size = sizeof raw;
+  raw.role = options.role.c_str();
+  raw.expected_name = options.expected_name.c_str();
   return raw;
 }
 
@@ -628,6 +634,15 @@ class Node {
   Result<void> Reload(const Profile& profile) {
     char* why = nullptr;
     if (neap_status code = neap_node_reload(get(), profile.get(), &why)) {
+      return internal::Failure(code, why);
+    }
+    return {};
+  }
+  Result<void> ReloadFile(const std::string& path, const std::vector<std::string>& settings = {}) {
+    const std::vector<const char*> pointers = internal::CStrings(settings);
+    char* why = nullptr;
+    if (neap_status code = neap_node_reload_file(get(), path.empty() ? nullptr : path.c_str(),
+                                                 pointers.data(), pointers.size(), &why)) {
       return internal::Failure(code, why);
     }
     return {};

@@ -85,6 +85,8 @@ TEST(Metrics, EveryCounterIsExactlyOneSeries) {
     pool.shrink_nanos.Set(pool.shrink_nanos.get() * 1'000'000'000);
   }
 
+  stats.certificate_expiry.Set(stats.certificate_expiry.get() * 1'000'000'000);
+
   std::multiset<double> exported;
   for (const prometheus::MetricFamily& family : FamiliesOf(stats, now)) {
     EXPECT_EQ(family.name.ends_with("_total"), family.type == prometheus::MetricType::Counter)

@@ -15,19 +15,32 @@ void StreamDecoder::Stop() {
   carry_.reset();
 }
 
+// True once the header is whole.
+[[gnu::always_inline]] inline bool StreamDecoder::Gather(Input& input, std::byte* header,
+                                                         size_t size) {
+  input.Take(std::min(input.size(), size - header_fill_), [&](const std::byte* data, size_t piece) {
+    std::memcpy(header + header_fill_, data, piece);
+    header_fill_ += piece;
+  });
+  if (header_fill_ != size) return false;
+  header_fill_ = 0;
+  return true;
+}
+
 // True if a payload is to follow.
 bool StreamDecoder::TakeHeader(Input& input, LinkHandler& handler) {
-  input.Take(std::min(input.size(), kFrameHeaderSize - header_fill_),
-             [&](const std::byte* data, size_t size) {
-               std::memcpy(reinterpret_cast<std::byte*>(&header_) + header_fill_, data, size);
-               header_fill_ += size;
-             });
-  if (header_fill_ != kFrameHeaderSize) return false;
-  header_fill_ = 0;
-  const core::FrameHeader unchecked = header_;
-  if (!handler.OnHeader(reinterpret_cast<const std::byte*>(&unchecked), header_)) return false;
-
-  const bool fragment = header_.type == core::FrameType::kFragment;
+  bool fragment = false;  // One that goes straight to its place.
+  if (sealed_) {
+    std::byte* bytes = handler.SealedHeaderSpace();
+    if (!Gather(input, bytes, core::kSealedHeaderSize) || !handler.OnHeader(bytes, header_))
+      return false;
+    fragment = header_.type == core::FrameType::kFragment && !core::IsOfTransfer(header_);
+  } else {
+    if (!Gather(input, reinterpret_cast<std::byte*>(&header_), kFrameHeaderSize)) return false;
+    const core::FrameHeader unchecked = header_;
+    if (!handler.OnHeader(reinterpret_cast<const std::byte*>(&unchecked), header_)) return false;
+    fragment = header_.type == core::FrameType::kFragment;
+  }
   if (!fragment && header_.length <= input.size()) [[likely]] {
     // No segment but the first and the last is smaller than a page.
     std::array<Segment, core::kMaxFrameSize / core::kPageSize + 2> pieces;  // NOLINT(*-member-init)

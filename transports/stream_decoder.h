@@ -76,11 +76,14 @@ class StreamDecoder {
     placed_ = size;
   }
 
+  void ExpectSeals() { sealed_ = true; }  // As Link::ExpectSeals().
+  bool sealed() const { return sealed_; }
   void Stop();
 
  private:
   enum class State : uint8_t { kHeader, kPayload, kStopped };
 
+  bool Gather(Input& input, std::byte* header, size_t size);
   bool TakeHeader(Input& input, core::LinkHandler& handler);
   core::Body* Sink(core::LinkHandler& handler, size_t& offset);
   void Finish(core::LinkHandler& handler);
@@ -88,6 +91,7 @@ class StreamDecoder {
   StreamBuffers& buffers_;
   State state_ = State::kHeader;
   bool dropping_ = false;
+  bool sealed_ = false;
   uint8_t header_fill_ = 0;
   uint32_t done_ = 0;
   uint32_t placed_ = 0;  // Since the last Feed().

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,10 +18,27 @@ inline constexpr size_t kMaxKeys = 8;
 
 struct Key {
   bool operator==(const Key&) const = default;
+  // One without a secret stands for the role that a peer's certificate gives.
+  bool of_certificate() const { return secret.empty(); }
 
   std::string name;  // Only this node's: it never crosses the wire. Several keys may share one.
   std::string secret;
 };
+
+// The contents of three files, in PEM format.
+struct Certificates {
+  bool operator==(const Certificates&) const = default;
+
+  std::string chain;
+  std::string private_key;
+  std::string authorities;
+};
+
+enum class Encryption : uint8_t { kOff, kPreferred, kRequired };
+
+// A key seals this many frames. With kMaxFrameSize that is 2^33 blocks, and RFC 8446 allows AES-GCM
+// 2^34.5.
+inline constexpr uint32_t kFramesPerKey = 1U << 20;
 
 // What a profile says of one port. It overrides the port's options, except where it is 0.
 struct PortLimits {
@@ -38,6 +56,9 @@ struct Config {
   std::vector<Address> advertise;  // advertise: more paths to this node; port 0 is the first bound
   std::vector<Key> keys;           // security.key_file: best first; with none, anyone gets in
   std::vector<std::string> info_keys;  // security.info_keys: the keys that may ask for `neap info`
+  Encryption encryption = Encryption::kOff;  // security.encryption: needs keys or certificates
+  // security.certificate_file, private_key_file and ca_file: only with encryption
+  std::optional<Certificates> certificates;
 
   size_t budget = 256 * kMiB;  // memory.budget
 
@@ -64,6 +85,8 @@ struct Config {
   uint64_t first_sequence = 0;
   // Nor this: without it a simulated node stands for a peer of the first release.
   bool offers_credit = true;
+  // Nor this, in which all nodes must agree: it lets a simulation see keys change.
+  uint32_t frames_per_key = kFramesPerKey;
 };
 
 }  // namespace neap::core

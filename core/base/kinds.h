@@ -1,4 +1,4 @@
-// The numbers by which a node tells its transports and its pools apart.
+// The numbers by which a node tells its transports, its links and its pools apart.
 #ifndef NEAP_CORE_BASE_KINDS_H_
 #define NEAP_CORE_BASE_KINDS_H_
 
@@ -20,6 +20,9 @@ struct ByEnum : std::array<T, static_cast<size_t>(Enum::kCount)> {
 // The core knows a transport only by this number, which the wire and the metrics use too.
 // transports/kinds.h assigns them.
 enum class TransportKind : uint8_t { kCount = 4 };
+
+// What keeps others from a link's bytes. Those in shared memory are local: they cross no network.
+enum class Protection : uint8_t { kClear, kLocal, kEncrypted };
 
 enum class PoolKind : uint8_t {
   kPages,    // Send queues, small and medium messages, and receive rings that need no device.

@@ -107,6 +107,17 @@ struct Stats : LinkStats {
   Counter reconnects;
   Counter failovers;
   Counter failbacks;
+  // The links that connections use now.
+  Counter& links(Protection protection) {
+    if (protection == Protection::kEncrypted) return encrypted_links;
+    return protection == Protection::kLocal ? local_links : clear_links;
+  }
+  Counter clear_links;
+  Counter local_links;
+  Counter encrypted_links;
+  Counter unencrypted_links;   // All that they have ever used, in shared memory too.
+  Counter certificate_expiry;  // In nanoseconds since 1970, or 0 without certificates.
+  Counter reload_refused;      // 1 if the latest reload was.
 
   // Handshakes that failed. The first is counted at both ends, the others where they were accepted.
   Counter key_failures;

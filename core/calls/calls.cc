@@ -100,6 +100,7 @@ absl::StatusOr<neap_service> Calls::Open(uint16_t port, const Target& target,
         NEAP_INVALID_ARGUMENT,
         "`remote_port` is 0; name the port that the server has bound with NEAP_PORT_SERVES");
   }
+  if (absl::Status status = engine_.Check(target.wishes); !status.ok()) return status;
   return client_.Open(static_cast<CallingPort&>(*found), target, remote_port);
 }
 

@@ -1,10 +1,12 @@
 #include "core/engine/engine.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "core/base/try_heap.h"
 #include "core/engine/arguments.h"
+#include "core/wire/tls_context.h"
 
 namespace neap::core {
 namespace {
@@ -17,7 +19,6 @@ Engine::Engine(const Config& config, Wiring wiring)
     : env_(config, wiring.memory, wiring.logger),
       random_(std::move(wiring.random)),
       resolver_(wiring.resolver),
-      keys_(config.keys),
       transports_(std::move(wiring.transports), wiring.logger),
       channels_{env_,
                 intake_,
@@ -34,6 +35,9 @@ Engine::Engine(const Config& config, Wiring wiring)
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Config& config, Wiring wiring) {
   std::unique_ptr<Engine> engine(new Engine(config, std::move(wiring)));
+  absl::StatusOr<Keyring::Set> keys = engine->PrepareKeys(config);
+  if (!keys.ok()) return keys.status();
+  engine->AdoptKeys(*std::move(keys), /*new_encryption=*/false);
   if (absl::Status status = engine->ports_.BindPing(); !status.ok()) return status;
   return engine;
 }
@@ -84,22 +88,77 @@ absl::Status Engine::Reload(const Config& config, std::shared_ptr<const PoolFact
   const absl::StatusOr<size_t> port_reserves = ports_.ReservesUnder(config);
   if (!port_reserves.ok()) return port_reserves.status();
   Config copy = config;
-  std::vector<const Key*> keys = keys_.Enter(config.keys);
+  absl::StatusOr<Keyring::Set> keys = PrepareKeys(config);
+  if (!keys.ok()) return keys.status();
   if (absl::Status status = env_.memory.Reload(config, *port_reserves, std::move(factory));
       !status.ok()) {
     return status;
   }
 
   pass_.UpdateTime();
+  const bool new_encryption = config.encryption != env_.config.encryption;
   env_.Configure(std::move(copy));
   senders_.Configure(config);
   ports_.Reload();
-  const bool new_keys = keys_.Adopt(std::move(keys));
-  if (new_keys) admission_.DropAll();
-  peers_.ForEach([&](Connection& connection) { connection.OnReload(new_keys); });
-  channels_.teardown.TellOwners();
+  AdoptKeys(*std::move(keys), new_encryption);
   pass_.MaintainAtOnce();
   return absl::OkStatus();
+}
+
+absl::StatusOr<Keyring::Set> Engine::PrepareKeys(const Config& config) {
+  Keyring::Set keys{.keys = keys_.Enter(config.keys),
+                    .guarded = !config.keys.empty() || config.certificates};
+  if (config.encryption == Encryption::kOff) return keys;
+  NEAP_ASSERT(keys.guarded);
+  keys.certified = config.certificates.has_value();
+  if (config.certificates == env_.config.certificates) keys.tls = keys_.set().tls;
+  if (keys.tls) return keys;
+  absl::StatusOr<std::shared_ptr<const TlsContext>> tls = TlsContext::Create(config.certificates);
+  if (!tls.ok()) return tls.status();
+  keys.tls = *std::move(tls);
+  return keys;
+}
+
+void Engine::AdoptKeys(Keyring::Set keys, bool new_encryption) {
+  // The gauge counts nanoseconds, which run out in the 23rd century.
+  const int64_t expiry = keys.tls ? keys.tls->expiry() : 0;
+  env_.stats.certificate_expiry.Set(std::clamp<int64_t>(expiry, 0, INT64_MAX / kSecond.count()) *
+                                    kSecond.count());
+  const TlsContext* before = keys_.set().tls.get();
+  Connection::Reloaded reloaded{
+      .encryption = new_encryption,
+      .fewer_authorities = before != nullptr && !(keys.tls && keys.tls->TrustsAllOf(*before))};
+  reloaded.security = keys_.Adopt(std::move(keys)) || new_encryption;
+  if (reloaded.security) admission_.DropAll();
+  peers_.ForEach([&](Connection& connection) { connection.OnReload(reloaded); });
+  channels_.teardown.TellOwners();
+}
+
+void Engine::RevokeKeysExcept(std::span<const std::string> secrets) {
+  Keyring::Set keys = keys_.set();
+  const auto is_revoked = [&](const Key* key) {
+    return std::ranges::count(secrets, key->secret) == 0;
+  };
+  if (std::erase_if(keys.keys, is_revoked) == 0) return;
+  pass_.UpdateTime();
+  AdoptKeys(std::move(keys), /*new_encryption=*/false);
+}
+
+absl::Status Engine::Check(const Wishes& wishes) const {
+  if (!wishes.expected_name.empty() && !keys_.certified()) {
+    return Fail(NEAP_INVALID_ARGUMENT,
+                "only a certificate can prove the expected name; set security.certificate_file, or "
+                "expect no name");
+  }
+  const std::string& role = wishes.role;
+  // Where a name is expected, the node shows its certificate and no key.
+  const bool has_key =
+      wishes.expected_name.empty() && std::ranges::count(keys_.current(), role, &Key::name) != 0;
+  if (role.empty() || has_key || (keys_.certified() && keys_.set().tls->role() == role))
+    return absl::OkStatus();
+  return Fail(NEAP_NOT_FOUND,
+              absl::StrCat("this node cannot dial in the role \"", Printable(role, 63),
+                           "\"; give it a key or a certificate of that name"));
 }
 
 void Engine::ExpectOtherThreads() {
@@ -170,24 +229,27 @@ absl::StatusOr<neap_peer> Engine::Connect(const Address& address) {
     return Fail(NEAP_INVALID_ARGUMENT,
                 "cannot connect to " + address.ToString() + "; name the port that it listens on");
   }
-  return Dial(address, nullptr);
+  return Dial(address, nullptr, {});
 }
 
 absl::StatusOr<neap_peer> Engine::Connect(const Target& target) {
   if (env_.closing) return Closing();
+  if (absl::Status status = Check(target.wishes); !status.ok()) return status;
   const Target::Entry& first = target.entries.front();
-  return target.entries.size() == 1 && first.host.empty() ? Dial(first.address, nullptr)
-                                                          : Dial({}, &target);
+  return target.entries.size() == 1 && first.host.empty()
+             ? Dial(first.address, nullptr, target.wishes)
+             : Dial({}, &target, target.wishes);
 }
 
-absl::StatusOr<neap_peer> Engine::Dial(const Address& address, const Target* target) {
+absl::StatusOr<neap_peer> Engine::Dial(const Address& address, const Target* target,
+                                       const Wishes& wishes) {
   pass_.UpdateTime();
   auto candidates = target != nullptr ? Candidates::Create(env_, resolver_, *target) : nullptr;
   const Connection* connection =
       target != nullptr && !candidates
           ? nullptr
           : peers_.Add(Connection::Dial(connections_, peers_.NextHandle(), address,
-                                        std::move(candidates)));
+                                        std::move(candidates), wishes));
   if (connection == nullptr) {
     return Fail(NEAP_NO_MEMORY, "no memory for a peer; release messages, or raise memory.budget");
   }

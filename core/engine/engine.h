@@ -64,6 +64,12 @@ class Engine {
   void Close(Duration timeout);
   // `config` may differ from the last one only in the keys that a profile can reload.
   absl::Status Reload(const Config& config, std::shared_ptr<const PoolFactory> factory);
+  // Ends the use of every key whose secret is not among these, and changes nothing else. If none is
+  // left, the node lets in only holders of certificates.
+  void RevokeKeysExcept(std::span<const std::string> secrets);
+  const Keyring& keys() const { return keys_; }
+  // Whether this node can dial with these.
+  absl::Status Check(const Wishes& wishes) const;
   void Trim();
   // Logs a mistake in a call of neap.h that has no other way to explain it.
   [[gnu::cold]] void Complain(const char* call, const char* mistake) const;
@@ -115,7 +121,10 @@ class Engine {
  private:
   Engine(const Config& config, Wiring wiring);
 
-  absl::StatusOr<neap_peer> Dial(const Address& address, const Target* target);
+  absl::StatusOr<neap_peer> Dial(const Address& address, const Target* target,
+                                 const Wishes& wishes);
+  absl::StatusOr<Keyring::Set> PrepareKeys(const Config& config);
+  void AdoptKeys(Keyring::Set keys, bool new_encryption);
   neap_status CheckAndSend(uint16_t port, neap_peer peer, uint16_t remote_port,
                            const Segments& payload, const neap_send_options& options);
   neap_status CheckSend(const char* call, uint16_t port, neap_peer peer, uint16_t remote_port,

@@ -137,6 +137,7 @@ void WritePeer(JsonObject& json, Connection& connection, bool asker, Time now) {
   json.Number("peer", connection.handle());
   json.Number("pid", connection.PeerProcess());
   json.Flag("asker", asker);
+  json.Flag("encrypted", info.encrypted != 0);
   json.Objects("flows", flows.Top(kMaxListedFlows),
                [&](JsonObject& item, const BusyFlow& flow) { WriteFlow(item, flow, now); });
 }

@@ -125,6 +125,7 @@ void Pass::AllowFor(Duration gap) {
   Env& env = parts_.env;
   // After an empty batch it has only been waiting for input.
   const Duration working = parts_.batch.empty() ? Duration() : gap;
+  parts_.channels.tls_turns.AllowFor(gap);
   env.batch_time = std::min(working, kMaxBatchTime);
   const Duration absence = working - env.batch_time;
   env.usual_absence = std::min(absence, std::exchange(last_absence_, absence));
@@ -134,6 +135,10 @@ void Pass::AllowFor(Duration gap) {
 void Pass::End() {
   if (catching_up()) [[unlikely]] {
     ForEachTransport([](Transport& transport) { transport.CatchUp(); });
+  }
+  if (TlsTurns& turns = parts_.channels.tls_turns; turns.has_any()) [[unlikely]] {
+    turns.Run();
+    UpdateTime();  // Or those steps would count as the application's absence, and earn more.
   }
   Teardown& teardown = parts_.channels.teardown;
   if (teardown.has_closed()) teardown.TellOwners();
@@ -295,6 +300,8 @@ Time Pass::NextTimer() const {
       std::min({maintain_time_, parts_.scheduler.NextTimer(), parts_.admission.NextDeadline(),
                 parts_.ports.grants().NextTimer(), parts_.send_budget.NextExpiry()});
   if (layer_ != nullptr) next = std::min(next, layer_->NextTimer());
+  if (const TlsTurns& turns = parts_.channels.tls_turns; turns.has_any())
+    next = std::min(next, turns.NextTurn());
   if (needs_maintenance()) next = std::min(next, now() + kMaintenanceDelay);
   if (parts_.env.in_shortage()) next = std::min(next, parts_.env.shortage_until);
   return next;

@@ -42,6 +42,8 @@ struct Receipt {
 // The arrays are left uninitialised, so that a quiet node never touches most of them.
 class FrameBuilder {  // NOLINT(*-member-init)
  public:
+  static constexpr size_t kMaxFrames = 256;
+
   void Reset(const Terms& terms, Room room) {
     terms_ = terms;
     terms_.frame_size = std::min<size_t>(terms.frame_size, room.frame_size);
@@ -108,7 +110,6 @@ class FrameBuilder {  // NOLINT(*-member-init)
   std::span<const Receipt> receipts() const { return {receipts_.data(), frame_count_}; }
 
  private:
-  static constexpr size_t kMaxFrames = 256;
   static constexpr size_t kSegmentsPerFrame = 80;
 
   void EndRun() {

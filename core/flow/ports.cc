@@ -61,6 +61,11 @@ absl::Status FindKeys(const Keyring& keyring, const neap_port_options& options,
     const std::string name = options.keys[index] != nullptr ? options.keys[index] : "";
     const auto found = std::ranges::find(keyring.current(), name, &Key::name);
     if (found == keyring.current().end()) {
+      // Any name may be in a peer's certificate.
+      if (keyring.certified()) {
+        keys[index] = keyring.RoleOfCertificate(name);
+        continue;
+      }
       return Fail(NEAP_NOT_FOUND,
                   absl::StrFormat(R"(the profile has no key "%1$s" to limit a port to; add a file )"
                                   "named %1$s.key to security.key_file",

@@ -58,7 +58,9 @@ class LinkHandler {
   // and the bytes of a payload need stay only during the call.
   virtual bool Insist() = 0;
 
-  // Copies kFrameHeaderSize bytes and checks them. False, with the link closed, if they are bad.
+  // After Link::ExpectSeals(): kSealedHeaderSize bytes in which a header may be gathered.
+  virtual std::byte* SealedHeaderSpace() { return nullptr; }
+  // Copies the bytes of a header and checks them. False, with the link closed, if they are bad.
   // Each good header is followed by OnPayload(), OnPlaced() or OnDropped().
   [[nodiscard]] virtual bool OnHeader(const std::byte* bytes, FrameHeader& header) = 0;
   // Where a fragment's payload may be written directly, from OffsetOf(header) on; null if it is not
@@ -96,6 +98,9 @@ struct LinkLimits {
   // False where nothing lies between the two ends, so that silence can only mean a silent peer.
   bool can_fail_silently = true;
   bool lends_blocks = false;
+  bool local = false;  // Its bytes cross no network, so it is never sealed.
+  // Its buffers have room for these sizes only behind a header in the clear.
+  bool sizes_are_tight = false;
 };
 
 // How much is worth preparing for the next Write().
@@ -144,6 +149,11 @@ class Link : public SlabObject {
   // A quicker Write() of one frame without checksums, for a link that has such. It does not throw.
   // If it returns false, nothing has happened.
   virtual bool TryWriteShort(const FrameHeader& /*header*/, Segment /*payload*/) { return false; }
+
+  // From the next frame that arrives, and for all that are written, headers have kSealedHeaderSize
+  // bytes that only the handler can read. The handler decrypts payloads where they lie, so those of
+  // transfers, whose targets the application sees, must go to OnPayload(). Not for a local link.
+  virtual void ExpectSeals() {}
 
   // The owner of a borrowed body wants it back. The link lets go of it if it can, by copying what
   // it has yet to send.

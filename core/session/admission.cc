@@ -61,8 +61,12 @@ void Admission::DropOldest(Counter& cause) {
 
 void Admission::OnHandshakeFrame(Pending& pending, const FrameHeader& header, Segments payload) {
   Channel& channel = *pending.channel;
+  const auto key_of = [this](const Hello& theirs) -> const Key* {
+    const Connection* connection = peers_.FindAccepted(theirs.dialler_id);
+    return connection != nullptr ? connection->key() : nullptr;
+  };
   const Channel::Greeting greeting =
-      channel.ContinueHandshake(header, payload, channel.MakeHello());
+      channel.ContinueHandshake(header, payload, channel.MakeHello(), {.key_of = key_of});
   if (const auto* distrust = std::get_if<Handshake::Distrust>(&greeting)) {
     Warn(channel, distrust->reason);
     return Refuse(channel, Refusal::kNotAllowed, env().stats.key_failures, distrust->reason);
@@ -92,6 +96,9 @@ Connection* Admission::FindOrMake(Channel& channel, const Hello& theirs) {
                       (theirs.acceptor_id == 0 || theirs.acceptor_id == known.acceptor_id);
     if (!same || !channel.handshake().MayResume(connection->key(), connections_.channels.keys)) {
       Refuse(channel, Refusal::kUnknownConnection, stats.handshakes_unknown);
+    } else if (!connection->MayUse(channel)) {
+      Warn(channel, Connection::kNeverInTheClear);
+      Refuse(channel, Refusal::kNotAllowed, stats.key_failures, Connection::kNeverInTheClear);
     } else if (!theirs.trial && theirs.generation <= known.generation) {
       Refuse(channel, Refusal::kNotNow, stats.handshakes_superseded,
              "a later link has replaced this one");

@@ -8,16 +8,18 @@
 namespace neap::core {
 
 Channel::Channel(Shared& shared, std::unique_ptr<Link> link, const Address& address,
-                 Handshake::Role role, ChannelOwner& owner)
+                 Handshake::Role role, bool sealable, ChannelOwner& owner)
     : shared_(shared),
       link_(std::move(link)),
       owner_(&owner),
       path_{link_->kind()},
+      sealable_(sealable),
       address_(address),
       deadline_(After(env().now, env().config.link_timeout)),
       handshake_(role) {
   const LinkLimits limits = link_->limits();
   can_fail_silently_ = limits.can_fail_silently;
+  protection_ = limits.local ? Protection::kLocal : Protection::kClear;
   terms_ = {.checksums = limits.checksums, .header_checksums = limits.checksums};
   max_frame_size_ = limits.frame_size;
   max_fragment_size_ = limits.fragment_size;
@@ -32,9 +34,16 @@ Channel::~Channel() {
 ChannelPtr Channel::Create(Shared& shared, std::unique_ptr<Link> link, const Address& address,
                            Handshake::Role role, ChannelOwner& owner) {
   shared.link_activity = true;
+  Memory& memory = shared.env.memory;
   Link& raw = *link;  // New() leaves its arguments alone if it fails.
+  // It is in place from the start, so that no frame behind the handshake can get past it.
+  const bool sealable = shared.env.config.encryption != Encryption::kOff && !raw.limits().local;
+  std::unique_ptr<Link> outer =
+      sealable ? memory.New<SealedLink>(shared.seals, std::move(link)) : std::move(link);
   ChannelPtr channel(
-      shared.env.memory.New<Channel>(shared, std::move(link), address, role, owner).release());
+      outer
+          ? memory.New<Channel>(shared, std::move(outer), address, role, sealable, owner).release()
+          : nullptr);
   if (!channel) {
     shared.env.stats.links_dropped_for_memory.Add();
     raw.Close();
@@ -61,7 +70,11 @@ ChannelPtr Channel::Accept(Shared& shared, std::unique_ptr<Link> link, const Add
 
 void Channel::Stop() {
   shared_.link_activity = true;
-  if (std::exchange(state_, State::kClosed) != State::kClosed) link_->Close();
+  if (state_ == State::kClosed) return;
+  if (open()) env().stats.links(protection_).Subtract();
+  state_ = State::kClosed;
+  shared_.tls_turns.Remove(*this);
+  link_->Close();
 }
 
 void Channel::Close(LinkFault fault, std::string_view cause) {
@@ -94,6 +107,8 @@ void Channel::Enter(State state, Duration limit) {
 
 Hello Channel::MakeHello() const {
   const Config& config = env().config;
+  const bool local = protection_ == Protection::kLocal;
+  const Encryption encryption = sealable_ || local ? config.encryption : Encryption::kOff;
   return {
       .cluster = config.cluster,
       .name = config.name,
@@ -104,7 +119,9 @@ Hello Channel::MakeHello() const {
       .checksums = config.checksums,
       .first_allowance = config.offers_credit ? static_cast<uint32_t>(env().first_allowance()) : 0,
       .peer_timeout_ms =
-          static_cast<uint32_t>(std::min<int64_t>(config.peer_timeout / kMillisecond, UINT32_MAX))};
+          static_cast<uint32_t>(std::min<int64_t>(config.peer_timeout / kMillisecond, UINT32_MAX)),
+      .encryption = encryption,
+      .local = local && encryption != Encryption::kOff};
 }
 
 // Keeps the charge equal to what the handshake holds, even if the step is cut short. If that has
@@ -122,11 +139,13 @@ bool Channel::StepHandshake(Step&& step) {
   budget.Charge(account, after);
   if (!whole) Close(LinkFault::kNone, kOutOfHeap);
   if (!fits) Close(LinkFault::kNoMemory, "the handshake");
+  shared_.tls_turns.Update(*this);
   return whole && fits;
 }
 
-void Channel::SendHello(const Hello& ours) {
-  const Handshake::Self self{shared_.keys, shared_.random, ours};
+void Channel::SendHello(const Hello& ours, const Handshake::Purpose& purpose) {
+  std::optional<LinkKeys> link_keys;
+  const Handshake::Self self{shared_.keys, shared_.random, ours, purpose, link_keys};
   Handshake::Message message;
   if (!StepHandshake(
           [&] { message = dialled() ? handshake_.Greet(self) : handshake_.Answer(self); }))
@@ -134,23 +153,32 @@ void Channel::SendHello(const Hello& ours) {
   // The link stays until the dialler has read a refusal and closes it, or the deadline passes.
   if (ours.refusal != Refusal::kNone && handshaking()) state_ = State::kRefused;
   Send(message);
+  StartSealing(link_keys);
 }
 
 Channel::Greeting Channel::ContinueHandshake(const FrameHeader& header, Segments payload,
-                                             const Hello& ours, const Key* last_key) {
+                                             const Hello& ours, const Handshake::Purpose& purpose) {
   Handshake::Message message{HandshakeFrame::From(header), std::string(header.length, '\0')};
   const Segment to{message.payload.data(), header.length};
   CopySegments({&to, 1}, 0, payload, 0, header.length);
 
-  const Handshake::Self self{shared_.keys, shared_.random, ours, last_key};
+  std::optional<LinkKeys> link_keys;
+  const Handshake::Self self{shared_.keys, shared_.random, ours, purpose, link_keys};
   Handshake::Result result;
-  if (!StepHandshake([&] { result = handshake_.Receive(message, self); })) return {};
+  const auto step = [&] {
+    result =
+        header.type == kTurn.type ? handshake_.TakeTurn(self) : handshake_.Receive(message, self);
+  };
+  if (!StepHandshake(step)) return {};
+  StartSealing(link_keys);
   if (auto* theirs = std::get_if<Hello>(&result)) return std::move(*theirs);
   if (auto* distrust = std::get_if<Handshake::Distrust>(&result)) return std::move(*distrust);
   if (const auto* violation = std::get_if<Handshake::Violation>(&result)) {
     OnViolation(violation->cause);
+  } else if (const auto* reply = std::get_if<Handshake::Message>(&result)) {
+    Send(*reply);
   } else {
-    Send(std::get<Handshake::Message>(result));
+    SendFlight();
   }
   return {};
 }
@@ -161,10 +189,31 @@ void Channel::Send(const Handshake::Message& message) {
     Close(LinkFault::kNone, "the link takes no handshake");
 }
 
+void Channel::SendFlight() {
+  while (const std::optional<Handshake::Message> next = handshake_.NextOfFlight()) {
+    unanswered_since_ = env().now;
+    if (!WriteOne(next->frame.ToHeader(), {next->payload.data(), next->payload.size()})) return;
+    handshake_.OnSent(*next);
+  }
+}
+
+void Channel::StartSealing(const std::optional<LinkKeys>& keys) {
+  if (!keys || protection_ == Protection::kLocal || state_ == State::kClosed) return;
+  NEAP_ASSERT(sealable_);
+  static_cast<SealedLink&>(*link_).Start(*keys);
+  protection_ = Protection::kEncrypted;
+  terms_.checksums = terms_.header_checksums = false;
+  max_fragment_size_ = std::min<uint32_t>(max_fragment_size_, kMaxFrameSize);
+}
+
 void Channel::Agree(const Hello& theirs) {
   if (!dialled()) path_.address = theirs.address_number;
   terms_.frame_size = std::min(max_frame_size_, theirs.frame_size);
   terms_.fragment_size = std::min(max_fragment_size_, theirs.fragment_size);
+  if (protection_ == Protection::kEncrypted && link_->limits().sizes_are_tight) {
+    terms_.frame_size -= kSealGrowth;
+    terms_.fragment_size -= kSealGrowth;
+  }
   terms_.checksums = terms_.header_checksums && (env().config.checksums || theirs.checksums);
   terms_.credit = env().config.offers_credit && theirs.first_allowance != 0;
   terms_.takes_blocks = terms_.credit && link_->limits().lends_blocks;
@@ -181,6 +230,9 @@ void Channel::Open(Multiplexer& traffic) {
   traffic_ = &traffic;
   if (state_ == State::kTrial) unanswered_since_ = env().now;
   Enter(State::kSyncing, env().config.link_timeout);
+  if (!open()) return;
+  env().stats.links(protection_).Add();
+  if (protection_ != Protection::kEncrypted) env().stats.unencrypted_links.Add();
 }
 
 size_t Channel::Write(std::span<const OutFrame> frames) {
@@ -234,6 +286,7 @@ void Channel::NoteLane(Lane lane) {
 
 void Channel::OnWritable() {
   blocked_ = false;
+  if (handshaking()) Guard([&] { SendFlight(); });
   if (state_ == State::kTrial && unsent_ != FrameType{}) SendOnTrial(unsent_);
   if (open()) traffic_->peer().RequestFlush();
 }
@@ -244,8 +297,7 @@ bool Channel::HeaderIsIntact(const FrameHeader& header) const {
 
 const char* Channel::FindFaultBeforeOpen(const FrameHeader& header) const {
   if (state_ != State::kTrial) {
-    const bool good = handshaking() && HandshakeFrame::Matches(header) &&
-                      header.length <= kMaxHelloSize && HeaderIsIntact(header);
+    const bool good = handshaking() && HandshakeFrame::Matches(header) && HeaderIsIntact(header);
     return good ? nullptr : "it does not start with a Neap handshake; is that the right address?";
   }
   if (!HeaderIsIntact(header)) return "a frame's header fails its checksum";

@@ -19,7 +19,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -30,7 +32,10 @@
 #include "core/session/liveness.h"
 #include "core/session/multiplexer.h"
 #include "core/session/route.h"
+#include "core/session/sealed_link.h"
+#include "core/session/target.h"
 #include "core/session/teardown.h"
+#include "core/session/tls_turns.h"
 #include "core/session/transport_set.h"
 #include "core/wire/handshake.h"
 
@@ -45,7 +50,8 @@ struct LinkLoss {
 class ChannelOwner {
  public:
   virtual void OnDialled(Channel& /*channel*/) {}  // A dialled link can now take the first hello.
-  // A handshake frame, a reply or a promotion on a trial link, kSynced or kGoodbye.
+  // A handshake frame or Channel::kTurn, a reply or a promotion on a trial link, kSynced or
+  // kGoodbye.
   virtual void OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) = 0;
   // The channel was closed earlier, and the owner has to let go of it now. Only Teardown calls
   // this.
@@ -70,6 +76,10 @@ class Channel final : public SlabObject, private LinkHandler {
     const Keyring& keys;
     const Random& random;
     const uint64_t incarnation;
+    SealedLink::Shared seals{env};
+    TlsTurns tls_turns{env};
+    // By the dialler's half of the id. Few have any, so the others do not pay for a pointer.
+    std::map<uint64_t, Wishes> wishes;
     Teardown teardown;
     // Set when a link is made, closed, or used for more than a probe. The transports then have
     // upkeep to do.
@@ -78,6 +88,9 @@ class Channel final : public SlabObject, private LinkHandler {
     LinkLoss bare_loss{"out of memory"};
   };
 
+  // Stands in for a frame when the handshake may take a costly step. No peer can send it.
+  static constexpr FrameHeader kTurn{};
+
   static absl::StatusOr<ChannelPtr> Dial(Shared& shared, const Route& route, uint64_t dialler_id,
                                          ChannelOwner& owner);
   // Returns null, with the link closed, if there is no memory.
@@ -85,7 +98,7 @@ class Channel final : public SlabObject, private LinkHandler {
                            ChannelOwner& owner);
 
   Channel(Shared& shared, std::unique_ptr<Link> link, const Address& address, Handshake::Role role,
-          ChannelOwner& owner);
+          bool sealable, ChannelOwner& owner);
   ~Channel();
 
   // Call it with each move of the ChannelPtr.
@@ -104,6 +117,9 @@ class Channel final : public SlabObject, private LinkHandler {
   const Address& address() const { return address_; }
   const Handshake& handshake() const { return handshake_; }
   bool can_fail_silently() const { return can_fail_silently_; }
+  Protection protection() const { return protection_; }
+  // A listener asks this before its answer, behind which sealing begins.
+  bool stays_clear() const { return protection_ == Protection::kClear && !handshake_.in_tls(); }
   bool IsSameUser() const { return link_->IsSameUser(); }
   int PeerProcess() const { return link_->PeerProcess(); }
   Origin origin() const { return {path_.kind, address_, PeerProcess()}; }
@@ -131,12 +147,12 @@ class Channel final : public SlabObject, private LinkHandler {
   // This end's hello, without what it says of a connection.
   Hello MakeHello() const;
   // Sends the dialler's first hello, or the listener's answer.
-  void SendHello(const Hello& ours);
+  void SendHello(const Hello& ours, const Handshake::Purpose& purpose = {});
   // Takes a frame of the handshake, and deals with it if it can. Otherwise it returns the peer's
   // hello, or why the peer is not believed.
   using Greeting = std::variant<std::monostate, Hello, Handshake::Distrust>;
   Greeting ContinueHandshake(const FrameHeader& header, Segments payload, const Hello& ours,
-                             const Key* last_key = nullptr);
+                             const Handshake::Purpose& purpose);
   // Settles the sizes of frames, once both ends have accepted. BeginTrial() or Open() follows.
   void Agree(const Hello& theirs);
 
@@ -162,6 +178,7 @@ class Channel final : public SlabObject, private LinkHandler {
 
  private:
   friend class Teardown;
+  friend class TlsTurns;
   friend struct ReleaseChannel;
 
   enum class State : uint8_t { kHandshake, kRefused, kTrial, kSyncing, kSynced, kClosed };
@@ -226,6 +243,8 @@ class Channel final : public SlabObject, private LinkHandler {
   bool WriteOne(const FrameHeader& header, Segment payload = {});
   void SendOnTrial(FrameType type);
   void Send(const Handshake::Message& message);
+  void SendFlight();
+  void StartSealing(const std::optional<LinkKeys>& keys);
   template <typename Step>
   bool StepHandshake(Step&& step);
 
@@ -241,10 +260,13 @@ class Channel final : public SlabObject, private LinkHandler {
   bool in_doubt_ = false;
   PathId path_;
   Intake::Round last_turn_ = 0;
+  Protection protection_;
+  const bool sealable_;      // The link is a SealedLink.
   Terms terms_;              // For what this end sends.
   uint32_t max_frame_size_;  // For what it receives.
   uint32_t max_fragment_size_;
   const Address address_;
+  bool tls_open_ = false;  // TlsTurns counts it among the open handshakes.
   Liveness liveness_;
   Time deadline_;
   // When the input began that this end has not answered. Before the link is synced, when this end
@@ -252,7 +274,7 @@ class Channel final : public SlabObject, private LinkHandler {
   Time unanswered_since_;
   Handshake handshake_;
   const LinkLoss* loss_ = nullptr;  // Owned, unless it is the shared one.
-  Hook<Channel> teardown_hook_{this};
+  Hook<Channel> hook_{this};        // For TlsTurns until it stops, and then for the Teardown.
 };
 
 bool Channel::TryFlushLone() {

@@ -53,7 +53,8 @@ std::unique_ptr<Connection> Connection::Create(Shared& shared, neap_peer handle,
 
 std::unique_ptr<Connection> Connection::Dial(Shared& shared, neap_peer handle,
                                              const Address& address,
-                                             std::unique_ptr<Candidates> candidates) {
+                                             std::unique_ptr<Candidates> candidates,
+                                             const Wishes& wishes) {
   std::unique_ptr<Connection> connection = Create(shared, handle, address);
   if (!connection) return nullptr;
   connection->identity_.dialler_id = RandomId(shared.channels.random);
@@ -61,6 +62,7 @@ std::unique_ptr<Connection> Connection::Dial(Shared& shared, neap_peer handle,
   connection->dialler_ = shared.env.memory.New<Dialler>(
       shared.channels, *connection, connection->identity_, client, address, std::move(candidates));
   if (!connection->dialler_) return nullptr;
+  if (!wishes.empty()) shared.channels.wishes[connection->identity_.dialler_id] = wishes;
   connection->give_up_time_ = After(shared.env.now, shared.env.config.connect_timeout);
   connection->Schedule(std::min(connection->give_up_time_, connection->dialler_->Redial()));
   return connection;
@@ -83,6 +85,7 @@ std::string Connection::Label() const {
 
 void Connection::GetInfo(neap_peer_info& info) const {
   info.linked = linked() ? 1 : 0;
+  info.encrypted = channel_ && channel_->protection() == Protection::kEncrypted ? 1 : 0;
   info.reconnects = links_up_ == 0 ? 0 : links_up_ - 1;
   CopyText(Label(), info.address);
   CopyText(shared_.channels.transports.NameOf(path_.kind), info.transport);
@@ -125,6 +128,7 @@ void Connection::TakeOver(ChannelPtr trial, const PromoteFrame& promotion) {
 
 // The old link is closed before anything is read from the new one.
 void Connection::StartLink(ChannelPtr channel, LinkState state) {
+  if (!MayUse(*channel)) return;  // It was on trial from before the first that was encrypted.
   if (channel->has_credit() != has_credit())
     return End(NEAP_INCOMPATIBLE, "its links disagree on whether it has credit");
   if (link_state_ == LinkState::kUp) {
@@ -137,10 +141,23 @@ void Connection::StartLink(ChannelPtr channel, LinkState state) {
   link_state_ = state;
   channel_->set_owner(*this);
   channel_->Open(traffic_);
-  set_key(channel_->handshake().key());
+  if (channel_->protection() == Protection::kEncrypted) was_encrypted_ = true;
+  TakeKey(channel_->handshake().key());
   if (dialler_) dialler_->OnLinkStarted();
   traffic_.OnNewLink();
   Schedule(std::min(channel_->deadline(), give_up_time_));
+}
+
+void Connection::TakeKey(const Key* next) {
+  const Key* last = key();
+  set_key(next);
+  if (last == nullptr || next == nullptr || last->name == next->name) return;
+  TryHeap([&] {
+    env().log.Warn(absl::StrCat("the connection with ", address_.ToString(), " had the role \"",
+                                last->name, "\", and goes on as \"", next->name,
+                                "\"; if that is not meant, give both ends a key of the first, and "
+                                "connect anew"));
+  });
 }
 
 void Connection::OnLinkFrame(Channel& channel, const FrameHeader& header, Segments /*payload*/) {
@@ -388,15 +405,23 @@ Time Connection::WatchTrials() {
   return next;
 }
 
-void Connection::OnReload(bool new_keys) {
+void Connection::OnReload(const Reloaded& reloaded) {
   if (ended()) return;
   traffic_.sender().RetryWaiters();
   Schedule(env().now);
-  if (!new_keys) return;
+  if (!reloaded.security) return;
   if (dialler_) dialler_->DropTrials();
   held_trials_.reset();
-  if (!linked() || !shared_.channels.keys.Accepts(key()))
+  const Keyring& keys = shared_.channels.keys;
+  if (const Key* renamed = keys.Successor(key())) TakeKey(renamed);
+  // A peer's certificate is not kept, so it has to be shown again.
+  if (!linked() || !keys.Accepts(key()) ||
+      (reloaded.fewer_authorities && key() != nullptr && key()->of_certificate())) {
     CloseLink(LinkFault::kNone, "the keys have changed");
+  } else if (reloaded.encryption && env().config.encryption != Encryption::kOff &&
+             channel_->protection() == Protection::kClear) {
+    CloseLink(LinkFault::kNone, "encryption has been turned on");
+  }
 }
 
 void Connection::Close(Time deadline) {

@@ -47,7 +47,8 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
 
   // These return null if the budget is used up.
   static std::unique_ptr<Connection> Dial(Shared& shared, neap_peer handle, const Address& address,
-                                          std::unique_ptr<Candidates> candidates);
+                                          std::unique_ptr<Candidates> candidates,
+                                          const Wishes& wishes);
   static std::unique_ptr<Connection> Accept(Shared& shared, neap_peer handle, const Channel& first,
                                             const Hello& theirs);
   static Connection& Of(PeerState& peer) { return static_cast<Connection&>(peer); }
@@ -61,6 +62,9 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   bool linked() const override {
     return link_state_ == LinkState::kUp && channel_->loss() == nullptr;
   }
+  bool was_encrypted() const override { return was_encrypted_; }
+  using Client::kNeverInTheClear;
+  using Client::MayUse;
   bool IsSameUser() const { return channel_ && channel_->IsSameUser(); }
   int PeerProcess() const { return channel_ ? channel_->PeerProcess() : 0; }
   void GetInfo(neap_peer_info& info) const;
@@ -78,11 +82,17 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   BlockPtr NewSharedBlock(size_t size, size_t room) {
     return channel_ ? channel_->NewSharedBlock(size, room, shared_.senders.peer_window) : nullptr;
   }
-  void OnReload(bool new_keys);
   // While an answer is awaited, it is probed as if it had messages without an outcome.
   void set_awaited(bool awaited) {
     if (!std::exchange(awaited_, awaited) && awaited && !ended()) Schedule(env().now);
   }
+  // What a reload has changed besides sizes and times.
+  struct Reloaded {
+    bool security = false;
+    bool encryption = false;         // The value of security.encryption.
+    bool fewer_authorities = false;  // So a certificate that was good may no longer be.
+  };
+  void OnReload(const Reloaded& reloaded);
   // For when some work on it has been cut short, and may be half done.
   void EndOutOfHeap() { End(NEAP_NO_MEMORY, kOutOfHeap); }
 
@@ -122,6 +132,7 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
 
   // The transitions of the link's state.
   void StartLink(ChannelPtr channel, LinkState state);
+  void TakeKey(const Key* next);
   void OnSynced();
   void LoseLink(const LinkLoss& loss);
 
@@ -152,8 +163,9 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   // How many links in a row have been given data, and were lost before any of it had arrived.
   uint8_t barren_links_ = 0;
   bool old_peer_ = false;  // It is counted among those that cannot retire flows.
-  bool reported_down_ = false;
   bool awaited_ = false;
+  bool reported_down_ : 1 = false;
+  bool was_encrypted_ : 1 = false;
   uint8_t end_cause_ = NEAP_OK;
   Address address_;
   Identity identity_;

@@ -41,7 +41,10 @@ Dialler::Dialler(Channel::Shared& channels, PeerState& peer, Identity& identity,
   for (const Route& route : routes) paths_.push_back({.route = route});
 }
 
-Dialler::~Dialler() { env().memory.budget().Refund(env().memory.link_account(), charge()); }
+Dialler::~Dialler() {
+  env().memory.budget().Refund(env().memory.link_account(), charge());
+  channels_.wishes.erase(identity_.dialler_id);
+}
 
 void Dialler::Stop() {
   attempt_.reset();
@@ -201,15 +204,23 @@ Hello Dialler::HelloFor(const Channel& channel) const {
   hello.generation = identity_.generation;
   hello.trial = IsTrial(channel);
   hello.address_number = channel.path().address;
+  if (client_.was_encrypted() && hello.encryption != Encryption::kOff)
+    hello.encryption = Encryption::kRequired;
   return hello;
 }
 
-void Dialler::OnDialled(Channel& channel) { channel.SendHello(HelloFor(channel)); }
+Handshake::Purpose Dialler::purpose() const {
+  const auto found = channels_.wishes.find(identity_.dialler_id);
+  if (found == channels_.wishes.end()) return {peer_.key()};
+  return {peer_.key(), found->second.role, found->second.expected_name};
+}
+
+void Dialler::OnDialled(Channel& channel) { channel.SendHello(HelloFor(channel), purpose()); }
 
 void Dialler::OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) {
   if (header.type == FrameType::kProbeReply) return OnTrialAnswered(PathOf(channel));
   const Channel::Greeting greeting =
-      channel.ContinueHandshake(header, payload, HelloFor(channel), peer_.key());
+      channel.ContinueHandshake(header, payload, HelloFor(channel), purpose());
   if (const auto* theirs = std::get_if<Hello>(&greeting)) OnAnswer(channel, *theirs);
   if (const auto* distrust = std::get_if<Handshake::Distrust>(&greeting))
     OnDistrust(channel, *distrust);
@@ -238,6 +249,8 @@ void Dialler::OnAnswer(Channel& channel, const Hello& theirs) {
   if (!conflict.empty() || theirs.refusal == Refusal::kIncompatible) {
     return OnWrongNode(channel, NEAP_INCOMPATIBLE, conflict.empty() ? theirs.reason : conflict);
   }
+  if (!client_.MayUse(channel))
+    return OnWrongNode(channel, NEAP_NOT_ALLOWED, Client::kNeverInTheClear);
   if (theirs.refusal == Refusal::kUnknownConnection) {
     const std::string details = "it has given this connection up, after too long a silence";
     if (client_.linked()) return channel.Close(LinkFault::kNone, details);

@@ -38,7 +38,14 @@ class Dialler final : public SlabObject, private ChannelOwner {
   // The connection, which becomes the owner of the links that it is given.
   class Client : public ChannelOwner {
    public:
+    static constexpr const char* kNeverInTheClear =
+        "the connection was encrypted, and cannot go on in the clear; turn security.encryption on "
+        "again, or connect anew";
+
+    bool MayUse(const Channel& link) const { return !was_encrypted() || !link.stays_clear(); }
+
     virtual bool linked() const = 0;
+    virtual bool was_encrypted() const = 0;  // On any of its links so far.
     // The link has finished its handshake.
     virtual void Attach(ChannelPtr channel, const Hello& theirs) = 0;
     // The link was on trial, and has been promoted.
@@ -127,6 +134,7 @@ class Dialler final : public SlabObject, private ChannelOwner {
 
   // The handshake of any link.
   Hello HelloFor(const Channel& channel) const;
+  Handshake::Purpose purpose() const;
   void OnAnswer(Channel& channel, const Hello& theirs);
   void OnDistrust(Channel& channel, const Handshake::Distrust& distrust);
   void OnWrongNode(Channel& channel, neap_status cause, const std::string& details);

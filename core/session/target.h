@@ -12,6 +12,14 @@
 
 namespace neap::core {
 
+// What a dialler asks of the other end. Either may be empty.
+struct Wishes {
+  bool empty() const { return role.empty() && expected_name.empty(); }
+
+  std::string role;           // Its first link offers only keys of this name.
+  std::string expected_name;  // The listener's certificate must have it.
+};
+
 struct Target {
   static constexpr size_t kMaxAddresses = 32;
 
@@ -27,6 +35,7 @@ struct Target {
   std::vector<Entry> entries;
   // The addresses are tried in order, from the one behind this.
   std::optional<Address> after;
+  Wishes wishes;
 };
 
 }  // namespace neap::core

@@ -9,11 +9,11 @@ void ReleaseChannel::operator()(Channel* channel) const {
   channel->shared_.teardown.AddReleased(*channel);
 }
 
-void Teardown::AddClosed(Channel& channel) { closed_.PushBack(channel.teardown_hook_); }
+void Teardown::AddClosed(Channel& channel) { closed_.PushBack(channel.hook_); }
 
 void Teardown::AddReleased(Channel& channel) {
-  channel.teardown_hook_.Unlink();
-  released_.PushBack(channel.teardown_hook_);
+  channel.hook_.Unlink();
+  released_.PushBack(channel.hook_);
 }
 
 void Teardown::TellOwners() {

@@ -316,12 +316,14 @@ inline FrameHeader RestOf(FrameHeader fragment, uint32_t length) {
 
 // The frames that set a link up.
 
-// A hello, a challenge or a proof. The payload of a hello begins with its sender's proof, if any.
+// Any frame of the handshake. The payload of a hello begins with its sender's proof, if any.
 struct HandshakeFrame {
   static bool Matches(const FrameHeader& header) {
     return (header.type == FrameType::kHello || header.type == FrameType::kChallenge ||
-            header.type == FrameType::kProof) &&
-           header.sequence == kMagic;
+            header.type == FrameType::kProof || header.type == FrameType::kChoice ||
+            header.type == FrameType::kTls) &&
+           header.sequence == kMagic &&
+           header.length <= (header.type == FrameType::kTls ? kMinFrameSize : kMaxHelloSize);
   }
   static HandshakeFrame From(const FrameHeader& header) { return {header.type, header.size}; }
   FrameHeader ToHeader() const { return {.type = type, .sequence = kMagic, .size = proof_size}; }

@@ -12,7 +12,10 @@ using Step = Handshake::Step;
 struct End {
   End(Handshake::Role role, const std::vector<Key>& own) : keys(own), handshake(role) {}
 
-  Handshake::Self self() const { return {keys, random, hello, last_key}; }
+  Handshake::Self self() {
+    purpose.last_key = last_key;
+    return {keys, random, hello, purpose, link_keys};
+  }
   template <typename Expected>
   Expected Take(const Handshake::Message& message) {
     return std::get<Expected>(handshake.Receive(message, self()));
@@ -26,6 +29,8 @@ struct End {
               .fragment_size = kMinFrameSize,
               .max_flows = 1};
   const Key* last_key = nullptr;
+  Handshake::Purpose purpose;
+  std::optional<LinkKeys> link_keys;
   Handshake handshake;
 };
 

@@ -1,5 +1,7 @@
 #include "core/wire/hello.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "core/base/config.h"
 #include "core/base/status.h"
@@ -52,6 +54,9 @@ std::string Encode(const Hello& hello) {
   message.set_transports(hello.transports);
   message.set_first_allowance(hello.first_allowance);
   message.set_peer_timeout(hello.peer_timeout_ms);
+  message.set_encryption(static_cast<uint32_t>(hello.encryption));
+  message.set_local(hello.local);
+  message.set_certificate(hello.certificate);
   return message.SerializeAsString();
 }
 
@@ -82,7 +87,11 @@ std::optional<Hello> DecodeHello(const std::string& bytes) {
                .advertised = AdvertisedIn(message),
                .transports = message.transports(),
                .first_allowance = message.first_allowance(),
-               .peer_timeout_ms = message.peer_timeout()};
+               .peer_timeout_ms = message.peer_timeout(),
+               .encryption = static_cast<Encryption>(
+                   std::min(message.encryption(), static_cast<uint32_t>(Encryption::kRequired))),
+               .local = message.local(),
+               .certificate = message.certificate()};
 }
 
 Hello Redacted(const Hello& hello) {

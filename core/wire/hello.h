@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/base/address.h"
+#include "core/base/config.h"
 #include "core/base/stats.h"
 #include "core/wire/wire.h"
 
@@ -41,6 +42,10 @@ struct Hello {
 
   uint32_t first_allowance = 0;
   uint32_t peer_timeout_ms = 0;
+
+  Encryption encryption = Encryption::kOff;
+  bool local = false;
+  bool certificate = false;
 };
 
 constexpr uint32_t BitOf(TransportKind kind) { return 1U << static_cast<int>(kind); }

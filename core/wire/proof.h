@@ -28,6 +28,12 @@ std::string Prove(const Key& key, Prover prover, const Transcript& transcript);
 // In constant time.
 bool Proves(std::string_view proof, const Key& key, Prover prover, const Transcript& transcript);
 
+// For TLS. `selection` is the dialler's proofs and then the listener's choice. Both are 32 bytes,
+// or empty if OpenSSL fails.
+std::string BindingOf(std::string_view hello, std::string_view challenge,
+                      std::string_view selection);
+std::string SharedKeyOf(const Key& key, std::string_view binding);
+
 }  // namespace neap::core
 
 #endif  // NEAP_CORE_WIRE_PROOF_H_

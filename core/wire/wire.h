@@ -36,6 +36,9 @@ enum class FrameType : uint8_t {
   kRetire = 18,
   kRetired = 19,
   kHandOver = 20,  // Only after a status has said that the flow takes it.
+  // These two only if both ends offer encryption.
+  kChoice = 21,
+  kTls = 22,
 };
 
 // The low bits of a header's flags. What a bit means depends on the frame's type.
@@ -135,6 +138,9 @@ struct FrameHeader {
 };
 inline constexpr size_t kFrameHeaderSize = 40;
 static_assert(sizeof(FrameHeader) == kFrameHeaderSize);
+// On a sealed link two tags take the place of the checksums.
+inline constexpr size_t kSealedHeaderSize = 64;
+inline constexpr size_t kSealGrowth = kSealedHeaderSize - kFrameHeaderSize;
 
 struct RecordHeader {
   uint16_t source_port = 0;

@@ -6,7 +6,7 @@ version: 1
 listen: 127.0.0.1:18700
 
 # Peers must then hold the same key. Make one with `openssl rand -hex 32`.
-# security: {key_file: /etc/neap/cluster.key}
+# security: {key_file: /etc/neap/cluster.key, encryption: required}
 
 # RDMA where both ends have a device for the address, and otherwise TCP.
 # With [verbs] alone, a missing device is an error.

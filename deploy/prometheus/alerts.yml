@@ -111,6 +111,23 @@ groups:
         annotations:
           summary: Peers keep being refused
           action: >-
-            By reason: compare security.key_file (key) or cluster and versions (incompatible) with
-            the peer in the log, or raise memory.budget (memory). If the log says that events about
+            By reason: compare `security` (key) or cluster and versions (incompatible) with the
+            peer in the log, or raise memory.budget (memory). If the log says that events about
             peers are unread, the application has to read them instead.
+
+      - alert: NeapReloadRefused
+        expr: neap_reload_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node does not run with the profile that it was last given
+          action: >-
+            Its log says why, and which keys are still in force. Mend the profile and reload, or
+            restart.
+
+      - alert: NeapCertificateExpiring
+        expr: (neap_certificate_expiry_timestamp_seconds > 0) - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate or an authority expires within 14 days, or has expired
+          action: Replace it and reload. Once it has expired, no new link can be made with it.

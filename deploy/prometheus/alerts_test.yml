@@ -187,3 +187,31 @@ tests:
           (ALERTS{alertname="NeapPeersRefused",alertstate="firing"})
         eval_time: 15m
         exp_samples: [{labels: '{name="bad",reason="key",severity="warning"}', value: 1}]
+
+  - name: NeapReloadRefused
+    interval: 1m
+    input_series:
+      - {series: 'neap_reload_refused{name="bad"}', values: 1x60}
+      - {series: 'neap_reload_refused{name="mended"}', values: 1 1 0x58}
+    alert_rule_test:
+      - {alertname: NeapReloadRefused, eval_time: 4m, exp_alerts: []}
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate)
+          (ALERTS{alertname="NeapReloadRefused",alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{name="bad",severity="warning"}', value: 1}]
+
+  - name: NeapCertificateExpiring
+    interval: 1m
+    input_series:
+      # That is 14 days and 10 minutes after the start.
+      - {series: 'neap_certificate_expiry_timestamp_seconds{name="bad"}', values: 1210200x60}
+      - {series: 'neap_certificate_expiry_timestamp_seconds{name="fresh"}', values: 9000000x60}
+      - {series: 'neap_certificate_expiry_timestamp_seconds{name="none"}', values: 0x60}
+    alert_rule_test:
+      - {alertname: NeapCertificateExpiring, eval_time: 9m, exp_alerts: []}
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate)
+          (ALERTS{alertname="NeapCertificateExpiring",alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{name="bad",severity="warning"}', value: 1}]

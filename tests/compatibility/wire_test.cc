@@ -2,10 +2,14 @@
 //
 // The files in testdata/ stand for nodes that are deployed. Today's node takes one end of each, and
 // is judged by its events, so it is free to send other bytes than were recorded for that end.
+#include <openssl/ssl.h>
+
 #include <fstream>
 
 #include "absl/strings/escaping.h"
 #include "core/wire/proof.h"
+#include "core/wire/seal.h"
+#include "core/wire/tls_context.h"
 #include "tests/sim/engine_fixture.h"
 #include "tests/sim/played_link.h"
 
@@ -339,6 +343,99 @@ TEST_F(RawPeerTest, WhatANewerPeerAddsToAnAskIsIgnored) {
   Write({.type = FrameType::kAsk, .flags = kOfWrite, .size = 3}, BytesOf(ask) + "and more");
   Write({.type = FrameType::kFragment, .flags = kOfWrite}, "new");
   EXPECT_EQ(exposed, "new");
+}
+
+std::vector<std::string> SealedScene(const std::string& scene) {
+  std::vector<std::string> frames;
+  for (const RecordedFrame& frame : ReadRecording("wire_v1_sealed.txt")) {
+    if (frame.scene == scene) frames.push_back(frame.bytes);
+  }
+  return frames;
+}
+
+TEST(SealedWire, FramesAreSealedAsRecorded) {
+  SealKey key{.frames = (1U << 20) - 2};
+  for (size_t index = 0; index < key.secret.size(); ++index) key.secret[index] = index;
+  const std::vector<std::string> frames = SealedScene("sealed");
+  ASSERT_EQ(frames.size(), 8);
+  Sealer sealer;
+  for (size_t index = 0; index < frames.size(); index += 2) {
+    const Segment clear{frames[index].data(), frames[index].size()};
+    std::string sealed(clear.size + kSealGrowth, '\0');
+    ASSERT_TRUE(sealer.Seal(key, {&clear, 1}, reinterpret_cast<std::byte*>(sealed.data())));
+    EXPECT_EQ(absl::BytesToHexString(sealed), absl::BytesToHexString(frames[index + 1]));
+  }
+}
+
+// The dialler here is OpenSSL alone, set up as docs/wire.md says.
+TEST_F(EngineTest, ARecordedDiallerGetsThroughTls) {
+  world_.network.fixed_random = 0x0807060504030201;
+  Add(kServer, {.name = "listener",
+                .keys = {{"test", "the key of the recordings of version 1"}},
+                .encryption = Encryption::kRequired});
+  const std::shared_ptr<sim::Wire> wire = world_.network.Connect(kClient, kServer);
+  const auto next = [&] {
+    auto& packets = wire->pipes[1].packets;
+    std::string bytes = packets.at(0).bytes;
+    packets.pop_front();
+    return bytes;
+  };
+  const auto exchange = [&](const std::string& bytes) {
+    world_.network.Send(*wire, 0, bytes);
+    world_.RunFor(kMillisecond);
+    return next();
+  };
+  const std::vector<std::string> start = SealedScene("before TLS");
+  ASSERT_EQ(exchange(start.at(0)), start.at(1));
+  ASSERT_EQ(exchange(start.at(2)), start.at(3));
+
+  const auto raw = [](const std::string& text) {
+    return reinterpret_cast<const unsigned char*>(text.data());
+  };
+  const std::string binding = SealedScene("binding").at(0);
+  const std::string protocols = char{71} + std::string("neap/1/") + absl::BytesToHexString(binding);
+  const OpenSslPtr<SSL_CTX> context(SSL_CTX_new(TLS_client_method()));
+  const OpenSslPtr<SSL> tls(SSL_new(context.get()));
+  SSL_set1_groups_list(tls.get(), "X25519");
+  SSL_set_alpn_protos(tls.get(), raw(protocols), protocols.size());
+  SSL_set_psk_client_callback(
+      tls.get(), [](SSL*, const char*, char* identity, unsigned, unsigned char* key, unsigned) {
+        std::memcpy(identity, "neap", sizeof "neap");
+        return static_cast<unsigned>(
+            SealedScene("shared key").at(0).copy(reinterpret_cast<char*>(key), 32));
+      });
+  SSL_set_bio(tls.get(), BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
+  for (const int expected : {-1, 1}) {
+    ASSERT_EQ(SSL_connect(tls.get()), expected);
+    std::string flight(kMinFrameSize, '\0');
+    flight.resize(BIO_read(SSL_get_wbio(tls.get()), flight.data(), kMinFrameSize));
+    const Frame answer =
+        Frame::Parse(exchange(Frame{{.type = FrameType{22}, .sequence = kMagic}, flight}.Sealed()));
+    BIO_write(SSL_get_rbio(tls.get()), answer.payload.data(),
+              static_cast<int>(answer.payload.size()));
+  }
+  std::string hello(kMaxHelloSize, '\0');
+  hello.resize(std::max(SSL_read(tls.get(), hello.data(), kMaxHelloSize), 0));
+  EXPECT_EQ(DecodeHello(hello).value_or(Hello()).name, "listener");
+
+  const auto exported = [&](const std::string& label) {
+    SealKey key;
+    SSL_export_keying_material(tls.get(), key.secret.data(), 28, label.data(), label.size(),
+                               raw(binding), binding.size(), 1);
+    return key;
+  };
+  Sealer sealer;
+  SealKey in = exported("EXPERIMENTAL neap listener 1");
+  SealKey out = exported("EXPERIMENTAL neap dialler 1");
+  SealedHeader sealed{};
+  next().copy(reinterpret_cast<char*>(sealed.data()), sealed.size());
+  FrameHeader header;
+  ASSERT_TRUE(sealer.OpenHeader(in, sealed, header));
+  ASSERT_EQ(header.type, FrameType::kSynced);
+  const Segment synced{&header, sizeof header};
+  ASSERT_TRUE(sealer.Seal(out, {&synced, 1}, sealed.data()));
+  world_.network.Send(*wire, 0, BytesOf(sealed));
+  EXPECT_TRUE(Await(apps_.front().ups, 1, kSecond));
 }
 
 }  // namespace

@@ -116,7 +116,9 @@ class Cluster {
   static std::string transport() { return Environment("NEAP_TEST_TRANSPORT", "tcp"); }
   static std::string host() { return Environment("NEAP_TEST_HOST", "127.0.0.1"); }
 
-  static Profile Load(const std::vector<std::string>& extra) {
+  static bool encrypted() { return std::getenv("NEAP_TEST_ENCRYPTION") != nullptr; }
+
+  static std::vector<std::string> SettingsWith(const std::vector<std::string>& extra) {
     // The timeouts are long, so that a slow machine is not taken for a dead one.
     std::vector<std::string> settings = {"transports=[" + transport() + "]",
                                          "listen=\"" + host() + ":0\"",
@@ -127,8 +129,15 @@ class Cluster {
                                          "timeouts.peer=120s",
                                          "verbs.ack_timeout=2s"};
     if (const char* setting = std::getenv("NEAP_TEST_SETTING")) settings.emplace_back(setting);
+    if (encrypted()) {
+      settings.insert(settings.end(), {"security.encryption=required",
+                                       "security.key_file=tests/conformance/test.key"});
+    }
     settings.insert(settings.end(), extra.begin(), extra.end());
-    return Profile::Load({}, settings).value();
+    return settings;
+  }
+  static Profile Load(const std::vector<std::string>& extra) {
+    return Profile::Load({}, SettingsWith(extra)).value();
   }
   static Result<Node> Open(const std::vector<std::string>& extra, const NodeOptions& options = {}) {
     return Node::Open(Load(extra), options);

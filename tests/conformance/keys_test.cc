@@ -21,6 +21,8 @@ TEST_F(Conformance, OnlyHoldersOfAKeyGetInAndOnlyToTheirPorts) {
   Send("first");
   ASSERT_TRUE(Await(server_->messages, 1));
   EXPECT_STREQ(server_->node.Info(server_->ups[0].peer).value_or(neap_peer_info{}).key, "client");
+  EXPECT_EQ(client_->node.Info(peer_).value_or(neap_peer_info{}).encrypted,
+            Cluster::encrypted() && Cluster::transport() != "shm");
   ASSERT_TRUE(client_->node.ResetLink(peer_).ok());
   Send("over a new link", {}, kService + 1);
   ASSERT_TRUE(Await(client_->outcomes, 1));
@@ -28,7 +30,9 @@ TEST_F(Conformance, OnlyHoldersOfAKeyGetInAndOnlyToTheirPorts) {
   EXPECT_EQ(client_->outcomes[0].cause, NEAP_NOT_ALLOWED);
 
   for (const std::string& files : {KeyFile("stranger"), std::string("[]")}) {
-    TestNode& stranger = cluster_.Add({"security.key_file=" + files});
+    std::vector<std::string> settings = {"security.key_file=" + files};
+    if (files == "[]") settings.emplace_back("security.encryption=off");
+    TestNode& stranger = cluster_.Add(settings);
     stranger.node.Connect(server_->address).value();
     ASSERT_TRUE(Await(stranger.downs, 1));
     EXPECT_EQ(stranger.downs[0].cause, NEAP_NOT_ALLOWED);

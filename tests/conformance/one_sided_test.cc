@@ -50,7 +50,8 @@ TEST_F(OneSided, ExactlyTheBytesAskedForMove) {
     EXPECT_TRUE(remote == expected);
     total += 2 * size;
   }
-  const std::string by = Cluster::transport() == "verbs" ? "rdma" : "frames";
+  const std::string by =
+      Cluster::transport() == "verbs" && !Cluster::encrypted() ? "rdma" : "frames";
   EXPECT_EQ(Metric(*client_, "neap_transferred_bytes_total{method=\"" + by + "\"}"), total);
   EXPECT_EQ(client_->node.stats().reconnects, 0);
 }

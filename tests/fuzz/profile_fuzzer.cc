@@ -81,7 +81,7 @@ void Check(const std::string& input) {
   NEAP_ASSERT(config.link_timeout > core::Duration::zero() &&
               config.link_timeout <= config.peer_timeout);
   for (const core::Address& address : result->listen) {
-    NEAP_ASSERT(address.is_loopback() || !config.keys.empty() ||
+    NEAP_ASSERT(address.is_loopback() || !config.keys.empty() || config.certificates ||
                 absl::StrContains(text, "allow_anyone: true"));
   }
   const absl::StatusOr<Settings> again = sandbox.Load(text, {});

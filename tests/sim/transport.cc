@@ -42,6 +42,7 @@ class Doorway final : public core::LinkHandler {
   }
   bool CanReceive() const override { return core_.CanReceive(); }
   bool Insist() override { return core_.Insist(); }
+  std::byte* SealedHeaderSpace() override { return core_.SealedHeaderSpace(); }
   bool OnHeader(const std::byte* bytes, Header& header) override {
     return InNeap([&] { return core_.OnHeader(bytes, header); });
   }
@@ -101,7 +102,13 @@ class Transport::Link final : public core::Link, private PipeReader {
     return {.frame_size = transport_.frame_size_,
             .fragment_size = std::max(transport_.frame_size_, network_.conditions.fragment_size),
             .can_fail_silently = kind() != transports::kShm,
-            .lends_blocks = network_.conditions.lends_blocks};
+            .lends_blocks = network_.conditions.lends_blocks,
+            .local = kind() == transports::kShm,
+            .sizes_are_tight = kind() == transports::kVerbs};
+  }
+  void ExpectSeals() override {
+    sealed_ = true;
+    decoder_.ExpectSeals();
   }
   // Like a ring that comes and goes, it sometimes wants small frames.
   core::Room room() const override {
@@ -116,8 +123,8 @@ class Transport::Link final : public core::Link, private PipeReader {
       for (const core::Segment& segment : frames[taken].segments) {
         bytes.append(static_cast<const char*>(segment.data), segment.size);
       }
-      if (*static_cast<const core::FrameType*>(frames[taken].segments[0].data) ==
-          core::FrameType::kHandOver)
+      if (!sealed_ && *static_cast<const core::FrameType*>(frames[taken].segments[0].data) ==
+                          core::FrameType::kHandOver)
         Lend(NameIn(frames[taken].segments, core::kFrameHeaderSize));
       if (core::Body* body = frames[taken].body;
           body && network_.conditions.holds_bodies != Duration()) {
@@ -251,6 +258,7 @@ class Transport::Link final : public core::Link, private PipeReader {
   const int direction_;
   bool opening_;
   bool blocked_ = false;
+  bool sealed_ = false;
   std::deque<std::pair<Time, core::BodyRef>> held_;  // And until when.
   transports::StreamDecoder decoder_;
   core::List<HeapBlock> blocks_;  // Those that it may yet lend.

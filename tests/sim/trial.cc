@@ -12,6 +12,7 @@ using core::kMillisecond;
 using core::kSecond;
 
 constexpr uint32_t kManyFlows = 256;
+constexpr uint32_t kFramesPerKey = 20;
 
 class Trial : private Stage {
  public:
@@ -54,6 +55,8 @@ class Trial : private Stage {
     // An ack carries 32 bits of a number. No flow lives to see all 64 wrap.
     first_sequence_ = Pick<uint64_t>({0, UINT32_MAX, INT64_MAX, UINT64_MAX - 100'000}) & ~Below(64);
     keyed_ = OneIn(4);
+    encrypted_ = keyed_ && OneIn(2);
+    mixed_ = encrypted_ && OneIn(2);
     // With few, flows are retired all the time. Peers of the first release cannot do that.
     max_flows_ = Pick<uint32_t>({kManyFlows, kManyFlows, 3});
     rails_ = 1 + Below(2);
@@ -84,12 +87,18 @@ class Trial : private Stage {
       std::swap(config.keys[Below(3)], config.keys.back());
       config.keys.pop_back();
     }
+    // A node that is encrypted stays so, and the others come to it by a reload.
+    if (encrypted_ && (config.encryption != core::Encryption::kOff || !mixed_ || OneIn(2))) {
+      config.encryption =
+          mixed_ || OneIn(2) ? core::Encryption::kPreferred : core::Encryption::kRequired;
+    }
   }
 
   void Start(uint16_t host) {
     NodeOptions options{.config = {.max_flows = max_flows_,
                                    .first_sequence = first_sequence_,
-                                   .offers_credit = max_flows_ < kManyFlows || !OneIn(4)},
+                                   .offers_credit = max_flows_ < kManyFlows || !OneIn(4),
+                                   .frames_per_key = kFramesPerKey},
                         .frame_size = Pick<size_t>({4 * kKiB, 16 * kKiB, 64 * kKiB}),
                         .pools = pools_,
                         .transports = transports_};
@@ -180,6 +189,7 @@ class Trial : private Stage {
     world.RunFor(3 * kSecond);
     for (const auto& actor : actors_) {
       Node& node = actor->node();
+      result.reached["encrypted links"] += node.stats().encrypted_links.get();
       // The handshake of a trial link may just have taken a unit.
       world.RunUntil([&] { return node.mapper->mapped <= 256 * kKiB; }, 3 * kSecond);
       if (node.stats().memory_bytes.get() != node.mapper->mapped ||
@@ -203,6 +213,8 @@ class Trial : private Stage {
   uint64_t first_sequence_ = 0;
   uint32_t max_flows_ = 0;
   bool keyed_ = false;
+  bool encrypted_ = false;
+  bool mixed_ = false;  // Some nodes offer no encryption at first.
   uint8_t rails_ = 1;
   std::vector<core::TransportKind> transports_;
   std::shared_ptr<const core::PoolFactory> pools_;

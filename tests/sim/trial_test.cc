@@ -16,7 +16,7 @@ TEST(Simulation, ThePromisesHoldUnderFaults) {
   const auto sums = RunSeeds(kFixedSeeds, RunTrial);
   if (!SeedsAreFixed()) return;
   // The fixed seeds must reach what they are there to check.
-  EXPECT_EQ(sums.size(), 15);
+  EXPECT_EQ(sums.size(), 16);
   for (const auto& [what, times] : sums) EXPECT_GT(times, 10) << what;
 }
 

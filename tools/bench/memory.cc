@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "neap.hpp"
+#include "tools/bench/encryption.h"
 #include "tools/bench/mechanisms.h"
 #include "tools/bench/plot.h"
 #include "tools/bench/relay.h"
@@ -331,6 +332,8 @@ std::vector<Row> MemoryRows(const std::string& plot_path) {
       {"tcp-idle-1000", idle("tcp", 1000)},
       {"tcp-idle-10000", idle("tcp", 10'000)},
       {"tcp-idle-serve", IdleClientsOfServe},
+      {"tcp-encrypted-idle", IdleEncryptedPeers},
+      {"tcp-encrypted-crowd", EncryptedCrowd},
       {"tcp-burst", bind_front(Bursts, "tcp", 1000, 64'000, plot_path)},
       {"tcp-flood-4k", bind_front(Flood, "tcp", 4096, kObey)},
       {"tcp-flood-1", bind_front(Flood, "tcp", 1, kObey)},

@@ -59,7 +59,9 @@ Contender UcxReplies() { return UcxVariant("UCX", false); }
 Contender TunedUcxReplies() { return UcxVariant("tuned UCX", true); }
 // With segments of 1 MiB, which would hold a whole reply, none arrives.
 Contender WideUcxReplies() { return UcxVariant("tuned UCX, wide", true, {"UCX_MM_SEG_SIZE=60K"}); }
-Contender GrpcReplies() { return {"gRPC", std::bind_front(RunReplies, Words{"grpc_replies"})}; }
+Contender GrpcReplies(const Words& options) {
+  return {"gRPC", std::bind_front(RunReplies, Words{"grpc_replies"} + options)};
+}
 
 Contender IceoryxReplies() {
   return {"iceoryx", [roudi = std::shared_ptr<Roudi>()](const Load& load, uint64_t count) mutable {

@@ -16,7 +16,7 @@ Contender NeapReplies(const std::string& name, const Words& options = {});
 Contender UcxReplies();
 Contender TunedUcxReplies();
 Contender WideUcxReplies();  // Tuned, and with larger segments on shared memory.
-Contender GrpcReplies();
+Contender GrpcReplies(const Words& options = {});
 // Its daemon starts with the first run, and ends with the last copy of the contender that made it.
 Contender IceoryxReplies();
 

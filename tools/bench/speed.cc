@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "absl/strings/str_format.h"
+#include "tools/bench/encryption.h"
 #include "tools/bench/instructions.h"
 #include "tools/bench/reply_contenders.h"
 #include "tools/bench/spread.h"
@@ -261,6 +262,38 @@ void VerbsWork(const std::string& name, Words& /*failures*/) {
   });
 }
 
+std::vector<Row> EncryptedRows(const SpeedOptions& options) {
+  using enum Pattern;
+  const auto race = [&](const Race& rules) {
+    return [=](const std::string& name, Words& failures) {
+      Referee(rules, options).Run(name, failures);
+    };
+  };
+  const auto encrypted = [&](size_t size, unsigned depth, const std::vector<Contender>& rivals,
+                             double target) {
+    return race({.load = {.transport = "tcp", .pattern = kReplies, .size = size, .depth = depth},
+                 .rivals = rivals,
+                 .target = target,
+                 .neap = {EncryptedReplies("copied"), EncryptedReplies("borrowed", {"--borrow"})}});
+  };
+  const std::vector clear = {NeapReplies("clear"), NeapReplies("clear, borrowed", {"--borrow"})};
+  const std::vector grpc = {GrpcRepliesWithTls()};
+  return {
+      {"tcp-encrypted-64", encrypted(64, 1, clear, 0.8)},
+      {"tcp-encrypted-4k", encrypted(4 * kKiB, 1, clear, 0.8)},
+      {"tcp-encrypted-1m", race({.load = {"tcp", kStream, kMiB},
+                                 .rivals = {SlowerOf(Neap(), CipherAlone())},
+                                 .target = 0.8,
+                                 .others = {Neap("clear"), CipherAlone()},
+                                 .neap = {EncryptedNeap()}})},
+      {"tcp-encrypted-grpc-64", encrypted(64, 1, grpc, 2)},
+      {"tcp-encrypted-grpc-4k", encrypted(4 * kKiB, 1, grpc, 2)},
+      {"tcp-encrypted-grpc-4k-x32", encrypted(4 * kKiB, 32, grpc, 2)},
+      {"tcp-encrypted-grpc-128k-x8", encrypted(128 * kKiB, 8, grpc, 2)},
+      {"tcp-encrypted-grpc-1m-x4", encrypted(kMiB, 4, grpc, 2)},
+  };
+}
+
 }  // namespace
 
 Words SpeedHeading() {
@@ -317,7 +350,7 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
   };
   const std::vector ucx = {Ucx(), TunedUcx()};
   const std::vector sockets = {BareSocket(), BlockingSocket()};
-  return {
+  std::vector<Row> rows = {
       {"shm-latency", race({{"shm", kLatency, 64}, {Ucx()}, 1.25, {CacheLine()}})},
       {"shm-instructions", CountInstructions},
       {"shm-sleeping", race({{"shm", kSleeping, 64}})},
@@ -379,6 +412,8 @@ std::vector<Row> SpeedRows(const SpeedOptions& options) {
       {"verbs-write-bare", race({{"verbs", kWrite, kMiB}, {Perftest("ib_write_bw")}, 0.8})},
       {"verbs-work", VerbsWork},
   };
+  for (Row& row : EncryptedRows(options)) rows.push_back(std::move(row));
+  return rows;
 }
 
 }  // namespace neap::bench

@@ -37,7 +37,8 @@ _system_library = repository_rule(
 _LIBRARIES = {
     "absl": ["absl_btree", "absl_flat_hash_map", "absl_statusor", "absl_str_format", "absl_strings"],
     "cli11": ["CLI11"],
-    "crypto": ["libcrypto"],
+    "crypto": ["libssl", "libcrypto"],
+    "gcrypt": ["libgcrypt"],
     "grpc": ["grpc++"],
     "gtest": ["gmock_main"],
     "isal": ["libisal"],

@@ -113,10 +113,10 @@ void ReloadSignal::Serve() const {
   if (!reload_requested.load(std::memory_order_relaxed)) return;
   reload_requested = false;
   try {
-    node_.Reload(Profile::Load(profile_.path, profile_.settings).value()).value();
+    node_.ReloadFile(profile_.path, profile_.settings).value();
     Log("reloaded the profile");
   } catch (const Error& error) {
-    Log(std::string("not reloaded, and nothing has changed: ") + error.what());
+    Log(std::string("not reloaded, and ") + error.what());
   }
 }
 

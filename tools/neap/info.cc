@@ -107,7 +107,7 @@ void PrintTables(const std::string& title, const YAML::Node& report) {
   PrintList(report["ports"], {"port", "state", "held_bytes", "reserve_bytes", "limit_bytes",
                               "peer_limit_bytes", "waiting_flows"});
   PrintList(report["peers"], {"peer", "address", "pid", "name", "key", "transport", "linked",
-                              "reconnects", "held_bytes", "blocked_sends", "asker"});
+                              "encrypted", "reconnects", "held_bytes", "blocked_sends", "asker"});
   PrintFlows(report["peers"]);
   for (const std::string kind : {"port", "peer"}) {
     const size_t others = report[kind + "_count"].as<size_t>() - report[kind + "s"].size();

@@ -113,7 +113,7 @@ test_info_keeps_the_fields_of_its_json() {
   has_fields '"pools": \[\{' pool="$text" {in_use,cached,posted,hot}_bytes="$number"
   has_fields '"ports": \[\{' port=18700 state='"full"' {held,reserve,limit}_bytes="$number"
   has_fields '"peers": \[\{' {address,name,key,transport}="$text" linked="$flag" \
-    {reconnects,held_bytes,blocked_sends,peer,pid}="$number" asker="$flag"
+    {reconnects,held_bytes,blocked_sends,peer,pid}="$number" asker="$flag" encrypted=false
   has_fields '"flows": \[\{' direction='"in"' port=18700 urgent="$flag" \
     state='"(paused|refused)"' bytes="$number" held_ms="$number"
   has_fields '' oldest_{blocked_send,held_flow}_ms="$number"

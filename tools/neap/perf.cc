@@ -120,6 +120,7 @@ Client::Tally Sum(const std::deque<Client>& clients) {
     sum.sent += tally.sent;
     sum.delivered += tally.delivered;
     sum.reconnects += tally.reconnects;
+    sum.unencrypted_links += tally.unencrypted_links;
     sum.moves += tally.moves;
     sum.resent += tally.resent;
     sum.faults += tally.faults;
@@ -135,6 +136,7 @@ class Report {
   void AddWord(const char* name, const std::string& word) {
     Append(name, json_ ? '"' + word + '"' : word);
   }
+  void AddFlag(const char* name, bool flag) { Append(name, flag ? "true" : "false"); }
   void AddCount(const char* name, uint64_t count) { Append(name, std::to_string(count)); }
   void AddReal(const char* name, double value, int decimals) {
     std::array<char, 64> text{};
@@ -170,6 +172,7 @@ void PrintReport(const perf::Run& run, const Client::Tally& tally, double second
   for (const std::string& name : run.transports)
     transports += (transports.empty() ? "" : "+") + name;
   report.AddWord("transport", transports);
+  report.AddFlag("encrypted", tally.unencrypted_links == 0);
   report.AddCount("size", options.size);
   report.AddCount("peers", options.peers);
   if (options.mode == perf::Mode::kCall) report.AddCount("depth", options.depth);

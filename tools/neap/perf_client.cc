@@ -290,6 +290,7 @@ void Client::OnResult(const Control& result) {
   if (echo_verifier_) tally_.faults += echo_verifier_->faults();
   if (borrower_) tally_.faults += borrower_->faults();
   tally_.reconnects = node_.stats().reconnects;
+  tally_.unencrypted_links = node_.stats().unencrypted_links;
   tally_.resent = node_.stats().messages_resent;
   done_ = true;
 }

@@ -39,6 +39,7 @@ class Client {
     uint64_t sent = 0;
     uint64_t delivered = 0;
     uint64_t reconnects = 0;
+    uint64_t unencrypted_links = 0;  // Since the start of the run.
     uint64_t moves = 0;
     uint64_t resent = 0;
     Faults faults;

@@ -153,7 +153,8 @@ core::LinkLimits ShmLink::limits() const {
           .fragment_size = kFragmentSize,
           .checksums = false,
           .can_fail_silently = false,
-          .lends_blocks = true};
+          .lends_blocks = true,
+          .local = true};
 }
 
 core::Room ShmLink::room() const {

@@ -321,7 +321,10 @@ size_t TcpLink::Write(std::span<const OutFrame> frames) {
     written -= frames[taken].size;
   }
   const bool shrunk = fragment_pages_ * core::kPageSize < kFragmentSize;
-  if (frames.back().body != nullptr && (shrunk || taken < frames.size())) SizeFragments();
+  // A sealed frame does not say whether it is a fragment.
+  const bool fragment =
+      frames.back().body != nullptr || (decoder_.sealed() && frames.back().size > core::kPageSize);
+  if (fragment && (shrunk || taken < frames.size())) SizeFragments();
   if (taken == frames.size()) return taken;
   AwaitRoom(true);
   if (written == 0) return taken;

@@ -67,6 +67,7 @@ class TcpLink final : public core::Link, private Watcher {
   core::LinkLimits limits() const override;
   core::Room room() const override;
   size_t Write(std::span<const core::OutFrame> frames) override;
+  void ExpectSeals() override { decoder_.ExpectSeals(); }
   void LetGo(const core::Body& body) override;
   void KeepQueuesShort() override;
   bool IsSameUser() const override;

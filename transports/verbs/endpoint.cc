@@ -385,27 +385,28 @@ void Endpoint::Deliver(core::Segments buffer, size_t size, bool asks) {
     core::TryHeap([&] { cause_ = describe(); });
     handler.OnViolation(cause());
   };
-  if (size < core::kFrameHeaderSize) {
+  const size_t header_size = link_->sealed ? core::kSealedHeaderSize : core::kFrameHeaderSize;
+  if (size < header_size) {
     return violation(
         [&] { return absl::StrFormat("a SEND of %d bytes is too short for a frame", size); });
   }
 
-  std::array<std::byte, core::kFrameHeaderSize> bytes;
-  const core::Segment copy{bytes.data(), bytes.size()};
-  core::CopySegments({&copy, 1}, 0, buffer, 0, bytes.size());
+  std::array<std::byte, core::kSealedHeaderSize> bytes;
+  const core::Segment copy{bytes.data(), header_size};
+  core::CopySegments({&copy, 1}, 0, buffer, 0, header_size);
   core::FrameHeader header;
   if (!handler.OnHeader(bytes.data(), header) || link_ == nullptr) return;
   // Otherwise what an earlier frame left in these pages would pass for this one's.
-  if (header.length != size - bytes.size()) {
+  if (header.length != size - header_size) {
     return violation([&] {
       return absl::StrFormat("a frame announces %d bytes, but its SEND carries %d", header.length,
-                             size - bytes.size());
+                             size - header_size);
     });
   }
 
   std::array<core::Segment, kMaxFramePages + 1> payload;
   size_t count = 0;
-  core::ForEachPiece(buffer, bytes.size(), header.length, [&](const std::byte* data, size_t piece) {
+  core::ForEachPiece(buffer, header_size, header.length, [&](const std::byte* data, size_t piece) {
     payload[count++] = {data, piece};
   });
   handler.OnPayload(header, {payload.data(), count});

@@ -19,7 +19,10 @@ class Endpoint::Link final : public core::Link, private core::DirectAccess {
 
   using core::Link::handler;
   core::TransportKind kind() const override { return kVerbs; }
-  core::LinkLimits limits() const override { return {frame_size, frame_size}; }
+  core::LinkLimits limits() const override {
+    return {.frame_size = frame_size, .fragment_size = frame_size, .sizes_are_tight = true};
+  }
+  void ExpectSeals() override { sealed = true; }
   core::Room room() const override {
     return endpoint == nullptr ? core::Room() : endpoint->sends_.room(frame_size);
   }
@@ -40,7 +43,8 @@ class Endpoint::Link final : public core::Link, private core::DirectAccess {
   }
 
   Endpoint* endpoint = nullptr;
-  size_t frame_size = 0;
+  uint32_t frame_size = 0;
+  bool sealed = false;
 
  private:
   std::optional<core::RemoteKey> Grant(uint64_t exposure, core::Segment range,

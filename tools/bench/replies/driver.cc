@@ -66,6 +66,7 @@ int RunReplies(int argc, char** argv, const ReplyLibrary& library) {
   app.add_option("--warmup", pace.warm_up, "Replies before the clock starts");
   app.add_option("--count", pace.count, "Replies that are timed");
   app.add_option("--pause", pace.pause_us, "Microseconds of sleep before each request");
+  app.add_option("--tls", options.tls, "gRPC only: the directory of its certificate");
   app.option_defaults()->group("Neap only");
   app.add_option("--set", options.settings, "A setting of the profile")->allow_extra_args(false);
   app.add_option("--wait", options.wait, "How this end waits")

@@ -21,6 +21,8 @@ namespace neap::bench {
 struct ReplyOptions {
   Shape shape;
   std::string address;
+  // Only for gRPC: a directory with private.pem, and a certificate.pem for the name "bench".
+  std::string tls;
   // Only Neap's program heeds these.
   std::vector<std::string> settings;
   std::string wait = "spin";

@@ -8,6 +8,8 @@
 #include <grpcpp/grpcpp.h>
 
 #include <deque>
+#include <fstream>
+#include <sstream>
 #include <stdexcept>
 
 #include "tools/bench/replies/driver.h"
@@ -85,11 +87,25 @@ std::span<const std::byte> BytesOf(const grpc::Slice& slice) {
   return std::as_bytes(std::span(slice.begin(), slice.size()));
 }
 
+std::string TlsFile(const ReplyOptions& options, const std::string& name) {
+  std::ostringstream text;
+  text << std::ifstream(options.tls + "/" + name).rdbuf();
+  return text.str();
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsOfServer(const ReplyOptions& options) {
+  if (options.tls.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls;
+  tls.pem_key_cert_pairs.push_back(
+      {TlsFile(options, "private.pem"), TlsFile(options, "certificate.pem")});
+  return grpc::SslServerCredentials(tls);
+}
+
 // Serves one client.
 class GrpcServer final : public ReplyServer {
  public:
-  GrpcServer(const ReplyOptions& /*options*/, const WorkingSet& set) : set_(set) {
-    builder_.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port_);
+  GrpcServer(const ReplyOptions& options, const WorkingSet& set) : set_(set) {
+    builder_.AddListeningPort("127.0.0.1:0", CredentialsOfServer(options), &port_);
     builder_.RegisterAsyncGenericService(&service_);
     server_ = builder_.BuildAndStart();
     if (!server_) throw std::runtime_error("cannot listen");
@@ -129,8 +145,7 @@ class GrpcServer final : public ReplyServer {
 
 class GrpcClient final : public ReplyClient {
  public:
-  GrpcClient(const ReplyOptions& options, Reader& reader)
-      : reader_(reader), stub_(Dial(options.address)) {
+  GrpcClient(const ReplyOptions& options, Reader& reader) : reader_(reader), stub_(Dial(options)) {
     stream_->StartCall(Tag(Done::kOpen));
   }
   ~GrpcClient() override {
@@ -154,13 +169,18 @@ class GrpcClient final : public ReplyClient {
   }
 
  private:
-  static std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
+  static std::shared_ptr<grpc::Channel> Dial(const ReplyOptions& options) {
     grpc::ChannelArguments arguments;
     // A proxy in the environment would take the traffic off loopback.
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     // Otherwise requests are kept for a replay.
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-    return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+    if (options.tls.empty())
+      return grpc::CreateCustomChannel(options.address, grpc::InsecureChannelCredentials(),
+                                       arguments);
+    arguments.SetSslTargetNameOverride("bench");
+    return grpc::CreateCustomChannel(
+        options.address, grpc::SslCredentials({TlsFile(options, "certificate.pem")}), arguments);
   }
 
   Reader& reader_;

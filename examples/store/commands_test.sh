@@ -114,6 +114,17 @@ test_replication_needs_the_key_that_the_replica_names() {
   echo new | client put - name
   [[ $(<b/objects/name) == new ]]
   stop_server
+
+  # The role counts before the order of the keys, and that order if the role is refused.
+  start_server --replica "$replica" --set 'security.key_file=[clients.key, servers.key]' \
+    --replica-key servers
+  echo by-role | client put - name
+  [[ $(<b/objects/name) == by-role ]]
+  stop_server
+  start_server --replica "$replica" "${both[@]}" --replica-key clients
+  echo by-order | client put - name
+  [[ $(<b/objects/name) == by-order ]]
+  stop_server
 }
 
 test_a_directory_has_one_server_and_one_format() {

@@ -8,7 +8,8 @@
 namespace store {
 
 RemoteStore::RemoteStore(Loop& loop, std::string names, uint16_t port,
-                         std::optional<neap::Client> calls, neap::Port released_port)
+                         std::optional<neap::Client> calls, neap::Port released_port,
+                         const std::string& role)
     : node_(loop.node()),
       names_(std::move(names)),
       is_replica_(port == kReplicaPort),
@@ -17,6 +18,11 @@ RemoteStore::RemoteStore(Loop& loop, std::string names, uint16_t port,
                 names_) {
   if (calls_) {
     service_ = calls_->Find(names_, port).value();
+    if (role.empty()) return;
+    if (auto in_role = calls_->Find(names_, port, {.role = role}); in_role.ok()) {
+      spare_ = std::move(in_role).value();
+      service_.swap(spare_);
+    }
   } else {
     // This checks the names as Find() would.
     static_cast<void>(node_.Disconnect(node_.ConnectByName(names_).value(), {}));
@@ -62,7 +68,16 @@ Task RemoteStore::Greet(std::optional<neap::Peer>& peer) {
                                   .max_reply_size = 1,
                                   .repeatable = true,
                                   .fail_fast = true};
-  const neap::Reply reply = co_await service().Async(neap::Bytes(), options);
+  const uint64_t swaps = swaps_;
+  neap::Reply reply = co_await service().Async(neap::Bytes(), options);
+  if (reply.cause().code() == NEAP_NOT_ALLOWED && spare_) {
+    // Another stream may have been refused first.
+    if (swaps == swaps_) {
+      service_.swap(spare_);
+      ++swaps_;
+    }
+    reply = co_await service().Async(neap::Bytes(), options);
+  }
   if (reply.ok()) {
     peer = reply->peer();
   } else if (reply.cause().code() != NEAP_NO_SUCH_PORT) {
@@ -91,6 +106,7 @@ Task RemoteStore::Exchange(neap::Peer peer, Query query, Reply& reply) {
 void RemoteStore::Close() {
   closed_ = true;
   service_.reset();
+  spare_.reset();
   released_.Disconnect();
 }
 

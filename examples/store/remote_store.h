@@ -27,7 +27,7 @@ class RemoteStore {
   // `released_port` is for the replies of a server that serves no calls. Without `calls`, every
   // server is taken for such a one. Throws a neap::Error if the names are malformed.
   RemoteStore(Loop& loop, std::string names, uint16_t port, std::optional<neap::Client> calls,
-              neap::Port released_port);
+              neap::Port released_port, const std::string& role = {});
 
   // Ends with a reply of kOk. Otherwise it throws Busy, NoReply or the server's error, and the last
   // two name the server. A stream's first call must end before its next starts.
@@ -55,7 +55,12 @@ class RemoteStore {
   const bool is_replica_;
   std::optional<neap::Client> calls_;
   std::optional<neap::Service> service_;
+  // Given a role, one of the two dials in it, and the other by the order of the profile's keys.
+  // They change places if the server refuses the first, since it may limit its port to another
+  // role.
+  std::optional<neap::Service> spare_;
   released::Caller released_;
+  uint64_t swaps_ = 0;
   uint64_t last_stream_ = 0;
   bool closed_ = false;
 };

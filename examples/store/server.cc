@@ -34,7 +34,8 @@ Server::Server(neap::Node& node, const Directory& directory, const ServerOptions
   std::optional<neap::Client> calls = BindForCalls();
   if (options.replica.empty()) return;
   shared_.replica.emplace(loop_, options.replica, kReplicaPort, std::move(calls),
-                          released_.replica_port());
+                          released_.replica_port(),
+                          options.replica_keys.empty() ? "" : options.replica_keys.front());
 }
 
 Server::~Server() { loop_.Abort(); }

@@ -408,6 +408,10 @@ TEST_P(ChangingKeys, ADiallerCanNameItsRole) {
   ASSERT_EQ(Dial(replica, {.role = "replica"}), NEAP_OK);
   ExpectDelivery(replica, server, kReplicaPort);
   ExpectRefusal(With({"client", "replica.other"}), "no key in common", {.role = "replica"});
+  // That holds for its later links too.
+  Reload(server, With({"client"}));
+  EXPECT_TRUE(Await(replica.downs, 1, 60 * kSecond));
+  EXPECT_EQ(replica.node.stats().reconnects.get(), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(, ChangingKeys, ::testing::Values(kOff, kRequired));

@@ -175,6 +175,18 @@ TEST_F(RawKeysTest, AConnectionIsResumedOnlyWithItsOwnKey) {
   EXPECT_TRUE(first->pipes[1].closed);
 }
 
+TEST_F(RawKeysTest, AnotherRoleCannotTakeItOverWhileItsKeyIsRotated) {
+  hello_.acceptor_id = Present(ProofFor(Knock())).acceptor_id;
+  Config rotated = WithKeys({"client", "replica"});
+  rotated.keys[1].secret = "a new one";
+  ASSERT_TRUE(server_.engine.Reload(rotated, pools_).ok());
+  ++hello_.generation;
+  EXPECT_EQ(Present(ProofFor(Knock(), "client")).refusal, Refusal::kUnknownConnection);
+  // Its own dialler still has the retired key to show.
+  const std::string challenge = Knock();
+  EXPECT_EQ(Present(ProofFor(challenge, "client") + ProofFor(challenge)).refusal, Refusal::kNone);
+}
+
 TEST_F(RawKeysTest, NothingMayTakeTheProofsPlace) {
   const std::vector<std::pair<FrameHeader, std::string>> cases = {
       {{.type = FrameType::kSynced}, ""},

@@ -52,12 +52,11 @@ std::vector<const Key*> KeysToOffer(const Handshake::Self& self) {
   const Handshake::Purpose& purpose = self.purpose;
   if (!purpose.expected_name.empty()) return {};  // Only a certificate has a name.
   std::vector<const Key*> keys = self.keys.current();
+  // On every link, or whoever holds another of its keys could take the listener's place.
+  if (!purpose.role.empty())
+    std::erase_if(keys, [&](const Key* key) { return key->name != purpose.role; });
   const Key* last = purpose.last_key;
-  if (last == nullptr) {
-    if (!purpose.role.empty())
-      std::erase_if(keys, [&](const Key* key) { return key->name != purpose.role; });
-    return keys;
-  }
+  if (last == nullptr) return keys;
   std::vector<const Key*> ordered;
   for (const bool same_role : {true, false}) {
     for (const Key* key : keys) {
@@ -72,8 +71,7 @@ std::vector<const Key*> KeysToOffer(const Handshake::Self& self) {
 bool OffersCertificate(const Handshake::Self& self) {
   const Handshake::Purpose& purpose = self.purpose;
   return Offers(self.hello) && self.keys.certified() &&
-         (purpose.last_key != nullptr || purpose.role.empty() ||
-          purpose.role == self.keys.set().tls->role());
+         (purpose.role.empty() || purpose.role == self.keys.set().tls->role());
 }
 
 uint8_t FlagsOfProofs(const std::vector<const Key*>& offered, const Handshake::Self& self) {
@@ -106,6 +104,7 @@ struct Handshake::Exchange {
   std::string selection;  // With TLS: the proofs, and then the choice.
   // For each proof: at the dialler its key, and at the listener the key that it proves, or null.
   std::vector<const Key*> keys;
+  bool proves_previous = false;  // The key of the connection's last link, even if that is retired.
 
   bool uses_tls() const { return challenge.size() > kNonceSize; }
   const Key* chosen = nullptr;  // Null for certificates.
@@ -155,7 +154,10 @@ Handshake::Result Handshake::Receive(const Message& message, const Self& self) {
   if (frame.type == FrameType::kChoice && step_ == Step::kAwaitChoice && payload.size() == 1)
     return OnChoice(payload.front(), self);
   if (frame.type == FrameType::kTls && !payload.empty()) {
-    if (step_ == Step::kInTls && ++exchange_->tls_frames <= kMaxTlsFrames) {
+    // A link that waits for its first turn is outside of the share of TLS, and owes only its first
+    // message.
+    if (step_ == Step::kInTls && ++exchange_->tls_frames <= kMaxTlsFrames &&
+        (exchange_->tls || exchange_->input.size() + payload.size() <= kMaxHelloSize)) {
       exchange_->input += payload;
       return {};
     }
@@ -213,15 +215,18 @@ Handshake::Result Handshake::OnChallenge(const std::string& challenge, const Sel
 Handshake::Result Handshake::OnProofs(const std::string& proofs, const Self& self) {
   Exchange& exchange = *exchange_;
   const std::vector<const Key*>& keys = self.keys.current();
-  for (std::string_view rest = proofs; rest.size() >= kProofSize; rest.remove_prefix(kProofSize)) {
-    const auto key = std::ranges::find_if(keys, [&](const Key* each) {
-      return Proves(rest.substr(0, kProofSize), *each, Prover::kDialler,
-                    {exchange.hello, exchange.challenge});
-    });
-    exchange.keys.push_back(key != keys.end() ? *key : nullptr);
-  }
   Hello theirs = *DecodeHello(exchange.hello);
   const Key* previous = self.purpose.key_of ? self.purpose.key_of(theirs) : nullptr;
+  for (std::string_view rest = proofs; rest.size() >= kProofSize; rest.remove_prefix(kProofSize)) {
+    const auto is_proven = [&](const Key* each) {
+      return Proves(rest.substr(0, kProofSize), *each, Prover::kDialler,
+                    {exchange.hello, exchange.challenge});
+    };
+    const auto key = std::ranges::find_if(keys, is_proven);
+    exchange.keys.push_back(key != keys.end() ? *key : nullptr);
+    exchange.proves_previous |=
+        previous != nullptr && !previous->of_certificate() && is_proven(previous);
+  }
   const bool has_flags = exchange.uses_tls() && proofs.size() % kProofSize != 0;
   const auto flags = static_cast<uint8_t>(has_flags ? proofs.back() : 0);
   const auto usable = std::span(exchange.keys)
@@ -397,15 +402,17 @@ Handshake::Result Handshake::OnTlsAnswer(std::string_view record, const Self& se
 }
 
 // One role must not take over another's connection. So a new link has to prove the key of the last
-// one, unless that has been retired here. It may prove a better one as well. A certificate has to
-// give the same role.
+// one, and may prove a better one as well. Once that key is retired here, another of its role will
+// do, or any if the role has none left. A certificate has to give the same role.
 bool Handshake::MayResume(const Key* previous, const Keyring& keys) const {
-  if (previous == key_ || !keys.Accepts(previous)) return true;
-  if (previous == nullptr || key_ == nullptr) return false;
-  if (previous->of_certificate() || key_->of_certificate()) {
-    if (previous->name == key_->name) return true;
-  }
-  return exchange_ && std::ranges::count(exchange_->keys, previous) != 0;
+  if (previous == key_) return true;
+  const bool retired = !keys.Accepts(previous);
+  if (previous == nullptr || key_ == nullptr) return retired;
+  if (retired && std::ranges::count(keys.current(), previous->name, &Key::name) == 0) return true;
+  if (previous->name == key_->name &&
+      (retired || previous->of_certificate() || key_->of_certificate()))
+    return true;
+  return exchange_ && exchange_->proves_previous;
 }
 
 size_t Handshake::heap_bytes() const {

@@ -67,8 +67,8 @@ class Handshake {
 
   // What this end knows of the connection that the link is for.
   struct Purpose {
-    // At a dialler: the key that its previous link proved, the only role that it offers if there
-    // was none, and the name that the listener's certificate must have. Each may be empty.
+    // At a dialler: the key that its previous link proved, the only role that it offers, and the
+    // name that the listener's certificate must have. Each may be empty.
     const Key* last_key = nullptr;
     std::string_view role;
     std::string_view expected_name;

@@ -220,6 +220,15 @@ TEST_F(EncryptionTest, ADiallerCanSayWhichNameItExpects) {
             NEAP_INVALID_ARGUMENT);
 }
 
+TEST_F(EncryptionTest, AnAuthoritysConstraintsBindTheCommonName) {
+  const Authority limited("limited", "permitted;DNS:.tenant.example");
+  App& server = Add(kServer, Certified(limited, {"server.tenant.example"}));
+  ExpectDelivery(AddClient(kClient, Certified(limited, {"client", "DNS:a.tenant.example"})),
+                 server);
+  ExpectRefusal(Certified(limited, {"client.other.example", "DNS:a.tenant.example"}),
+                "permitted subtree violation");
+}
+
 TEST_F(EncryptionTest, SharedMemoryChecksCertificatesToo) {
   App& server = AddOn(transports::kShm, kServer, Certified(authority_, {"server"}));
   App& client = AddOn(transports::kShm, kClient, Certified(authority_, {"client"}));

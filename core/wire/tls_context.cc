@@ -46,6 +46,9 @@ OpenSslPtr<SSL_CTX> NewContext() {
   SSL_CTX_set_max_cert_list(context, kMaxChainSize);
   // Where a key is to be proven there is no authority, so no certificate can stand in for it.
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
+  // A common name counts as a peer's name, so an authority's name constraints must bind it too.
+  X509_VERIFY_PARAM_set_hostflags(SSL_CTX_get0_param(context),
+                                  X509_CHECK_FLAG_ALWAYS_CHECK_SUBJECT);
   TlsSession::Prepare(context);
   return owner;
 }
@@ -210,8 +213,9 @@ std::string TlsContext::FindFault() const {
       throw std::bad_alloc();
     }
     X509_STORE_CTX_set_purpose(check.get(), purpose);
-    X509_VERIFY_PARAM_set_auth_level(X509_STORE_CTX_get0_param(check.get()),
-                                     SSL_CTX_get_security_level(context));
+    X509_VERIFY_PARAM* rules = X509_STORE_CTX_get0_param(check.get());
+    X509_VERIFY_PARAM_set_auth_level(rules, SSL_CTX_get_security_level(context));
+    X509_VERIFY_PARAM_set_hostflags(rules, X509_CHECK_FLAG_ALWAYS_CHECK_SUBJECT);
     if (X509_verify_cert(check.get()) == 1) continue;
     ERR_clear_error();
     const int error = X509_STORE_CTX_get_error(check.get());

@@ -148,7 +148,9 @@ TlsSession::Progress TlsSession::Advance(std::string_view input, std::string& ou
     return result == 1 ? Progress::kFinished : Progress::kUnfinished;
   }
   const std::string cause = TakeOpenSslError();
-  if (const auto verdict = SSL_get_verify_result(ssl); verdict != X509_V_OK) {
+  // A session that was made from a key starts out with a bad verdict.
+  const auto verdict = SSL_get_verify_result(ssl);
+  if (terms_.shared_key.empty() && verdict != X509_V_OK) {
     failure_ = std::string(terms_.client ? "the listener's" : "the dialler's") +
                " certificate is refused: " + X509_verify_cert_error_string(verdict) +
                "; run `neap doctor` there, and compare security.ca_file";

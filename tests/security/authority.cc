@@ -45,6 +45,7 @@ std::shared_ptr<X509> Sign(const Subject& subject, EVP_PKEY* key, X509* issuer, 
   Extend(certificate, NID_basic_constraints, issuer != nullptr ? "CA:FALSE" : "critical,CA:TRUE");
   Extend(certificate, NID_subject_alt_name, subject.alternative_names);
   Extend(certificate, NID_ext_key_usage, subject.purposes);
+  Extend(certificate, NID_name_constraints, subject.constraints);
   Extend(certificate, NID_netscape_comment, std::string(subject.padding, 'p'));
   Require(X509_sign(certificate, signer, nullptr) > 0);
   return owner;
@@ -65,9 +66,10 @@ std::string PemOf(X509* certificate) {
 
 }  // namespace
 
-Authority::Authority(const std::string& name)
+Authority::Authority(const std::string& name, const std::string& constraints)
     : key_(NewKey()),
-      certificate_(Sign({.common_name = name, .days = 3650}, key_.get(), nullptr, key_.get())) {}
+      certificate_(Sign({.common_name = name, .days = 3650, .constraints = constraints}, key_.get(),
+                        nullptr, key_.get())) {}
 
 std::string Authority::pem() const { return PemOf(certificate_.get()); }
 

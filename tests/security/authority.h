@@ -16,6 +16,7 @@ struct Subject {
   std::string purposes;           // As "serverAuth". Empty for any.
   int days = 365;                 // Negative for one that has expired.
   size_t padding = 0;             // Makes it longer by about that much.
+  std::string constraints;        // For an authority, as "permitted;DNS:.example".
 };
 
 // Texts in PEM format.
@@ -26,7 +27,7 @@ struct Issued {
 
 class Authority {
  public:
-  explicit Authority(const std::string& name = "authority");
+  explicit Authority(const std::string& name = "authority", const std::string& constraints = {});
 
   std::string pem() const;
   Issued Issue(const Subject& subject) const;

@@ -122,8 +122,9 @@ TEST(Handshake, OnlyALinkThatProvesTheLastKeyMayResume) {
     Pair pair({kRed}, {kRed, kBlue});
     if (proves_red) pair.dialler.last_key = pair.dialler.keys.current().front();
     pair.dialler.keys.Replace({kBlue});
-    pair.listener.Take<Hello>(pair.Proofs());
     const Keyring& keys = pair.listener.keys;
+    pair.listener.purpose.key_of = [&](const Hello&) { return keys.current().front(); };
+    pair.listener.Take<Hello>(pair.Proofs());
     EXPECT_EQ(pair.listener.handshake.MayResume(keys.current().front(), keys), proves_red);
   }
 }

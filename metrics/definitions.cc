@@ -1,5 +1,7 @@
 #include "metrics/definitions.h"
 
+#include <algorithm>
+#include <iterator>
 #include <limits>
 #include <map>
 #include <sstream>
@@ -60,7 +62,7 @@ struct Definition {
   const char* label = nullptr;  // Tells several fields apart.
 };
 
-std::vector<Definition> Definitions() {
+std::vector<Definition> MemoryDefinitions() {
   // clang-format off
   return {
     {"neap_memory_budget_bytes", kGauge, "The hard limit on the node's memory.",
@@ -100,7 +102,13 @@ std::vector<Definition> Definitions() {
     {"neap_shrink_pressure_total", kCounter,
      "Times that all cached memory was given back because the kernel reported memory pressure.",
      {{&Stats::pressure_releases}}},
+  };
+  // clang-format on
+}
 
+std::vector<Definition> TrafficDefinitions() {
+  // clang-format off
+  return {
     {"neap_peers", kGauge, "Open connections.",
      {{&Stats::peers}}},
     {"neap_links", kGauge, "Links that connections use.",
@@ -200,6 +208,12 @@ std::vector<Definition> Definitions() {
       {&Stats::transferred_framed_bytes, "frames"}}, "method"},
   };
   // clang-format on
+}
+
+std::vector<Definition> Definitions() {
+  std::vector<Definition> all = MemoryDefinitions();
+  std::ranges::move(TrafficDefinitions(), std::back_inserter(all));
+  return all;
 }
 
 double Seconds(uint64_t nanos) { return static_cast<double>(nanos) / core::kSecond.count(); }

@@ -96,6 +96,7 @@ TEST_F(Calls, AWorkerAnswersWhileTheNodeSleeps) {
     ASSERT_TRUE(service_.Start(AsBytes(Pattern(3000, tag)), {.tag = tag}).ok());
   ASSERT_TRUE(AwaitKept(20));
   std::vector<std::jthread> workers;
+  workers.reserve(kept_.size());
   for (Message& each : kept_) {
     workers.emplace_back(
         [request = std::move(each)] { EXPECT_TRUE(Answer(*request, request->payload()).ok()); });

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include "absl/cleanup/cleanup.h"
 #include "core/base/try_heap.h"
 #include "transports/kinds.h"
 #include "transports/shm/shm_transport.h"
@@ -197,15 +196,17 @@ absl::Status Node::Listen() {
   if (!addresses_.empty())
     return core::Fail(NEAP_INVALID_ARGUMENT,
                       "the node listens already; call neap_node_listen() once");
-  absl::Cleanup undo = [&] {
-    if (member_) member_->TakeNoMore();
-    engine_->StopListening();
+  const auto stop = [](Node* node) {
+    if (node->member_) node->member_->TakeNoMore();
+    node->engine_->StopListening();
   };
+  // GCC 12 takes an absl::Cleanup here for uninitialised, when it builds for ThreadSanitizer.
+  std::unique_ptr<Node, decltype(stop)> undo(this, stop);
   auto addresses = member_ ? member_->Listen(*engine_) : ListenAlone();
   if (!addresses.ok()) return addresses.status();
   if (absl::Status status = ServeMetrics(); !status.ok()) return status;
   addresses_ = *std::move(addresses);
-  std::move(undo).Cancel();
+  std::ignore = undo.release();
   return absl::OkStatus();
 }
 

@@ -38,6 +38,7 @@ _LIBRARIES = {
     "absl": ["absl_btree", "absl_flat_hash_map", "absl_statusor", "absl_str_format", "absl_strings"],
     "cli11": ["CLI11"],
     "crypto": ["libssl", "libcrypto"],
+    "fabric": ["libfabric"],
     "gcrypt": ["libgcrypt"],
     "grpc": ["grpc++"],
     "gtest": ["gmock_main"],

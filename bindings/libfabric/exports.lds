@@ -1,0 +1,1 @@
+{ global: fi_prov_ini; local: *; };

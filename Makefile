@@ -7,9 +7,9 @@ SECONDS ?= 60
 BAZEL := tools/build/tool bazel
 SETUP := tools/build/setup
 
-.PHONY: build help setup demo demo-rdma test lint format install bench bench-memory bench-speed
+.PHONY: build help setup demo demo-rdma demo-block test lint format install bench bench-memory bench-speed
 .PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
-.PHONY: compile-commands test-released test-heap-verbs test-aarch64 wheel
+.PHONY: compile-commands test-released test-heap-verbs test-aarch64 wheel bench-block
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -20,7 +20,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64 python
+	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64 python block
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -30,9 +30,13 @@ demo-rdma: ## The same over soft-RoCE, in a QEMU guest
 	@$(SETUP) build guest
 	$(BAZEL) run $(BAZEL_FLAGS) //examples/store:demo -- --guest
 
+demo-block: ## Have fio and qemu-img use a block device on Neap while the links break
+	@$(SETUP) build block
+	$(BAZEL) run $(BAZEL_FLAGS) //examples/block:demo
+
 # The benchmarks are built too, so that they cannot rot.
 test: ## Run every test, those for RDMA in the guest
-	@$(SETUP) build guest bench package embedding hosts monitoring python
+	@$(SETUP) build guest bench package embedding hosts monitoring python block
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
 test-released: ## Run the released commands against today's, each way; CASE chooses cases
@@ -53,7 +57,7 @@ fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/build/fuzz $(SECONDS) $(FUZZERS)
 
-bench: bench-memory bench-speed bench-failover bench-isolation bench-overload ## Run all the benchmarks
+bench: bench-memory bench-speed bench-failover bench-isolation bench-overload bench-block ## Run all the benchmarks
 
 bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and options
 	@$(SETUP) build guest bench
@@ -77,6 +81,10 @@ bench-overload: ## Measure fairness and goodput under overload; ARGS chooses row
 	@$(SETUP) build guest
 	$(BAZEL) build $(BAZEL_FLAGS) //tools/bench/overload
 	"$$(realpath bazel-bin)/tools/bench/overload/overload" $(ARGS)
+
+bench-block: ## Measure the block device with fio, beside nbdkit's file plugin
+	@$(SETUP) build block
+	$(BAZEL) run $(BAZEL_FLAGS) //examples/block:bench
 
 soak: ## Run COUNT seeds (100000) from FIRST on (1) in the simulation's MODES (safety liveness; or memory)
 	@$(SETUP) build

@@ -10,7 +10,7 @@ cd "$TEST_TMPDIR"
 PATH=$tree/bin:$PATH
 
 [[ $(find "$tree" -type l -printf '%P %l') == 'lib/libneap.so libneap.so.1' ]]
-for program in neap neap-store; do
+for program in neap neap-store neap-block; do
   [[ $(ldd "$tree/bin/$program") == *"libneap.so.1 => $tree/"* ]]
 done
 for profile in "$tree"/share/neap/profiles/*; do neap check "$profile" >/dev/null; done
@@ -22,6 +22,7 @@ exports=$(nm -D --defined-only --just-symbols "$tree/lib/libneap.so")
 [[ $(grep -rlF -e "$TEST_TMPDIR/staged" -e @VERSION@ "$tree" || true) == '' ]]
 build_against "$tree"
 use_from_python "$tree/lib/python" "$tree"
+use_block_device "$tree"
 
 cp "$sources/examples/plugin/simple_pages.c" .
 mkdir header plugins

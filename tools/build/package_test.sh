@@ -14,9 +14,10 @@ DPKG_ROOT=$PWD/root root/DEBIAN/prerm remove
 
 # Each library that a file needs comes from a package that this one depends on.
 depends=" $(dpkg-deb --field "$package" Depends | tr -d ,) "
-needed=$(objdump -p root/usr/{bin/*,lib/libneap.so.1,lib/neap/*} | awk '$1 == "NEEDED" { print $2 }' |
-  sort -u)
+needed=$(objdump -p root/usr/{bin/*,lib/libneap.so.1,lib/{neap,nbdkit}/*} |
+  awk '$1 == "NEEDED" { print $2 }' | sort -u)
 [[ $needed == *libprotobuf* && $depends != *' neap '* && $depends != *-dev* ]]
+[[ $depends != *nbd* && $(dpkg-deb --field "$package" Suggests) == *nbdkit* ]]
 # These are loaded only for verbs.
 [[ $(dpkg-deb --field "$package" Recommends) == *libibverbs1*librdmacm1* ]]
 for library in $needed; do
@@ -26,6 +27,7 @@ done
 
 build_against "$PWD/root/usr"
 use_from_python "$PWD/root/usr/lib/python" "$PWD/root/usr"
+use_block_device "$PWD/root/usr"
 
 # The unit, as shipped, in a root that has what the package's dependencies would put there.
 install -D /bin/kill root/usr/bin/kill

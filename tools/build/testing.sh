@@ -57,3 +57,23 @@ with neap.Node(settings={"listen": "127.0.0.1:0"}) as node:
     assert port.receive(timeout=60).payload == b"hello"
 PROGRAM
 }
+
+# Copies a file into a volume, with the server and the nbdkit plugin of PREFIX.
+use_block_device() ( # PREFIX
+  cd "$(mktemp -d -p "$TEST_TMPDIR")"
+  plugin=$1/lib/nbdkit/nbdkit-neap-plugin.so
+  [[ $(ldd "$plugin") == *"libneap.so.1 => $1/"* ]]
+  [[ $(patchelf --print-needed "$1/lib/libneap.so.1") != *nbd* ]]
+
+  head -c 3M /dev/urandom >image
+  mkfifo ready
+  "$1/bin/neap-block" serve --file volume --size 3MiB --set listen=127.0.0.1:0 >ready &
+  server=$!
+  trap 'kill "$server" 2>/dev/null || true' EXIT
+  read -r _ _ address <ready
+  # shellcheck disable=SC2016 # nbdkit sets it.
+  nbdkit --unix - --run 'nbdcopy --flush image "$uri"' "$plugin" "server=$address"
+  cmp image volume
+  kill "$server"
+  wait "$server"
+)

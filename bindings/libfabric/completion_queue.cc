@@ -8,6 +8,8 @@
 namespace neap::fabric {
 namespace {
 
+constexpr size_t kLeastSize = 16384;
+
 size_t EntrySize(fi_cq_format format) {
   switch (format) {
     case FI_CQ_FORMAT_UNSPEC:
@@ -50,7 +52,8 @@ CompletionQueue::CompletionQueue(Domain& owner, const fi_cq_attr& attributes, vo
     : fid_cq{},
       domain(owner),
       waiter(attributes.wait_obj),
-      entry_size_(EntrySize(attributes.format)) {
+      entry_size_(EntrySize(attributes.format)),
+      size_(std::max(attributes.size, kLeastSize)) {
   static fi_ops basic = BasicCalls(CloseUnused<CompletionQueue>, kUnsupported, Control);
   static fi_ops_cq calls = {
       .size = sizeof calls,
@@ -82,14 +85,14 @@ void CompletionQueue::Push(const Completion& completion) noexcept {
 
 bool CompletionQueue::MaySleep(Lock& lock) {
   waiter.Progress(lock);
-  if (has_news()) return false;
+  if (has_news() || std::exchange(signalled_, false)) return false;
   waiter.Lower();
   return true;
 }
 
 ssize_t CompletionQueue::Pop(void* entries, size_t count, fi_addr_t* sources) {
   if (completions_.empty()) {
-    waiter.Lower();
+    if (!signalled_) waiter.Lower();
     return overrun_ ? -FI_EOVERRUN : -FI_EAGAIN;
   }
   if (completions_.front().failure) return -FI_EAVAIL;
@@ -117,8 +120,12 @@ ssize_t CompletionQueue::Await(fid_cq* handle, void* entries, size_t count, fi_a
   auto& queue = As<CompletionQueue>(handle);
   return queue.domain->Enter([&](Lock& lock) -> ssize_t {
     if (!queue.waiter.can_wait()) return Refuse(FI_EINVAL, "open the queue with a wait object");
-    queue.waiter.Await(lock, timeout_ms,
-                       [&] { return queue.has_news() || std::exchange(queue.signalled_, false); });
+    const uint64_t signals = queue.signals_;
+    const auto ready = [&] {
+      return queue.has_news() || std::exchange(queue.signalled_, false) ||
+             queue.signals_ != signals;
+    };
+    queue.waiter.Await(lock, timeout_ms, ready, /*interruptible=*/true);
     return queue.Pop(entries, count, sources);
   });
 }
@@ -146,6 +153,7 @@ int CompletionQueue::Signal(fid_cq* handle) {
   auto& queue = As<CompletionQueue>(handle);
   return queue.domain->Enter([&](Lock&) {
     if (!queue.waiter.can_wait()) return Refuse(FI_EINVAL, "open the queue with a wait object");
+    ++queue.signals_;
     queue.signalled_ = true;
     queue.waiter.Raise();
     return 0;

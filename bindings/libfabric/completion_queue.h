@@ -36,6 +36,8 @@ class CompletionQueue : public fid_cq {
   static int Open(fid_domain* domain, fi_cq_attr* attributes, fid_cq** queue, void* context);
 
   void Push(const Completion& completion) noexcept;
+  // Peers are then to add no more than they have under way.
+  bool is_crowded() const { return completions_.size() >= size_; }
   // For fi_trywait().
   bool MaySleep(Lock& lock);
 
@@ -57,9 +59,11 @@ class CompletionQueue : public fid_cq {
   static int Control(struct fid* handle, int command, void* argument);
 
   size_t entry_size_;
+  size_t size_;
   std::deque<Completion> completions_;
   bool overrun_ = false;
-  bool signalled_ = false;
+  uint64_t signals_ = 0;
+  bool signalled_ = false;  // And no thread has seen that yet.
 };
 
 // For fi_cq_strerror() and fi_eq_strerror(). The provider's numbers are those of neap_status.

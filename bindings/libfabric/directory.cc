@@ -92,7 +92,7 @@ void Directory::Adopt(Connection& connection) {
 
 void Directory::Open(Connection& connection) {
   connection.state = Connection::State::kOpen;
-  receiver_.OnOpen(connection);
+  if (receiver_.OnOpen(connection)) ForEach([&](Connection& each) { receiver_.Recall(each); });
   connection.sender.Start();
 }
 

@@ -38,7 +38,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, const Address& name, voi
       capabilities_(CapabilitiesFor(info.caps)),
       transmit_flags_(info.tx_attr->op_flags),
       receive_flags_(info.rx_attr->op_flags),
-      transmit_size_(info.tx_attr->size),
+
       name_(name) {
   static fi_ops basic = BasicCalls(Close, Bind, Control);
   static fi_ops_ep calls = {
@@ -78,7 +78,7 @@ ssize_t Endpoint::Transmit(fi_addr_t destination, Transmission transmission, Fla
     if ((flags & kUnsupportedFlags) != 0) return RefuseFlags();
     if (transmission.header.kind == Kind::kRead) flags &= ~(FI_INJECT | FI_REMOTE_CQ_DATA);
     if ((flags & FI_INJECT) != 0 && transmission.buffers.size() > kMaxInline)
-      return Refuse(FI_EMSGSIZE, "no more than inject_size can be injected");
+      return Refuse(FI_EMSGSIZE, "that is too much to inject; see inject_size");
     if ((flags & FI_REMOTE_CQ_DATA) != 0) {
       transmission.header.flags |= kHasData;
     } else {
@@ -123,7 +123,7 @@ int Endpoint::Listen() {
   std::optional<Carrier> carrier = OpenCarrier(name_, error);
   if (!carrier) return error;
   messenger_.emplace(std::move(*carrier), name_, *domain_, reporter_,
-                     capabilities_ & (FI_REMOTE_READ | FI_REMOTE_WRITE), transmit_size_);
+                     capabilities_ & (FI_REMOTE_READ | FI_REMOTE_WRITE));
   // Peers that know the name may dial before it is enabled, and would time out without polls.
   domain_->Add(*messenger_);
   return 0;
@@ -144,12 +144,14 @@ int Endpoint::Close(struct fid* handle) {
   auto& endpoint = As<Endpoint>(handle);
   endpoint.domain_->Enter([&](Lock& lock) {
     if (!endpoint.messenger_) return 0;
-    endpoint.domain_->Remove(*endpoint.messenger_);
+
     endpoint.reporter_.Unbind(*endpoint.messenger_);
     Guard([&] {
       endpoint.messenger_->Close(lock);
       return 0;
     });
+    // Not before now, since another thread that closes a region has to find its transfers.
+    endpoint.domain_->Remove(*endpoint.messenger_);
     endpoint.messenger_.reset();
     return 0;
   });

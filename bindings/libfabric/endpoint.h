@@ -50,7 +50,7 @@ class Endpoint : public fid_ep {
   uint64_t capabilities_;
   uint64_t transmit_flags_;
   uint64_t receive_flags_;
-  size_t transmit_size_;
+
   size_t min_multi_receive_ = 64;
   Address name_;
   Reporter reporter_;

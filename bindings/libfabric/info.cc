@@ -172,7 +172,7 @@ void Offer(fi_info& offer, const fi_info& wanted, uint32_t version) {
   const fi_rx_attr receive = OrZero(wanted.rx_attr);
   offer.caps = CapabilitiesFor(wanted.caps | transmit.caps | receive.caps);
   OfferContext(*offer.tx_attr, transmit, offer.caps & kTransmitCaps);
-  offer.tx_attr->inject_size = kMaxInline;
+  offer.tx_attr->inject_size = std::max(transmit.inject_size, kDefaultInjectSize);
   offer.tx_attr->rma_iov_limit = 1;
   OfferContext(*offer.rx_attr, receive, offer.caps & kReceiveCaps);
   OfferEndpoint(*offer.ep_attr, OrZero(wanted.ep_attr));

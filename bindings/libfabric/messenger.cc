@@ -11,15 +11,16 @@
 namespace neap::fabric {
 namespace {
 
-// How long closing waits while nothing moves.
-constexpr std::chrono::seconds kLinger(5);
+// How long closing waits for a peer to take the next injected message, and then for its goodbye.
+constexpr std::chrono::seconds kLinger(30);
+constexpr std::chrono::seconds kGoodbyeTime(5);
 
 }  // namespace
 
 Messenger::Messenger(Carrier carrier, const Address& name, const Domain& domain, Reporter& reporter,
-                     uint64_t remote_access, size_t guaranteed)
+                     uint64_t remote_access)
     : carrier_(std::move(carrier)),
-      backlog_{.limit = RoomFor(carrier_.node), .guaranteed = guaranteed},
+      backlog_{.limit = RoomFor(carrier_.node)},
       receiver_(carrier_, reporter, RoomFor(carrier_.node)),
       target_(domain, reporter, remote_access),
       directory_(carrier_, reporter, backlog_, receiver_, name) {}
@@ -29,9 +30,10 @@ int Messenger::Submit(const Address& destination, const Transmission& transmissi
   if (connection == nullptr) return -FI_EHOSTUNREACH;
   const bool accepted = connection->sender.Submit(transmission);
   carrier_.must_flush |= (transmission.flags & FI_MORE) == 0;
+  Flush();
+  if (delayed_ack_.is_timing()) delayed_ack_.OnReturn(Clock::now());
   // Credit comes with a poll, and a caller that only injects would never make one.
   if (!accepted || connection->sender.is_waiting()) Progress();
-  Flush();
   return accepted ? 0 : -FI_EAGAIN;
 }
 
@@ -57,6 +59,9 @@ void Messenger::Withdraw(const Region& region) {
 }
 
 void Messenger::Flush() {
+  if (std::exchange(carrier_.owes_ack, false) && !carrier_.must_flush) {
+    carrier_.must_flush = !delayed_ack_.MayDelay(Clock::now());
+  }
   if (std::exchange(carrier_.must_flush, false)) carrier_.node.Flush();
 }
 
@@ -65,6 +70,7 @@ bool Messenger::Progress() {
   if (closed_) return false;
   const Batch batch = carrier_.node.Poll({});
   carrier_.must_flush = false;
+  if (delayed_ack_.is_timing()) delayed_ack_.OnReturn(Clock::now());
   for (const Event& event : batch) {
     try {
       Dispatch(event);
@@ -76,6 +82,7 @@ bool Messenger::Progress() {
     }
   }
   if (std::exchange(carrier_.must_retry, false)) directory_.ForEach(Resume);
+  target_.Resume();
   Flush();
   return !batch.empty();
 }
@@ -117,6 +124,8 @@ void Messenger::OnDatagram(Connection& connection, const Event& datagram) {
       return receiver_.OnMessage(connection, *header, datagram);
     case Kind::kStuck:
       return receiver_.OnStuck(connection, *header);
+    case Kind::kReturn:
+      return receiver_.OnReturn(connection, *header);
     case Kind::kListing:
       return receiver_.OnListing(connection, *header, datagram);
     case Kind::kDone:
@@ -125,7 +134,10 @@ void Messenger::OnDatagram(Connection& connection, const Event& datagram) {
       return connection.sender.OnGrant(*header);
     case Kind::kLook:
       return connection.sender.OnLook(*header);
+    case Kind::kRecall:
+      return connection.sender.OnRecall(*header);
     case Kind::kTake:
+    case Kind::kReserve:
       return connection.sender.OnTake(*header);
     case Kind::kWrite:
     case Kind::kRead:
@@ -176,7 +188,7 @@ void Messenger::Close(Lock& lock) {
     if (connection.state != Connection::State::kOpen)
       connection.channel.Abort(FailureFrom(NEAP_CANCELLED), nullptr);
   });
-  carrier_.node.StartClose(kLinger);
+  carrier_.node.StartClose(kGoodbyeTime);
   while (!closed_) poll_once();
 
   const neap_node_stats stats = carrier_.node.stats();

@@ -4,6 +4,7 @@
 
 #include <rdma/fabric.h>
 
+#include "bindings/libfabric/delayed_ack.h"
 #include "bindings/libfabric/directory.h"
 #include "bindings/libfabric/keeper.h"
 #include "bindings/libfabric/receiver.h"
@@ -15,9 +16,9 @@ namespace neap::fabric {
 // It needs the domain's lock.
 class Messenger final : public Keeper::Ward {
  public:
-  // `remote_access` is as for a Target. `guaranteed` is how many transmissions are always taken.
+  // `remote_access` is as for a Target.
   Messenger(Carrier carrier, const Address& name, const Domain& domain, Reporter& reporter,
-            uint64_t remote_access, size_t guaranteed);
+            uint64_t remote_access);
 
   // These two return 0 if the operation will be reported, and otherwise a negative error.
   int Submit(const Address& destination, const Transmission& transmission);
@@ -45,6 +46,7 @@ class Messenger final : public Keeper::Ward {
   Receiver receiver_;
   Target target_;
   Directory directory_;
+  DelayedAck delayed_ack_;
   bool closed_ = false;
 };
 

@@ -19,6 +19,13 @@ uint64_t ReleaseFlag(const MultiBuffer& multi) {
 
 }  // namespace
 
+bool Posted::HasAnyFor(const Address& sender, uint64_t first, uint64_t end) const {
+  for (auto each = receives_.rbegin(); each != receives_.rend() && each->serial >= first; ++each) {
+    if (each->serial < end && each->IsOpenTo(sender)) return true;
+  }
+  return false;
+}
+
 bool Posted::Awaits(const Address& sender) const {
   return std::ranges::any_of(receives_, [&](const Receive& each) { return each.from == sender; });
 }
@@ -77,7 +84,9 @@ std::optional<Receive> Posted::Offer(Entry entry, const Header& message, const A
   part.position = static_cast<std::byte*>(entry->buffers.start()) + multi.used;
   multi.used += part.buffers.size();
   ++multi.landing;
-  stays = entry->buffers.size() - multi.used >= std::max<size_t>(multi.minimum, 1);
+  // Empty messages use it up too, or a peer could fill the completion queue without end.
+  stays = entry->buffers.size() - multi.used >= std::max<size_t>(multi.minimum, 1) &&
+          ++multi.messages < entry->buffers.size();
   if (!stays) Take(entry);
   return part;
 }

@@ -21,6 +21,7 @@ struct MultiBuffer {
   size_t minimum = 0;  // It is given back once less than this is left.
   size_t used = 0;
   size_t landing = 0;  // Messages that have a place in it, and are not there yet.
+  size_t messages = 0;
   bool retired = false;
 };
 
@@ -29,9 +30,10 @@ struct Receive {
   bool has(uint64_t flag) const { return (flags & flag) != 0; }
   // It leaves the message where it is.
   bool only_looks() const { return has(FI_PEEK) && !has(FI_CLAIM | FI_DISCARD); }
+  bool IsOpenTo(const Address& sender) const { return !from || *from == sender; }
   bool Matches(const Header& message, const Address& sender) const {
     return ((message.tag ^ tag) & ~ignore) == 0 &&
-           has(FI_TAGGED) == ((message.flags & kTagged) != 0) && (!from || *from == sender);
+           has(FI_TAGGED) == ((message.flags & kTagged) != 0) && IsOpenTo(sender);
   }
 
   uint64_t tag = 0;
@@ -55,9 +57,9 @@ class Posted {
   size_t size() const { return receives_.size(); }
   bool has_peeks() const { return peeks_ != 0; }
   uint64_t next_serial() const { return next_serial_; }
-  bool HasAnyBefore(uint64_t serial) const {
-    return !receives_.empty() && receives_.front().serial < serial;
-  }
+  // Whether one that was posted from `first` on, and before `end`, could get a message of that
+  // sender.
+  bool HasAnyFor(const Address& sender, uint64_t first, uint64_t end = UINT64_MAX) const;
   bool Awaits(const Address& sender) const;
 
   Entry Add(Receive receive);

@@ -25,6 +25,12 @@ inline constexpr uint32_t kProtocolVersion = 1;
 inline constexpr size_t kMaxEager = 128 << 10;
 // The most that may be injected, and the most that a read or a write carries in its datagrams.
 inline constexpr size_t kMaxInline = 16 << 10;
+// Unless the caller asks for more. An injected message that has to wait takes a copy, and MPICH
+// injects whatever it may, so a higher figure would block its awaited message sooner.
+inline constexpr size_t kDefaultInjectSize = 256;
+// Far more unfinished sends, or receives, than an endpoint promises to take. It only stops a caller
+// that would post for ever.
+inline constexpr size_t kMaxOperations = 1 << 20;
 // How many reads and writes one connection has under way each way.
 inline constexpr size_t kMaxAccesses = 64;
 
@@ -41,6 +47,9 @@ enum class Kind : uint8_t {
   kTake,       // id: send this waiting message now, without credit.
   kWrite,      // id, tag (the key), offset, data, size; the bytes or, beyond kMaxInline, Pieces.
   kRead,       // The same, with Pieces or nothing.
+  kReserve,    // id: set this waiting message aside for a later kTake.
+  kRecall,     // size: return the credit beyond this.
+  kReturn,     // size: this much credit will not be used.
 };
 
 // The bits of Header::flags.

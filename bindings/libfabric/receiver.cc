@@ -6,9 +6,6 @@
 namespace neap::fabric {
 namespace {
 
-// Far more than rx_attr.size promises. It only stops a caller that would post for ever.
-constexpr size_t kMaxPosted = 1 << 20;
-
 bool IsWellFormed(const Header& header, const Event& datagram) {
   return header.kind == Kind::kOffer ? Transfers::AddUpTo(RecordsOf<Piece>(datagram), header.size)
                                      : header.size == datagram.size();
@@ -20,10 +17,10 @@ int Receiver::Post(Receive receive) {
   if (receive.has(FI_CLAIM) && !receive.has(FI_PEEK)) return PostClaim(receive);
   if (receive.has(FI_CLAIM) && claimed_.contains(receive.context))
     return Refuse(FI_EINVAL, "that context has claimed a message already; receive it first");
-  if (posted_.size() >= kMaxPosted) return -FI_EAGAIN;
+  if (posted_.size() >= kMaxOperations) return -FI_EAGAIN;
   const bool peek = receive.has(FI_PEEK);
   if (ServeFromStore(posted_.Add(std::move(receive)))) return 0;
-  for (auto next = stuck_.begin(); next != stuck_.end();) ServeStuck(**next++);
+  ServeAllStuck();
   if (peek) EndPeeks();
   return 0;
 }
@@ -32,7 +29,12 @@ int Receiver::PostClaim(const Receive& receive) {
   auto claim = claimed_.extract(receive.context);
   if (claim.empty())
     return Refuse(FI_EINVAL, "that context has claimed no message; peek with FI_CLAIM first");
-  Deliver(receive, std::move(claim.mapped()));
+  Stored& stored = claim.mapped();
+  if (stored.datagram) {
+    Deliver(receive, std::move(stored));
+  } else {
+    Take(receive, *stored.connection, stored.header);
+  }
   return 0;
 }
 
@@ -67,9 +69,23 @@ void Receiver::GiveUpOn(const Address& sender, Failure failure) {
   posted_.Fail(failure, [&](const Receive& each) { return each.from == sender; });
 }
 
-void Receiver::OnOpen(Connection& connection) {
-  room_.Open();
+bool Receiver::OnOpen(Connection& connection) {
+  const bool crowded = room_.Open();
   Grant(connection, 1);
+  return crowded;
+}
+
+void Receiver::Recall(Connection& connection) const {
+  Room::Account& account = connection.account;
+  account.window = std::min(account.window, room_.share());
+  if (account.credit > room_.share())
+    connection.channel.Post({.kind = Kind::kRecall, .size = room_.share()});
+}
+
+void Receiver::OnReturn(Connection& connection, const Header& returned) {
+  if (!room_.Spend(connection.account, returned.size))
+    return connection.channel.AbortForProtocol("a peer returned credit that it did not have");
+  ServeAllStuck();
 }
 
 void Receiver::OnMessage(Connection& connection, const Header& header, const Event& datagram) {
@@ -88,7 +104,7 @@ void Receiver::OnMessage(Connection& connection, const Header& header, const Eve
     StoreFor((header.flags & kTagged) != 0).push_back(Keep(connection, header, datagram));
   }
   if ((header.flags & kAwaitsDone) != 0) channel.Post({.kind = Kind::kDone, .id = header.id});
-  carrier_.must_flush |= (header.flags & kAwaitsAck) != 0;
+  carrier_.owes_ack |= (header.flags & kAwaitsAck) != 0;
   TopUp(connection);
 }
 
@@ -123,7 +139,9 @@ void Receiver::Deliver(const Receive& receive, Connection& connection, const Hea
   }
   const auto done = [this, receive, header, &connection](Failure failure) {
     posted_.Complete(receive, header, connection.name, failure);
-    connection.channel.Post({.kind = Kind::kDone, .error = failure.error, .id = header.id});
+    connection.channel.Post({.kind = Kind::kDone, .error = failure.error, .id = header.id}, {},
+                            /*flush=*/false);
+    carrier_.owes_ack = true;
   };
   if (const Failure failure = connection.channel.failure())
     return done(into.size() != 0 ? failure : Failure());
@@ -164,12 +182,15 @@ void Receiver::OnStuck(Connection& connection, const Header& stuck) {
   ServeStuck(connection);
 }
 
+void Receiver::ServeAllStuck() {
+  for (auto next = stuck_.begin(); next != stuck_.end();) ServeStuck(**next++);
+}
+
 // Grants credit if there is room by now. Otherwise it starts a pass, if there is something new.
 void Receiver::ServeStuck(Connection& connection) {
   Search& search = connection.search;
   if (Grant(connection, search.need) || search.listing_due) return;
-  if (posted_.size() == 0 || (!search.more_waits && search.searched == posted_.next_serial()))
-    return;
+  if (!posted_.HasAnyFor(connection.name, search.more_waits ? 0 : search.searched)) return;
   search.horizon = posted_.next_serial();
   search.more_waits = false;
   search.listing_due = true;
@@ -184,13 +205,10 @@ void Receiver::OnListing(Connection& connection, const Header& header, const Eve
     return connection.channel.AbortForProtocol("a peer sent a listing that was not asked for");
   if (!std::exchange(search.listing_stale, false)) {
     for (const Header& message : waiting) {
-      std::optional<Receive> receive = posted_.Match(message, connection.name, search.horizon);
-      if (!receive) continue;
-      if (!connection.takers.try_emplace(message.id, std::move(*receive)).second)
-        return connection.channel.AbortForProtocol("a peer listed a message twice");
-      connection.channel.Post({.kind = Kind::kTake, .id = message.id});
+      if (std::optional<Receive> receive = posted_.Match(message, connection.name, search.horizon))
+        Take(std::move(*receive), connection, message);
     }
-    if (!last && posted_.HasAnyBefore(search.horizon)) {
+    if (!last && posted_.HasAnyFor(connection.name, 0, search.horizon)) {
       search.listing_due = true;
       return connection.channel.Post({.kind = Kind::kLook, .id = waiting.back().id + 1});
     }
@@ -202,14 +220,29 @@ void Receiver::OnListing(Connection& connection, const Header& header, const Eve
   if (search.need != 0) ServeStuck(connection);
 }
 
-// A peek has found nothing once every stuck sender has been searched for it.
+// There is no room for a message that is only claimed, so that stays at its sender.
+void Receiver::Take(Receive receive, Connection& connection, const Header& message) {
+  Channel& channel = connection.channel;
+  if (connection.takers.contains(message.id))
+    channel.AbortForProtocol("a peer listed a message twice");
+  if (channel.failure())
+    return posted_.Complete(receive, message, connection.name, channel.failure());
+  if (receive.has(FI_PEEK) && receive.has(FI_CLAIM)) {
+    channel.Post({.kind = Kind::kReserve, .id = message.id});
+    return Deliver(receive, {message, connection.shared_from_this()});
+  }
+  connection.takers.emplace(message.id, std::move(receive));
+  channel.Post({.kind = Kind::kTake, .id = message.id});
+}
+
+// A peek has found nothing once every stuck sender that it is open to has been searched for it.
 void Receiver::EndPeeks() {
   if (!posted_.has_peeks()) return;
-  uint64_t searched = UINT64_MAX;
-  for (const Connection* connection : stuck_)
-    searched = std::min(searched, connection->search.searched);
-  posted_.Fail({FI_ENOMSG},
-               [&](const Receive& each) { return each.has(FI_PEEK) && each.serial < searched; });
+  posted_.Fail({FI_ENOMSG}, [&](const Receive& each) {
+    return each.has(FI_PEEK) && std::ranges::none_of(stuck_, [&](const Connection* stuck) {
+             return each.IsOpenTo(stuck->name) && each.serial >= stuck->search.searched;
+           });
+  });
 }
 
 // Its stored messages can still be received.

@@ -31,7 +31,10 @@ class Receiver {
   bool Awaits(const Address& sender) const { return posted_.Awaits(sender); }
   void GiveUpOn(const Address& sender, Failure failure);
 
-  void OnOpen(Connection& connection);
+  // If it returns true, call Recall() for each of the others.
+  bool OnOpen(Connection& connection);
+  void Recall(Connection& connection) const;
+  void OnReturn(Connection& connection, const Header& returned);
   // For a kMessage or a kOffer.
   void OnMessage(Connection& connection, const Header& header, const Event& datagram);
   void OnStuck(Connection& connection, const Header& stuck);
@@ -42,7 +45,7 @@ class Receiver {
   struct Stored {
     Header header;
     std::shared_ptr<Connection> connection;
-    Message datagram;
+    Message datagram{};  // Empty for a claimed message that waits at its sender.
   };
   using Store = std::list<Stored>;
 
@@ -56,7 +59,9 @@ class Receiver {
 
   bool Grant(Connection& connection, size_t need);
   void TopUp(Connection& connection);
+  void ServeAllStuck();
   void ServeStuck(Connection& connection);
+  void Take(Receive receive, Connection& connection, const Header& message);
   void EndPeeks();
 
   Carrier& carrier_;

@@ -29,6 +29,7 @@ class Reporter {
   void Unbind(Source& source);
 
   bool is_bound_for(uint64_t direction) const;
+  bool is_crowded() const { return receive_ && receive_->is_crowded(); }
   AddressVector* vector() const { return vector_.get(); }
 
   // An operation's flags, with FI_COMPLETION added unless completions are selective.

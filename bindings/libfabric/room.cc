@@ -5,7 +5,7 @@
 namespace neap::fabric {
 namespace {
 
-// Credit is never taken back from a live peer, so a window starts small and grows only with use.
+// Most peers send little, so a window starts small and grows only with use.
 constexpr size_t kFirstWindow = 16 << 10;
 constexpr size_t kMaxWindow = 8 << 20;
 
@@ -13,9 +13,18 @@ size_t Less(size_t from, size_t amount) { return from - std::min(from, amount); 
 
 }  // namespace
 
+bool Room::Open() {
+  if (++accounts_ < 2 * fewest_accounts_) return false;
+  fewest_accounts_ = accounts_;
+  return true;
+}
+
+// Until the accounts have doubled, their credit thus takes no more than half of the room.
+size_t Room::share() const { return std::min(capacity_ / (4 * accounts_), kMaxWindow); }
+
 void Room::Close(Account& account) {
   Spend(account, account.credit);
-  --accounts_;
+  fewest_accounts_ = std::min(fewest_accounts_, --accounts_);
 }
 
 bool Room::Spend(Account& account, size_t cost) {
@@ -36,8 +45,7 @@ void Room::Release(Account& account, size_t cost) {
 }
 
 bool Room::Grant(Account& account, size_t need, size_t held) {
-  const size_t share = std::min(capacity_ / (2 * accounts_), kMaxWindow);
-  const size_t window = std::min(std::max({4 * account.window, 2 * need, kFirstWindow}), share);
+  const size_t window = std::min(std::max({4 * account.window, 2 * need, kFirstWindow}), share());
   // A connection takes no more than it leaves free, so a flood from one leaves the others their
   // speed.
   const size_t free = Less(capacity_, credit_ + std::max(stored_, held));

@@ -20,7 +20,11 @@ class Room {
 
   explicit Room(size_t capacity) : capacity_(capacity) {}
 
-  void Open() { ++accounts_; }
+  // True each time that the accounts have doubled. The earlier ones then have to be cut down to
+  // share(), or idle peers would keep all the room.
+  bool Open();
+  // The most credit that an account is to have.
+  size_t share() const;
   // Takes the credit back. What is stored stays until it is released.
   void Close(Account& account);
 
@@ -38,6 +42,7 @@ class Room {
  private:
   size_t capacity_;
   size_t accounts_ = 0;
+  size_t fewest_accounts_ = 0;  // Since Open() last returned true.
   size_t credit_ = 0;
   size_t stored_ = 0;
 };

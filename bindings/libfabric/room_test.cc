@@ -41,6 +41,22 @@ TEST(Room, ThousandsOfIdlePeersLeaveRoomForABusyOne) {
   EXPECT_GT(accounts.back().stored, kCapacity / 8);
 }
 
+TEST(Room, CreditThatIsRecalledWhenItSaysSoNeverFillsIt) {
+  Room room(kCapacity);
+  std::vector<Room::Account> accounts(1000);
+  for (size_t opened = 1; opened <= accounts.size(); ++opened) {
+    const bool crowded = room.Open();
+    size_t credit = 0;
+    for (Room::Account& each : accounts) {
+      if (crowded && each.credit > room.share()) room.Spend(each, each.credit - room.share());
+      credit += each.credit;
+    }
+    ASSERT_LE(credit, kCapacity / 2);
+    for (int i = 0; i < 10; ++i) ASSERT_TRUE(room.Grant(accounts[opened - 1], kCost, 0));
+    ASSERT_EQ(accounts[opened - 1].credit, room.share());
+  }
+}
+
 TEST(Room, ReleasingAndClosingGiveRoomBack) {
   Room room(kCapacity);
   Room::Account first;

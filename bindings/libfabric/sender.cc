@@ -41,6 +41,12 @@ bool IsDoneWhenCopied(const Header& header) {
   return header.kind == Kind::kMessage && (header.flags & (kAwaitsAck | kAwaitsDone)) == 0;
 }
 
+// For a message that is done when it is copied. If it has had its entry, it cannot have another.
+uint64_t TagOfCopy(const Transmission& message) {
+  const bool has_entry = (message.flags & FI_COMPLETION) != 0;
+  return TagFor(has_entry ? Owner::kChannel : Owner::kInjection, message.header.flags);
+}
+
 }  // namespace
 
 bool Sender::Submit(Transmission transmission) {
@@ -52,22 +58,25 @@ bool Sender::Submit(Transmission transmission) {
 
   // Neap makes its own copy, but perhaps not before this call returns.
   Operation operation{transmission};
-  if ((operation.flags & FI_INJECT) != 0) {
+  const bool injected = (operation.flags & FI_INJECT) != 0;
+  if (injected) {
     operation.copy.resize(header.size);
     operation.buffers = {operation.copy.data(), header.size};
     operation.buffers.Fill(transmission.buffers.segments());
   }
   if (NeedsExposure(header)) operation.exposed.reserve(operation.buffers.parts().size());
-  const size_t charge = sizeof(Operation) + kNodeBytes + operation.copy.size() +
+  const size_t charge = (injected ? sizeof(Operation) + kNodeBytes + header.size : 0) +
                         operation.exposed.capacity() * kExposureBytes;
-  if (backlog_.count >= backlog_.guaranteed && backlog_.bytes + charge > backlog_.limit)
-    return false;
+  // A peer that takes what it is sent is not held up by the backlog of others.
+  const bool full =
+      backlog_.count >= kMaxOperations || (charge != 0 && backlog_.bytes + charge > backlog_.limit);
+  if (full && is_waiting()) return false;
   operation.charge = static_cast<uint32_t>(charge);
   Queue& queue = IsAccess(header) ? accesses_ : held_;
   queue.emplace_hint(queue.end(), header.id, std::move(operation));
   backlog_.bytes += charge;
   ++backlog_.count;
-  backlog_.injections += (transmission.flags & FI_INJECT) != 0 ? 1 : 0;
+  backlog_.injections += injected ? 1 : 0;
   try {
     // The peer has seen all that waited, and has to hear that there is more.
     if (!IsAccess(header) && std::exchange(listed_all_, false))
@@ -82,7 +91,7 @@ bool Sender::Submit(Transmission transmission) {
 
 bool Sender::TrySendAndForget(const Transmission& transmission) {
   const Header& header = transmission.header;
-  const SendOptions options{.tag = TagFor(Owner::kInjection, header.flags)};
+  const SendOptions options{.tag = TagOfCopy(transmission)};
   if (!HasCreditFor(header) || !channel_.TrySend(header, transmission.buffers.segments(), options))
     return false;
   spent_ += CostOf(header);
@@ -131,7 +140,7 @@ bool Sender::TrySendFirst(Queue& queue) {
   if ((header.flags & kAwaitsAck) != 0) {
     options = {.tag = TagFor(Owner::kOperation, header.id), .borrow = true};
   } else if (IsDoneWhenCopied(header)) {
-    options.tag = TagFor(Owner::kInjection, header.flags);
+    options.tag = TagOfCopy(operation);
   }
   if (!channel_.TrySend(header, payload.segments(), options)) return false;
   operation.awaits_outcome = options.borrow;
@@ -158,7 +167,15 @@ void Sender::OnGrant(const Header& grant) {
   if (grant.size < granted_) return channel_.AbortForProtocol("a peer took credit back");
   granted_ = grant.size;
   stuck_ = listed_all_ = false;
+  listed_below_ = 0;
   Resume();
+}
+
+void Sender::OnRecall(const Header& recall) {
+  const uint64_t credit = granted_ - spent_;
+  const uint64_t excess = credit - std::min(credit, recall.size);
+  spent_ += excess;
+  channel_.Post({.kind = Kind::kReturn, .size = excess});
 }
 
 void Sender::OnLook(const Header& look) {
@@ -167,7 +184,7 @@ void Sender::OnLook(const Header& look) {
   auto entry = held_.lower_bound(look.id);
   for (; entry != held_.end() && headers.size() < kMaxListing; ++entry) {
     headers.push_back(entry->second.header);
-    entry->second.listed = true;
+    listed_below_ = std::max(listed_below_, entry->first + 1);
   }
   listed_all_ = entry == held_.end();
   channel_.Post({.kind = Kind::kListing, .flags = listed_all_ ? kLast : uint8_t{0}},
@@ -176,10 +193,11 @@ void Sender::OnLook(const Header& look) {
 
 void Sender::OnTake(const Header& take) {
   Queue::node_type node = held_.extract(take.id);
+  if (node.empty()) node = reserved_.extract(take.id);
   if (node.empty())
     return channel_.AbortForProtocol("a peer asked for a message that does not wait");
   node.mapped().header.flags |= kTaken;
-  taken_.insert(std::move(node));
+  (take.kind == Kind::kReserve ? reserved_ : taken_).insert(std::move(node));
   Resume();
 }
 
@@ -216,7 +234,7 @@ void Sender::OnOutcome(uint64_t tag, Failure failure) {
 }
 
 void Sender::OnDown() {
-  for (Queue* queue : {&sent_, &taken_, &held_, &accesses_}) {
+  for (Queue* queue : {&sent_, &taken_, &reserved_, &held_, &accesses_}) {
     while (!queue->empty()) Fail(*queue, queue->begin(), channel_.failure());
   }
 }
@@ -224,7 +242,7 @@ void Sender::OnDown() {
 bool Sender::Cancel(const void* context) {
   for (Queue* queue : {&held_, &accesses_}) {
     const auto entry = std::ranges::find_if(*queue, [&](const Queue::value_type& each) {
-      return each.second.context == context && !each.second.listed;
+      return each.second.context == context && (queue != &held_ || each.first >= listed_below_);
     });
     if (entry == queue->end()) continue;
     Fail(*queue, entry, FailureFrom(NEAP_CANCELLED));

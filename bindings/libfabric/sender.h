@@ -23,10 +23,10 @@ struct Transmission {
   uint64_t flags = 0;
 };
 
-// Bounds what an endpoint's unfinished operations hold.
+// An endpoint's unfinished operations. What is injected or exposed counts against the budget. The
+// record of any other stands for a request that the application holds, and does not.
 struct Backlog {
-  size_t limit = 0;       // In bytes.
-  size_t guaranteed = 0;  // So many are taken in any case.
+  size_t limit = 0;
   size_t bytes = 0;
   size_t count = 0;
   size_t injections = 0;  // Of those, the ones that the application takes for done.
@@ -55,6 +55,8 @@ class Sender {
 
   void OnGrant(const Header& grant);
   void OnLook(const Header& look);
+  void OnRecall(const Header& recall);
+  // For a kTake or a kReserve.
   void OnTake(const Header& take);
   void OnDone(const Header& done, const Event& datagram);
   void OnOutcome(uint64_t tag, Failure failure);
@@ -68,7 +70,6 @@ class Sender {
     uint32_t charge = 0;
     bool awaits_outcome = false;
     bool awaits_done = false;
-    bool listed = false;
   };
   // By id, and so in the order of posting. An operation moves between these without allocating.
   using Queue = std::map<uint64_t, Operation>;
@@ -89,6 +90,7 @@ class Sender {
 
   Queue held_;      // Messages that wait for credit.
   Queue taken_;     // Those that the peer has asked for out of turn.
+  Queue reserved_;  // Those that it has claimed, and will ask for.
   Queue accesses_;  // Reads and writes that wait for their window.
   Queue sent_;
 
@@ -99,6 +101,7 @@ class Sender {
   // The peer may be looking through `held_`, so nothing leaves that unasked before the next grant.
   bool stuck_ = false;
   bool listed_all_ = false;
+  uint64_t listed_below_ = 0;  // The peer may ask for any with a lower id.
 };
 
 }  // namespace neap::fabric

@@ -55,8 +55,21 @@ void Target::Finish(Connection& connection, const Header& request, const Region&
     completion.entry.len = request.size;
     completion.entry.data = request.data;
     reporter_.Queue(completion, &connection.name);
+    if (reporter_.is_crowded()) {
+      withheld_.emplace_back(connection.shared_from_this(), request.id);
+      ++connection.accesses_served;
+      return;
+    }
   }
   connection.channel.Post({.kind = Kind::kDone, .error = failure.error, .id = request.id}, answer);
+}
+
+void Target::Answer() {
+  for (; !withheld_.empty() && !reporter_.is_crowded(); withheld_.pop_front()) {
+    const auto& [connection, id] = withheld_.front();
+    connection->channel.Post({.kind = Kind::kDone, .id = id});
+    --connection->accesses_served;
+  }
 }
 
 }  // namespace neap::fabric

@@ -4,6 +4,9 @@
 #define NEAP_BINDINGS_LIBFABRIC_TARGET_H_
 
 #include <cstdint>
+#include <deque>
+#include <memory>
+#include <utility>
 
 #include "bindings/libfabric/connection.h"
 #include "bindings/libfabric/domain.h"
@@ -21,14 +24,22 @@ class Target {
 
   // For a kRead or a kWrite.
   void Serve(Connection& connection, const Header& request, const Event& datagram);
+  // For each poll.
+  void Resume() {
+    if (!withheld_.empty()) Answer();
+  }
 
  private:
   void Finish(Connection& connection, const Header& request, const Region& region, Failure failure,
               const Buffers& answer = {});
 
+  void Answer();
+
   const Domain& domain_;
   Reporter& reporter_;
   uint64_t allowed_;
+  // Writes that have crowded the completion queue, by id. Their initiators' windows stop more.
+  std::deque<std::pair<std::shared_ptr<Connection>, uint64_t>> withheld_;
 };
 
 }  // namespace neap::fabric

@@ -106,8 +106,11 @@ void Waiter::Clear() {
   raised_ = false;
 }
 
-void Waiter::Sleep(Lock& lock, Clock::time_point deadline) {
-  if (kind_ == FI_WAIT_YIELD) return Yield(lock);
+bool Waiter::Sleep(Lock& lock, Clock::time_point deadline) {
+  if (kind_ == FI_WAIT_YIELD) {
+    Yield(lock);
+    return true;
+  }
   Open();
   Lower();
   const int64_t left =
@@ -116,10 +119,11 @@ void Waiter::Sleep(Lock& lock, Clock::time_point deadline) {
   pollfd entry{epoll_, POLLIN, 0};
   ++asleep_;
   lock.unlock();
-  poll(&entry, 1, static_cast<int>(std::clamp<int64_t>(left, 0, INT_MAX)));
+  const int result = poll(&entry, 1, static_cast<int>(std::clamp<int64_t>(left, 0, INT_MAX)));
   lock.lock();
   --asleep_;
   if (raises != raises_) --unwoken_;
+  return result >= 0;
 }
 
 }  // namespace neap::fabric

@@ -55,8 +55,9 @@ class Waiter {
   }
 
   // Returns whether `ready` came true within `timeout_ms`, which is no limit if it is negative.
+  // A POSIX signal ends a wait that is `interruptible`.
   template <typename Ready>
-  bool Await(Lock& lock, int timeout_ms, Ready&& ready) {
+  bool Await(Lock& lock, int timeout_ms, Ready&& ready, bool interruptible = false) {
     const Clock::time_point deadline = timeout_ms < 0
                                            ? Clock::time_point::max()
                                            : Clock::now() + std::chrono::milliseconds(timeout_ms);
@@ -64,7 +65,7 @@ class Waiter {
       Progress(lock);
       if (ready()) break;
       if (Clock::now() >= deadline) return false;
-      Sleep(lock, deadline);
+      if (!Sleep(lock, deadline) && interruptible) return false;
     }
     return true;
   }
@@ -77,7 +78,8 @@ class Waiter {
   void Watch(int descriptor) const;
   void Signal();
   void Clear();
-  void Sleep(Lock& lock, Clock::time_point deadline);
+  // False if a signal handler has run.
+  bool Sleep(Lock& lock, Clock::time_point deadline);
 
   fi_wait_obj kind_;
   std::vector<Source*> sources_;

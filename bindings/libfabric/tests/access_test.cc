@@ -1,6 +1,8 @@
 // Reads and writes of registered memory.
 #include <algorithm>
 #include <array>
+#include <csignal>
+#include <thread>
 
 #include "bindings/libfabric/tests/rig.h"
 
@@ -90,6 +92,56 @@ TEST_F(Access, AClosedRegionIsNotTouchedByAWriteThatHadBegun) {
   EXPECT_TRUE(error == FI_EACCES || error == 0) << error;
   Settle();
   EXPECT_TRUE(memory == Data(sent.size()));
+}
+
+TEST_F(Access, WritesWithDataWaitWhileTheTargetLeavesItsQueueUnread) {
+  constexpr size_t kCount = 20'000;
+  Data memory(1);
+  fid_cntr* writes = b.OpenCounter();
+  Must(fi_mr_bind(b.Register(memory, 1, kBoth), &writes->fid, FI_REMOTE_WRITE));
+  b.polled = false;
+  for (size_t i = 0; i < kCount; ++i)
+    Must(fi_writedata(a.endpoint, "", 1, nullptr, i, 0, 0, 1, nullptr));
+  // A send is answered behind all that the target would answer.
+  Until([&] { return fi_cntr_read(writes) >= 16'384; });
+  for (int round = 0; round < 10; ++round) {
+    const fi_msg message{.context = this};
+    Must(fi_sendmsg(a.endpoint, &message, FI_DELIVERY_COMPLETE));
+    Until([&] {
+      return std::erase_if(a.entries, [&](const Entry& each) { return each.op_context == this; }) !=
+             0;
+    });
+  }
+  EXPECT_LE(fi_cntr_read(writes), 16'384 + 64);
+  b.polled = true;
+  Until([&] { return a.entries.size() == kCount && b.entries.size() == kCount; });
+}
+
+using Closing = ProviderTest;
+
+TEST_F(Closing, ARegionAndItsEndpointOnTwoThreadsDoNotWaitForEachOther) {
+  Data memory(16 * kMiB);
+  Child child([&](Side& side) {
+    Must(fi_inject(side.endpoint, nullptr, 0, 0));
+    Must(fi_recv(side.endpoint, nullptr, 0, nullptr, 0, nullptr));
+    side.Next();
+    Must(fi_write(side.endpoint, memory.data(), memory.size(), nullptr, 0, 0, 1, nullptr));
+    Must(fi_inject(side.endpoint, nullptr, 0, 0));
+    Must(raise(SIGSTOP));
+  });
+  Side side;
+  side.Insert(child.name);
+  fid_mr* region = side.Register(memory, 1, kBoth);
+  child.Meet(side);
+  for (int i = 0; i < 2; ++i)
+    Must(fi_recv(side.endpoint, nullptr, 0, nullptr, FI_ADDR_UNSPEC, nullptr));
+  side.Next();
+  Must(fi_inject(side.endpoint, nullptr, 0, 0));
+  side.Next();
+  const std::jthread other([&] { side.CloseEndpoint(); });
+  // The endpoint lets go of its address vector as it starts to close.
+  Until([&] { return side.TryCloseVector(); });
+  side.Close(region);
 }
 
 using BasicRegions = ProviderTest;

@@ -47,6 +47,14 @@ TEST_F(Progress, ASignalOrATimeoutEndsAWait) {
   EXPECT_EQ(fi_cq_sread(side.queue, &entry, 1, nullptr, -1), -FI_EAGAIN);
 }
 
+TEST_F(Progress, ASignalIsNotLostOnOneWhoWaitsByItself) {
+  const Side side({.wait = FI_WAIT_FD});
+  fid* queue = &side.queue->fid;
+  Must(fi_cq_signal(side.queue));
+  EXPECT_EQ(fi_trywait(side.fabric, &queue, 1), -FI_EAGAIN);
+  EXPECT_EQ(fi_trywait(side.fabric, &queue, 1), 0);
+}
+
 TEST_F(Progress, ThreadsWaitForDifferentCounts) {
   Side side;
   fid_cntr* counter = side.OpenCounter();
@@ -151,6 +159,10 @@ TEST_F(Progress, EveryOperationWithAPeerThatDiesEndsWithAnError) {
   Must(fi_trecv(side.endpoint, nullptr, 0, nullptr, 0, 9, 0, Context(2)));
   Must(fi_trecv(side.endpoint, nullptr, 0, nullptr, FI_ADDR_UNSPEC, 9, 0, Context(99)));
   child.Kill();
+  // It is complete once it is copied, and so has no second entry when it is lost.
+  const fi_msg copied{.context = Context(7)};
+  Must(fi_sendmsg(side.endpoint, &copied, FI_INJECT_COMPLETE));
+  EXPECT_EQ(side.Next().op_context, Context(7));
   Must(fi_send(side.endpoint, "", 1, nullptr, 0, Context(3)));
   Must(fi_read(side.endpoint, large.data(), kMiB, nullptr, 0, 0, 1, Context(4)));
   const auto failed = [&](size_t count) {

@@ -27,6 +27,9 @@ enum : uint64_t {
   kTake,
   kWrite,
   kRead,
+  kReserve,
+  kRecall,
+  kReturn,
   kTagged = 1 << 8,
   kHasData = 2 << 8,
   kAwaitsAck = 4 << 8,
@@ -103,9 +106,16 @@ class Protocol : public ProviderTest {
     return side_.Next();
   }
 
-  Side side_;
+  static Side Impatient() {
+    UseProfile("timeouts: {connect: 2100ms}");
+    return Side();
+  }
+
+  Side side_ = Impatient();
   sockaddr_in name_ = side_.name;  // The played peer's. Nobody dials it.
-  Node node_ = Node::Open(Profile::Load(std::getenv("FI_NEAP_PROFILE")).value()).value();
+  Node node_ =
+      Node::Open(Profile::Load(std::getenv("FI_NEAP_PROFILE"), {"timeouts.connect=1m"}).value())
+          .value();
   Port port_ = node_.Bind(1).value();
   Peer peer_{};
   std::deque<Datagram> inbox_;
@@ -152,12 +162,15 @@ TEST_F(Protocol, AnEndpointSendsVersionOne) {
   const Datagram listing = Next();
   EXPECT_EQ(listing.header, Words{kListing | kLast});
   EXPECT_EQ(listing.payload, Raw(first) + Raw(second));
+  Send({kReserve, 2});
   Send({kTake, 2});
   second[0] |= kTaken;
   const Datagram taken = Next();
   EXPECT_EQ(std::tuple(taken.header, taken.payload), std::tuple(second, "second"));
-  Send({kGrant, 0, 0, 0, 2 * 5 + 512});
+  Send({kGrant, 0, 0, 0, 2 * 5 + 512 + 1000});
   EXPECT_EQ(Next().header, first);
+  Send({kRecall, 0, 0, 0, 300});
+  EXPECT_EQ(Next().header, (Words{kReturn, 0, 0, 0, 700}));
   EXPECT_EQ(NextEntry().err, 0);
 }
 
@@ -177,6 +190,8 @@ TEST_F(Protocol, APeerThatBreaksTheRulesLosesItsConnectionAndNothingElseHappens)
       {{kLook}},
       {{kListing | kLast}},
       {{kTake, 1}},
+      {{kReserve, 1}},
+      {{kReturn, 0, 0, 0, UINT64_MAX}},
       {{kWrite, 1, 0, 0, 2}, "x"},
       {{kRead, 1, 0, 0, kMiB}, piece},
   };
@@ -194,6 +209,26 @@ TEST_F(Protocol, APeerThatBreaksTheRulesLosesItsConnectionAndNothingElseHappens)
 
   Meet();
   Send({kMessage, 1});
+  EXPECT_EQ(NextEntry().err, 0);
+}
+
+// The endpoint's own dial never gets through, since nobody listens at the name of the played peer.
+TEST_F(Protocol, OfTwoDialsThatCrossTheOneFromTheLowerAddressCarriesBothWays) {
+  Must(fi_send(side_.endpoint, "queued", 6, nullptr, 0, nullptr));
+  Meet();
+  Send({kGrant, 0, 0, 0, 1000});
+  Await([&] { return !inbox_.empty() && inbox_.back().payload == "queued"; });
+  EXPECT_EQ(NextEntry().err, 0);
+}
+
+TEST_F(Protocol, TheOneFromTheHigherAddressIsWelcomedOnlyWhenTheOtherHasFailed) {
+  name_.sin_port = htons(65535);
+  const auto start = std::chrono::steady_clock::now();
+  Must(fi_send(side_.endpoint, "queued", 6, nullptr, side_.Insert(name_), nullptr));
+  Meet();
+  EXPECT_GE(std::chrono::steady_clock::now() - start, std::chrono::seconds(2));
+  Send({kGrant, 0, 0, 0, 1000});
+  Await([&] { return !inbox_.empty() && inbox_.back().payload == "queued"; });
   EXPECT_EQ(NextEntry().err, 0);
 }
 

@@ -31,6 +31,7 @@ Info Hints() {
   Info hints(fi_allocinfo(), fi_freeinfo);
   hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_DIRECTED_RECV | FI_SOURCE | FI_RMA_EVENT;
   hints->ep_attr->type = FI_EP_RDM;
+  hints->tx_attr->inject_size = 16 * kKiB;
   hints->fabric_attr->prov_name = strdup("neap");
   return hints;
 }
@@ -84,7 +85,8 @@ Side::Side(const Options& options) : info(Hints()) {
 Side::~Side() {
   std::erase(Sides(), this);
   CloseEndpoint();
-  others_.insert(others_.begin(), {&fabric->fid, &domain->fid, &vector->fid, &queue->fid});
+  EXPECT_TRUE(TryCloseVector());
+  others_.insert(others_.begin(), {&fabric->fid, &domain->fid, &queue->fid});
   for (; !others_.empty(); others_.pop_back()) EXPECT_EQ(fi_close(others_.back()), 0);
 }
 
@@ -118,6 +120,11 @@ void Side::CloseEndpoint() {
   if (endpoint == nullptr) return;
   EXPECT_EQ(fi_close(&endpoint->fid), 0);
   endpoint = nullptr;
+}
+
+bool Side::TryCloseVector() {
+  if (vector != nullptr && fi_close(&vector->fid) == 0) vector = nullptr;
+  return vector == nullptr;
 }
 
 void Side::Poll() {

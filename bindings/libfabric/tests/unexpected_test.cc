@@ -1,6 +1,7 @@
 // More unexpected messages than the receiver has room for.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <list>
 #include <optional>
 #include <random>
@@ -131,9 +132,67 @@ TEST_F(Unexpected, ASenderTakesNoMoreThanItsBudgetAndLosesNone) {
   size_t count = 0;
   while (count < 8192 && fi_tinjectdata(c.endpoint, sent.data(), sent.size(), count, 0, 1) == 0)
     ++count;
-  EXPECT_GE(count, c.info->tx_attr->size);
+  EXPECT_GE(count * sent.size(), 24 * kMiB);
   EXPECT_LT(count * sent.size(), (128 * kMiB + kBudget) / 4);
+
+  // What is not injected still gets through, and so does what goes to another peer.
+  Data got(8);
+  Must(fi_tsend(c.endpoint, sent.data(), got.size(), nullptr, 0, 2, nullptr));
+  EXPECT_EQ(Receive(got, 2).err, 0);
+  Must(fi_inject(c.endpoint, sent.data(), sent.size(), c.Insert(a_.name)));
   ReceiveAll(sent, 1, count);
+}
+
+TEST_F(Unexpected, ClaimsBeyondTheBudgetStayAtTheirSender) {
+  const Data sent = Pattern(100 * kKiB, 1);
+  const size_t count = kBudget / sent.size();
+  Send(sent, 1, count);
+  fi_msg_tagged message{.addr = FI_ADDR_UNSPEC, .tag = 1};
+  for (size_t i = 0; i < count; ++i) {
+    message.context = Context(i + 1);
+    Until([&] {
+      return fi_trecvmsg(b_->endpoint, &message, FI_PEEK | FI_CLAIM) == 0 && b_->Next().err == 0;
+    });
+  }
+  for (size_t i = count; i-- > 0;) {
+    Data got(sent.size());
+    const iovec into{got.data(), got.size()};
+    message = {.msg_iov = &into, .iov_count = 1, .context = Context(i + 1)};
+    Must(fi_trecvmsg(b_->endpoint, &message, FI_CLAIM));
+    ASSERT_EQ(b_->Next().data, i);
+    ASSERT_TRUE(got == sent);
+  }
+}
+
+TEST_F(Unexpected, APeekForOneSenderDoesNotWaitForTheSearchOfAnother) {
+  const Data small = Pattern(64, 1);
+  Data got(small.size());
+  Send(small, 1, 10'000);
+  Send(small, 2);
+  Receive(got, 2);
+  const fi_msg_tagged message{.addr = b_->Insert(b_->name), .tag = 3};
+  Must(fi_trecvmsg(b_->endpoint, &message, FI_PEEK));
+  fi_cq_err_entry error{};
+  ASSERT_EQ(fi_cq_readerr(b_->queue, &error, 0), 1);
+  EXPECT_EQ(error.err, FI_ENOMSG);
+}
+
+TEST_F(Unexpected, PeersThatHaveGoneIdleGiveTheirCreditBack) {
+  const Data sent = Pattern(8 * kKiB, 1);
+  std::list<Side> idle;
+  // Verbs lock memory for each node, and a process may have little of that.
+  const size_t count = std::getenv("FI_NEAP_IFACE") != nullptr ? 2 : 40;
+  while (idle.size() < count) {
+    Side& side = idle.emplace_back();
+    side.Insert(b_->name);
+    for (size_t i = 0; i < 100; ++i)
+      Must(fi_tinjectdata(side.endpoint, sent.data(), sent.size(), i, 0, 1));
+    ReceiveAll(sent, 1, 100);
+    side.polled = false;
+  }
+  // These complete only if there is room to store them.
+  Send(sent, 2, 30);
+  for (int i = 0; i < 30; ++i) EXPECT_EQ(a_.Next().err, 0);
 }
 
 // With one sender, who gets what does not depend on timing: each receive, in the order of posting,

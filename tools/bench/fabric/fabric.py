@@ -23,7 +23,8 @@ PAIRS = {
 }
 SMALLEST, LARGEST = 64, 4 << 20
 BURST_RANKS = 8
-BURST_COUNT = 50
+# Libfabric's `shm` stops for good once a rank has 1,024 unexpected messages.
+BURST_COUNT = 20
 
 
 def run_job(contender: Contender, ranks: int, command: list[str], work: Path) -> str:
@@ -42,12 +43,12 @@ def run_job(contender: Contender, ranks: int, command: list[str], work: Path) ->
         environment["LD_PRELOAD"] = str(Path("tools/bench/fabric/local_only.so").absolute())
     settings = {"plm_rsh_agent": "false", "pml": "cm", "mtl": "ofi", "btl": "self",
                 "mtl_ofi_provider_include": contender.provider}
-    launcher = ["mpirun.openmpi", "-n", str(ranks), "--oversubscribe",
+    launcher = ["mpirun.openmpi", "-n", str(ranks), "--oversubscribe", "--timeout", "120",
                 "--bind-to", "core" if ranks == 2 else "none"]
     for name, value in settings.items():
         launcher += ["--mca", name, value]
     job = subprocess.run(launcher + command, env=environment, cwd=work, stdin=subprocess.DEVNULL,
-                         capture_output=True, text=True, timeout=600)
+                         capture_output=True, text=True)
     if job.returncode != 0:
         raise SystemExit(f"{command[0]} failed on {contender.provider}:\n{job.stdout}{job.stderr}")
     return job.stdout

@@ -10,6 +10,7 @@ SETUP := tools/build/setup
 .PHONY: build help setup demo demo-rdma demo-block test lint format install bench bench-memory bench-speed
 .PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
 .PHONY: compile-commands test-released test-heap-verbs test-aarch64 wheel bench-block
+.PHONY: test-mpi bench-fabric
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -20,7 +21,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: ## Install all that the other targets need
-	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64 python block
+	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64 python block mpi
 
 demo: ## Store this machine's files while the links break, and compare them
 	@$(SETUP) build
@@ -36,12 +37,16 @@ demo-block: ## Have fio and qemu-img use a block device on Neap while the links 
 
 # The benchmarks are built too, so that they cannot rot.
 test: ## Run every test, those for RDMA in the guest
-	@$(SETUP) build guest bench package embedding hosts monitoring python block
+	@$(SETUP) build guest bench package embedding hosts monitoring python block mpi
 	$(BAZEL) test $(BAZEL_FLAGS) //...
 
 test-released: ## Run the released commands against today's, each way; CASE chooses cases
 	@$(SETUP) build released
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tests/compatibility/released "$(CASE)"
+
+test-mpi: ## Give the libfabric provider's judges long runs, and run MPICH; CASE chooses judges
+	@$(SETUP) build mpi
+	$(BAZEL) run $(BAZEL_FLAGS) //bindings/libfabric/tests:long -- "$(CASE)"
 
 test-heap-verbs: ## Fail each allocation in turn on verbs, in the guest; CASE is a test filter
 	@$(SETUP) build guest
@@ -57,7 +62,7 @@ fuzz: ## Run each fuzzer for SECONDS; FUZZERS chooses among them
 	@$(SETUP) build fuzz
 	BAZEL_FLAGS="$(BAZEL_FLAGS)" tools/build/fuzz $(SECONDS) $(FUZZERS)
 
-bench: bench-memory bench-speed bench-failover bench-isolation bench-overload bench-block ## Run all the benchmarks
+bench: bench-memory bench-speed bench-failover bench-isolation bench-overload bench-block bench-fabric ## Run all the benchmarks
 
 bench-memory: ## Measure memory beside UCX and ZeroMQ; ARGS chooses rows and options
 	@$(SETUP) build guest bench
@@ -86,13 +91,17 @@ bench-block: ## Measure the block device with fio, beside nbdkit's file plugin
 	@$(SETUP) build block
 	$(BAZEL) run $(BAZEL_FLAGS) //examples/block:bench
 
+bench-fabric: ## Measure the libfabric provider beside libfabric's own; ARGS has options
+	@$(SETUP) build mpi python
+	$(BAZEL) run $(BAZEL_FLAGS) //tools/bench/fabric -- $(ARGS)
+
 soak: ## Run COUNT seeds (100000) from FIRST on (1) in the simulation's MODES (safety liveness; or memory)
 	@$(SETUP) build
 	for mode in $(or $(MODES),safety liveness); do \
 	  tests/sim/soak $$mode $(or $(FIRST),1) $(or $(COUNT),100000) || exit; done
 
 lint: ## Run clang-format, buildifier, shellcheck, flake8, mypy and clang-tidy
-	@$(SETUP) build lint bench
+	@$(SETUP) build lint bench mpi
 	tools/build/lint
 
 format: ## Lay out the C, C++ and Bazel files
@@ -116,5 +125,5 @@ abi-baseline: ## Record the C and plugin ABIs, which later changes may only add 
 	$(BAZEL) run $(BAZEL_FLAGS) //tools/abi:record
 
 compile-commands: ## Write compile_commands.json, for clangd
-	@$(SETUP) build bench editor
+	@$(SETUP) build bench editor mpi
 	tools/build/compile_commands

@@ -23,6 +23,7 @@ exports=$(nm -D --defined-only --just-symbols "$tree/lib/libneap.so")
 build_against "$tree"
 use_from_python "$tree/lib/python" "$tree"
 use_block_device "$tree"
+use_provider "$tree"
 
 cp "$sources/examples/plugin/simple_pages.c" .
 mkdir header plugins

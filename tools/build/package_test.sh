@@ -17,7 +17,8 @@ depends=" $(dpkg-deb --field "$package" Depends | tr -d ,) "
 needed=$(objdump -p root/usr/{bin/*,lib/libneap.so.1,lib/{neap,nbdkit}/*} |
   awk '$1 == "NEEDED" { print $2 }' | sort -u)
 [[ $needed == *libprotobuf* && $depends != *' neap '* && $depends != *-dev* ]]
-[[ $depends != *nbd* && $(dpkg-deb --field "$package" Suggests) == *nbdkit* ]]
+[[ $depends != *nbd* && $depends != *fabric* ]]
+[[ $(dpkg-deb --field "$package" Suggests) == *libfabric1*nbdkit* ]]
 # These are loaded only for verbs.
 [[ $(dpkg-deb --field "$package" Recommends) == *libibverbs1*librdmacm1* ]]
 for library in $needed; do
@@ -28,6 +29,7 @@ done
 build_against "$PWD/root/usr"
 use_from_python "$PWD/root/usr/lib/python" "$PWD/root/usr"
 use_block_device "$PWD/root/usr"
+use_provider "$PWD/root/usr"
 
 # The unit, as shipped, in a root that has what the package's dependencies would put there.
 install -D /bin/kill root/usr/bin/kill

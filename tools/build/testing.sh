@@ -77,3 +77,10 @@ use_block_device() ( # PREFIX
   kill "$server"
   wait "$server"
 )
+
+# Has libfabric load the provider of PREFIX.
+use_provider() { # PREFIX
+  [[ $(ldd "$1/lib/libfabric/libneap-fi.so") == *"libneap.so.1 => $1/"* ]]
+  [[ $(patchelf --print-needed "$1/lib/libneap.so.1") != *fabric* ]]
+  [[ $(FI_PROVIDER_PATH=$1/lib/libfabric FI_PROVIDER=neap fi_info) == 'provider: neap'*FI_EP_RDM* ]]
+}

@@ -64,7 +64,7 @@ TEST_F(Calls, EverySizeIsAnsweredWithItsHeaderAndTag) {
   }
   EXPECT_TRUE(caller_.ups.empty() && caller_.outcomes.empty() && server_.outcomes.empty());
   EXPECT_EQ(Metric(caller_, R"(neap_calls_total{result="ok"})"), 18);
-  EXPECT_EQ(Metric(caller_, "neap_call_seconds_count"), 18);
+  EXPECT_EQ(Metric(caller_, "neap_call_latency_seconds_count"), 18);
   EXPECT_EQ(Metric(caller_, "neap_calls_open"), 0);
   EXPECT_EQ(Metric(server_, R"(neap_requests_total{result="answered"})"), 18);
 }

@@ -76,7 +76,7 @@ judge_mpich() {
 declare -rA BREAK_EVERY=([pingpong]=11 [netpipe]=53 [hpcc]=1009 [scalapack]=1009 [cases]=97 [mpich]=97)
 for transport in tcp shm ${long:+encrypted}; do
   for every in 0 "${BREAK_EVERY[$1]}"; do
-    use $transport "$every"
+    use "$transport" "$every"
     "judge_$1"
   done
 done

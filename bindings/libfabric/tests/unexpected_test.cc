@@ -224,7 +224,8 @@ TEST_F(Unexpected, MatchingKeepsItsOrderWhateverWaitsWhere) {
     }
     for (size_t n = random() % 4; n > 0 && posted < kCount && posted < received + 20;
          --n, ++posted) {
-      const uint64_t tag = std::next(unmatched.begin(), random() % unmatched.size())->tag;
+      const uint64_t tag =
+          std::next(unmatched.begin(), static_cast<long>(random() % unmatched.size()))->tag;
       const uint64_t ignore = random() % 3 == 0 ? random() % 256 : 0;
       const auto due = std::ranges::find_if(
           unmatched, [&](const Sent& each) { return ((each.tag ^ tag) & ~ignore) == 0; });

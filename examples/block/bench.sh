@@ -16,8 +16,7 @@ readonly ROWS=('randread 4k 1 us' 'randwrite 4k 1 us' 'randread 4k 16 k/s' 'rand
 work=$(mktemp -d -t neap-bench.XXXXXX)
 trap 'clean_up; rm -rf "$work"' EXIT
 cd "$work"
-declare -A uris
-processes=()
+declare -A uris processes
 
 # Each has a directory, with a file that is fully written and so in the page cache.
 for name in "${CONTENDERS[@]}"; do
@@ -34,51 +33,66 @@ for name in "${CONTENDERS[@]}"; do
     serve_volume
     start_nbdkit
     uris[$name]="nbd+unix:///?socket=$name/nbd.sock"
-    processes+=("$server")
   fi
-  processes=("$nbdkit" "${processes[@]}")
+  processes[$name]="$nbdkit ${server:-}"
   cd ..
 done
 
+# The user and system time of its processes so far, in microseconds.
+cpu_time() { # CONTENDER
+  local process
+  for process in ${processes[$1]}; do cat "/proc/$process/stat"; done |
+    awk -v hz="$(getconf CLK_TCK)" '{ sum += $14 + $15 } END { printf "%.0f\n", sum * 1e6 / hz }'
+}
+
+# Adds a figure to the contender's `rates`, and one to its `costs`.
 measure() { # CONTENDER PATTERN BLOCK DEPTH UNIT
+  local before job=".jobs[0].${2#rand}"
+  before=$(cpu_time "$1")
   fio --name=bench --ioengine=nbd "--uri=${uris[$1]}" "--rw=$2" "--bs=$3" "--iodepth=$4" \
     --time_based "--runtime=$seconds" --output-format=json --output=fio.json >/dev/null
-  jq -e --arg side "${2#rand}" --arg unit "$5" '.jobs[0][$side] |
-    {"us": (1e6 / .iops), "k/s": (.iops / 1e3), "MiB/s": (.bw / 1024)}[$unit]' fio.json
+  jq -e "($(cpu_time "$1") - $before) / $job.total_ios" fio.json >>"$1/costs"
+  jq -e --arg unit "$5" \
+    "$job"' | {"us": (1e6 / .iops), "k/s": (.iops / 1e3), "MiB/s": (.bw / 1024)}[$unit]' \
+    fio.json >>"$1/rates"
   # Otherwise the next contender would pay for this one's write-back.
   sync "$1/volume"
 }
 
-# Prints the median, the least and the most.
-summary() { # FILE
-  sort -g "$1" | awk '{ value[NR] = $1 } END { print value[int((NR + 1) / 2)], value[1], value[NR] }'
+# Prints each contender's median, least and most.
+summaries() { # FILE
+  local name
+  for name in "${CONTENDERS[@]}"; do
+    sort -g "$name/$1" | awk '{ v[NR] = $1 } END { print v[int((NR + 1) / 2)], v[1], v[NR] }'
+  done
 }
 
 echo "$(nproc) cores of $(sed -n 's/^model name.*: //p;T;q' /proc/cpuinfo), Linux $(uname -r)," \
   "$(nbdkit --version), $(fio --version); load $(cut -d ' ' -f 1 /proc/loadavg) at the start."
-echo "The median of $runs runs of $seconds s, and their range."
+echo "The median of $runs runs of $seconds s, and their range. CPU is nbdkit's and neap-block's."
 echo
-echo '| fio | File plugin, TCP | Neap, TCP | Against the file plugin | Neap, shared memory | Against the file plugin |'
-echo '|---|---|---|---|---|---|'
+echo '| fio | File plugin, TCP | Neap, TCP | The hop | Neap, shared memory | The hop |' \
+  'CPU for a request, in that order |'
+echo '|---|---|---|---|---|---|---|'
 for row in "${ROWS[@]}"; do
   read -r pattern block_size depth unit <<<"$row"
-  rm -f ./*/figures
+  rm -f ./*/{rates,costs}
   # They take turns, so that a change in the machine's load falls on all alike.
   for ((run = 0; run < runs; ++run)); do
-    for name in "${CONTENDERS[@]}"; do
-      measure "$name" "$pattern" "$block_size" "$depth" "$unit" >>"$name/figures"
-    done
+    for name in "${CONTENDERS[@]}"; do measure "$name" "$pattern" "$block_size" "$depth" "$unit"; done
   done
   printf '| %s %s, depth %s |' "$pattern" "$block_size" "$depth"
-  for name in "${CONTENDERS[@]}"; do summary "$name/figures"; done | awk -v unit="$unit" '
+  summaries rates | awk -v unit="$unit" '
     { printf " %.0f %s (%.0f to %.0f) |", $1, unit, $2, $3 }
     NR == 1 { base = $1; next }
     unit == "us" { printf " %+.0f us |", $1 - base; next }
-    { printf " %.2f |", $1 / base }
-    END { print "" }'
+    { printf " %.2f of the rate |", $1 / base }'
+  summaries costs | awk '{ printf "%s %.0f", NR == 1 ? "" : ",", $1 } END { print " us |" }'
 done
 
-for process in "${processes[@]}"; do
-  kill "$process"
-  wait "$process"
+for name in "${CONTENDERS[@]}"; do
+  for process in ${processes[$name]}; do
+    kill "$process"
+    wait "$process"
+  done
 done

@@ -57,7 +57,8 @@ test_a_daemon_encrypts_with_a_key_from_relative_paths() {
     nbdkit --unix - --run 'nbdinfo --size "$uri"' "$plugin" "$address"
 
   trap 'kill "$(<daemon.pid)" || true; clean_up' EXIT
-  nbdkit --unix "$socket" --pidfile daemon.pid "$plugin" "$address" profile=secure.yaml
+  nbdkit --unix "$socket" --pidfile daemon.pid "$plugin" "$address" profile=secure.yaml \
+    set=security.key_file=secret.key
   await test -s daemon.pid
   qemu-io -f raw -c 'write -P 7 0 2M' -c 'read -P 7 0 2M' "$uri"
   stop_server

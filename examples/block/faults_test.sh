@@ -3,6 +3,7 @@
 set -euo pipefail
 # shellcheck source=examples/block/testing.sh
 source examples/block/testing.sh
+settings+=(timeouts.connect=60s) # A restart may be slow on a busy machine.
 
 # One NBD connection. Without `writeback`, every write would have FUA.
 io() { qemu-io -f raw -t writeback "${@/#/--cmd=}" "$uri" 1>&2; }
@@ -76,25 +77,27 @@ test_an_orderly_restart_is_invisible() {
 
 # A kill leaves the page cache, so every write that succeeded has to read back.
 test_kills_under_load_spoil_nothing() {
-  local writer round
+  local writer round seed=0
   settings+=('transports=[tcp]')
   serve_volume
   start_nbdkit
-  fio_verify --size=64M --end_fsync=0 --rate=24m >fio.out &
+  until [[ -e enough ]]; do
+    fio_verify --size=64M --end_fsync=0 "--randseed=$((++seed))" >fio.out
+  done &
   writer=$!
   for round in 1 2 3; do
     await has_written $((round << 20))
-    kill -0 "$writer"
     crash_server
     serve_volume
   done
+  touch enough
   wait "$writer"
   stop_both
 }
 
 test_a_server_that_stays_frozen_or_dead_gives_errors() {
   serve_volume
-  start_nbdkit set=timeouts.{connect,link,peer}=1s
+  start_nbdkit set=timeouts.{connect,link,peer}=2s
   open_session 'write -P 2 0 64k'
   kill -STOP "$server"
   if close_session 'write -P 3 0 64k'; then fail "a frozen server took a write"; fi

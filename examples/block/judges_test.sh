@@ -50,9 +50,12 @@ test_outside_programs_find_no_fault() {
   qemu-img check -f qcow2 "$uri"
   judge qemu-img compare -f raw -F qcow2 inner "$uri"
 
-  local bytes=neap_transport_received_bytes_total named
-  named=$(metric "$bytes{transport=\"$transport\"")
-  ((named > 2 * mib << 20 && named == $(metric $bytes))) || fail "not all went over $transport"
+  local name bytes
+  for name in shm tcp verbs; do
+    bytes=$(metric "neap_transport_received_bytes_total{transport=\"$name\"")
+    echo "$bytes bytes came over $name"
+    if [[ $name == "$transport" ]]; then ((bytes > 2 * mib << 20)); else ((bytes == 0)); fi
+  done
   [[ ! -s nbdkit.log ]] || fail "nbdkit saw errors"
   stop_both
 }

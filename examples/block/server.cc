@@ -1,12 +1,13 @@
 #include "examples/block/server.h"
 
+#include <array>
 #include <cerrno>
 #include <chrono>
-#include <memory>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "tools/neap/cli.h"
 
@@ -14,6 +15,7 @@ namespace block {
 namespace {
 
 constexpr size_t kDiskThreads = 16;  // As many as nbdkit has requests under way for a connection.
+constexpr size_t kShortRead = 32 << 10;
 constexpr std::chrono::seconds kGoodbyeTime{2};
 
 Verdict VerdictOf(const std::exception& error) {
@@ -74,6 +76,7 @@ void Server::OnRequest(const neap::Event& event) {
     if (IsStale(*request)) return Respond(event, ReplyOf(Verdict::kStale));
     Validate(*request, event);
     CountForDrill(*request, event.peer());
+    if (AnswerFromCache(*request, event)) return;
     // A kept request counts against its port, so a slow disk stops the senders.
     loop_.Spawn(Serve(*request, node_.Keep(event).value()));
   } catch (const std::exception& error) {
@@ -143,16 +146,32 @@ store::Task Server::Serve(Request request, neap::Message kept) {
   }
 }
 
-// The disk thread answers, so the buffers outside the budget are one for each thread.
+// Two changes of thread would cost a short read far more than its bytes do.
+bool Server::AnswerFromCache(const Request& request, const neap::Event& event) const {
+  if (request.kind != Kind::kRead || request.length > kShortRead) return false;
+  std::array<std::byte, kShortRead> buffer;
+  const std::span data(buffer.data(), request.length);
+  if (!volume_.ReadIfCached(request.offset, data)) return false;
+  Respond(event, ReplyOf(Verdict::kDone), data);
+  return true;
+}
+
 store::Task Server::Read(const Request& request, const neap::Event& event) {
   const Reply reply = ReplyOf(Verdict::kDone);
+  neap::Buffer buffer;
+  if (request.length > kShortRead) {
+    neap::Result<neap::Buffer> fresh = node_.AllocateFor(event.peer(), request.length);
+    if (fresh.ok()) buffer = std::move(fresh).value();
+  }
   co_await loop_.OnDisk([&] {
     ThrowIfAbandoned(event);
-    const auto buffer = std::make_unique_for_overwrite<std::byte[]>(request.length);
-    const std::span data(buffer.get(), request.length);
+    if (buffer) return volume_.Read(request.offset, buffer.bytes());
+    // A busy budget has no buffers, but there is always room for a reply that is copied.
+    std::vector<std::byte> data(request.length);
     volume_.Read(request.offset, data);
     Respond(event, reply, data);
   });
+  if (buffer) static_cast<void>(neap::HandOver(event, buffer, request.length, BytesOf(reply)));
 }
 
 store::Task Server::Change(const Request& request, const neap::Event& event) {

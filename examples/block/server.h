@@ -38,6 +38,7 @@ class Server {
   void Validate(const Request& request, const neap::Event& event) const;
   void Refuse(const neap::Event& event, const std::exception& error) const;
   void CountForDrill(const Request& request, neap::Peer peer);
+  bool AnswerFromCache(const Request& request, const neap::Event& event) const;
 
   store::Task Serve(Request request, neap::Message kept);
   store::Task Read(const Request& request, const neap::Event& event);

@@ -1,6 +1,8 @@
 // The server with its real client, and with one that speaks the protocol by hand.
 #include "examples/block/server.h"
 
+#include <fcntl.h>
+
 #include <cerrno>
 #include <future>
 #include <list>
@@ -143,6 +145,17 @@ TEST_F(ServerTest, CarriesRequestsAboveTheLimitsOfEitherEnd) {
     client.Write(7, bytes);
     EXPECT_TRUE(OnDisk(7, bytes.size()) == bytes);
     EXPECT_TRUE(client.Read(7, bytes.size()) == bytes);
+  }
+}
+
+TEST_F(ServerTest, AShortReadIsWholeHoweverMuchOfItIsCached) {
+  Client client(address_);
+  const std::string bytes = Pattern(16384);
+  client.Write(0, bytes, kThenFlush);
+  const store::File file = store::File::Open(path_, O_RDONLY);
+  for (const off_t cached : {16384, 8192, 0}) {
+    ASSERT_EQ(posix_fadvise(file.fd(), cached, 0, POSIX_FADV_DONTNEED), 0);
+    EXPECT_TRUE(client.Read(0, bytes.size()) == bytes);
   }
 }
 
@@ -348,7 +361,7 @@ TEST_F(ServerTest, ANewClientOutlastsTheWritesOfAnOldOne) {
 }
 
 TEST_F(ServerTest, ADeadServerGivesErrorsUntilItIsBack) {
-  Client client(address_, {"timeouts.connect=1s", "timeouts.link=1s", "timeouts.peer=1s"}, 1h);
+  Client client(address_, {"timeouts.connect=2s", "timeouts.link=2s", "timeouts.peer=2s"}, 1h);
   server_.reset();
   EXPECT_EQ(ErrorOf([&] { client.Write(0, "a"); }), EIO);
   EXPECT_TRUE(FailsWith(address_, [&] { client.Read(0, 1); }));

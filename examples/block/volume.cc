@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/random.h>
+#include <sys/uio.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -55,6 +56,11 @@ void Volume::Prepare() {
   // A flush is worth nothing unless the file's size and name are on the disk too.
   file_.Sync();
   store::File::Open(std::filesystem::canonical(path_).parent_path(), O_DIRECTORY).Sync();
+}
+
+bool Volume::ReadIfCached(uint64_t offset, std::span<std::byte> into) const {
+  const iovec part{into.data(), into.size()};
+  return preadv2(file_.fd(), &part, 1, static_cast<off_t>(offset), RWF_NOWAIT) == std::ssize(into);
 }
 
 // False if the file system has no such mode.

@@ -25,6 +25,8 @@ class Volume {
   uint64_t clean_run() const { return clean_run_; }
 
   void Read(uint64_t offset, std::span<std::byte> into) const { file_.ReadAt(offset, into); }
+  // This one neither waits for the disk nor throws. If it is false, Read() has to do the work.
+  bool ReadIfCached(uint64_t offset, std::span<std::byte> into) const;
   void Write(uint64_t offset, std::span<const neap::Segment> from) const {
     file_.WriteAt(offset, from);
   }

@@ -1,8 +1,9 @@
 #!/bin/bash
-# A real server behind a real nbdkit: spoilt, killed, frozen, stopped and out of disk.
+# A real server behind a real nbdkit: spoilt, cut off, killed, frozen, stopped and out of disk.
 set -euo pipefail
 # shellcheck source=examples/block/testing.sh
 source examples/block/testing.sh
+proxy=$PWD/tools/proxy/proxy
 settings+=(timeouts.connect=60s) # A restart may be slow on a busy machine.
 
 # One NBD connection. Without `writeback`, every write would have FUA.
@@ -43,6 +44,20 @@ test_the_judges_notice_one_spoilt_byte() {
     fio_verify --size=8M --bsrange=4k-4k --verify_only >fio.out
   if qemu-img compare -f raw -F raw original "$uri" >compared; then fail "qemu-img saw nothing"; fi
   grep 'Content mismatch' compared
+  stop_both
+}
+
+# The server's drill breaks a link as a request arrives. The proxy does so at any byte.
+test_links_that_are_cut_at_any_byte_spoil_nothing() {
+  settings+=('transports=[tcp]')
+  serve_volume
+  "$proxy" --min-bytes 1000 --max-bytes 2000000 "$address" >proxy.out &
+  await_ready $! proxy.out
+  read -r _ _ address <proxy.out
+  start_nbdkit
+  fio_verify --size=32M >fio.out
+  (($(metric neap_reconnects_total) >= 16))
+  [[ ! -s nbdkit.log ]]
   stop_both
 }
 

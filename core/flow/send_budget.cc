@@ -5,12 +5,6 @@
 #include "core/flow/waiters.h"
 
 namespace neap::core {
-namespace {
-
-// While others wait, a turn is for at least this much, so that small messages need few events.
-constexpr size_t kSendTurn = 64 * kKiB;
-
-}  // namespace
 
 bool SendBudget::TakesWithoutCredit(size_t cost, bool light) const {
   const size_t used = uncredited();
@@ -91,7 +85,8 @@ void SendBudget::Report() {
 
 void SendBudget::Wake(Waiter& waiter) {
   const Demand& demand = waiter.demand;
-  waiter.set_aside = std::min(std::max(demand.cost, kSendTurn), room());
+  waiter.set_aside = std::min(waiter.turn_size(), room());
+  waiter.freed = 0;
   env_.memory.budget().Charge(env_.memory.send_account(), waiter.set_aside);
   // A peer gets one share, however many of its flows wait.
   turns_.Charge(waiter, waiter.set_aside * waiter.waiters.count_in_line());

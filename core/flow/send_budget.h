@@ -8,6 +8,7 @@
 #ifndef NEAP_CORE_FLOW_SEND_BUDGET_H_
 #define NEAP_CORE_FLOW_SEND_BUDGET_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,6 +23,9 @@ namespace neap::core {
 
 class Waiters;
 
+// While others wait, a turn is for at least this much, so that small messages need few events.
+inline constexpr size_t kSendTurn = 64 * kKiB;
+
 // What a send needs.
 struct Demand {
   uint16_t port = 0;
@@ -35,6 +39,11 @@ struct Demand {
 struct Waiter : Turn {
   explicit Waiter(Waiters& owner) : waiters(owner) {}
 
+  size_t turn_size() const { return std::max(demand.cost, kSendTurn); }
+  // Credit reaches the end of a deep queue only once nearly all of it has gone, and others take the
+  // room that it frees. So every other turn's worth of that room is its own, and it still shrinks.
+  bool has_earned_turn() const { return freed >= 2 * turn_size(); }
+
   Waiters& waiters;
   Demand demand;
   bool had_credit = false;  // That counts even if the lease lapses while it waits for its turn.
@@ -44,7 +53,8 @@ struct Waiter : Turn {
   bool woken = false;       // It has had its writable event.
   bool entitled = false;    // And has not sent since, so no window can stop it.
   size_t set_aside = 0;
-  Time since;  // When it blocked, or was woken.
+  size_t freed = 0;  // By its flow, while it has waited.
+  Time since;        // When it blocked, or was woken.
   Hook<Waiter> age_hook{this};
   Hook<Waiter> peer_hook{this};
 };
@@ -58,7 +68,7 @@ class SendBudget {
     return turns_.empty() && oversized_.empty() &&
            env_.memory.send_account().used + 2 * cost <= room();
   }
-  // A `light` send is for a flow that has next to nothing queued.
+  // A `light` send is for a flow that has next to nothing queued, or has earned its turn.
   bool TakesWithoutCredit(size_t cost, bool light) const;
   // Whether a send that nothing was set aside for may have the room, and need not wait for a turn.
   bool HasRoom(size_t cost, bool first_of_flow) const;
@@ -72,6 +82,11 @@ class SendBudget {
   void AwaitTurn(Waiter& waiter) {
     waiter.oversized = false;
     turns_.Join(waiter);
+  }
+  // It goes first, before another takes the room that its flow has just freed.
+  void AwaitEarnedTurn(Waiter& waiter) {
+    waiter.oversized = false;
+    turns_.Overtake(waiter);
   }
   void AwaitShare(Waiter& waiter) { without_credit_.Join(waiter, turns_); }
   // Gives back up to that much of what was set aside, for the caller to take.

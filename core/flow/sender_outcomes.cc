@@ -364,7 +364,7 @@ void Sender::OnFreed(SendFlow& flow, size_t cost) {
   waiters_->credited -= credited;
   shared_.budget.RemoveCredited(credited);
   waiters_->drain.Add(cost, env().now);
-  waiters_->OnFlowChanged(flow);
+  waiters_->OnFreed(flow, cost);
   waiters_->OnDrained();
   if (weight_ < shared_.peer_window) waiters_->OnPeerWindowOpened();
 }

@@ -38,9 +38,12 @@ void Waiters::Revise(Waiter& waiter, const Demand& demand) {
 bool Waiters::Reconsider(Waiter& waiter) {
   const Demand& demand = waiter.demand;
   SendFlow* flow = sender_.FindFlow(demand.flow);
-  const Standing standing = sender_.Judge(flow, demand, waiter.had_credit);
+  Standing standing = sender_.Judge(flow, demand, waiter.had_credit);
+  const bool earned = standing == Standing::kShareFull && waiter.has_earned_turn();
+  if (earned && budget_.TakesWithoutCredit(demand.cost, /*light=*/true))
+    standing = Standing::kAllowed;
   waiter.had_credit = standing == Standing::kCredited;
-  waiter.light = flow != nullptr && flow->IsLightWith(demand.weight);
+  waiter.light = earned || (flow != nullptr && flow->IsLightWith(demand.weight));
   if (flow != nullptr && demand.weight != 0) {
     sender_.NoteBlocked(*flow, demand,
                         standing == Standing::kPeerFull || standing == Standing::kShareFull);
@@ -50,7 +53,8 @@ bool Waiters::Reconsider(Waiter& waiter) {
   if (standing == Standing::kDraining) for_drain_.PushBack(waiter.peer_hook);
 
   const bool in_line = standing >= Standing::kAllowed;
-  if (in_line && !waiter.in_line) budget_.AwaitTurn(waiter);
+  if (in_line && !waiter.in_line)
+    earned ? budget_.AwaitEarnedTurn(waiter) : budget_.AwaitTurn(waiter);
   if (!in_line && (waiter.in_line || standing != Standing::kShareFull)) waiter.LeaveHeap();
   if (standing == Standing::kShareFull && !waiter.in_heap()) budget_.AwaitShare(waiter);
   SetInLine(waiter, in_line);
@@ -101,6 +105,18 @@ void Waiters::OnFlowChanged(SendFlow& flow) {
        each != all_.end() && each->first.first == flow.id; ++each) {
     if (!each->second.woken) Reconsider(each->second);
   }
+}
+
+// It counts for one waiter only, or a flow that many ports share would grow.
+void Waiters::OnFreed(SendFlow& flow, size_t cost) {
+  Waiter* oldest = nullptr;
+  for (auto each = all_.lower_bound({flow.id, 0});
+       each != all_.end() && each->first.first == flow.id; ++each) {
+    Waiter& waiter = each->second;
+    if (!waiter.woken && (oldest == nullptr || waiter.since < oldest->since)) oldest = &waiter;
+  }
+  if (oldest != nullptr) oldest->freed += cost;
+  OnFlowChanged(flow);
 }
 
 void Waiters::ReconsiderAll(List<Waiter>& waiters) {

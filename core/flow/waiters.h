@@ -74,6 +74,8 @@ class Waiters {
 
   // Something of the flow has been acknowledged, or its credit has changed.
   void OnFlowChanged(SendFlow& flow);
+  // The same, when messages of that cost have left its queue.
+  void OnFreed(SendFlow& flow, size_t cost);
   void OnPeerWindowOpened() { ReconsiderAll(for_peer_window_); }
   void OnDrained() { ReconsiderAll(for_drain_); }
   // After a reload, when the room that a send waits for may never come: lets each try again.

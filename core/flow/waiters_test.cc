@@ -1,4 +1,7 @@
 // Sends that would have blocked, and how they share the budget.
+#include <map>
+#include <ranges>
+
 #include "tests/sim/engine_fixture.h"
 
 namespace neap::core {
@@ -111,6 +114,47 @@ TEST_F(WaitersTest, EveryWritableEventStandsForASendThatIsAccepted) {
   world_.RunUntil([&] { return server.node.stats().messages_received.get() > 2000; });
   EXPECT_EQ(in_vain, 0);
   for (const auto& [peer, count] : sent) EXPECT_GE(count, 5);
+}
+
+// The first peers fill the room for copies without credit, and their credit then never reaches to
+// the end of their queues. The smaller sizes are those of light flows, which may take more room.
+class DeepQueueTest : public WaitersTest, public ::testing::WithParamInterface<size_t> {};
+INSTANTIATE_TEST_SUITE_P(Sizes, DeepQueueTest, ::testing::Values(16'000, 40'000, 70'000));
+
+TEST_P(DeepQueueTest, ItsSenderGetsTurnsWhileItShrinks) {
+  constexpr size_t kPeers = 300;
+  const size_t size = GetParam();
+  App& server = Add(kServer);
+  App& client = Add(kClient, small_);
+  for (size_t count = 0; count < kPeers; ++count) client.Connect(kServer);
+  ASSERT_TRUE(Await(client.ups, kPeers));
+
+  size_t served = 0;  // Bytes for all peers together, which is the clock for waits.
+  server.node.on_event = [&](const neap_event& event) {
+    server.node.frozen_until = std::max(server.node.frozen_until, now()) + 100 * kMicrosecond;
+    served += event.payload_size;
+  };
+  std::map<neap_peer, size_t> last_turn;
+  std::map<neap_peer, size_t> sent;
+  size_t longest_wait = 0;
+  const auto feed = [&](const neap_event& event) {
+    client.peer = event.peer;
+    size_t& last = last_turn[event.peer];
+    const size_t count = client.Flood(size);
+    sent[event.peer] += count * size;
+    if (count != 0) longest_wait = std::max(longest_wait, served - std::exchange(last, served));
+  };
+  for (const Seen& up : client.ups) feed(up);
+  const size_t first_lead = sent[client.ups[0].peer];
+  client.node.on_event = feed;
+  // In a round, each peer has 64 KiB. The deepest queues hold 32 rounds.
+  constexpr size_t kRound = kPeers * 64 * kKiB;
+  ASSERT_TRUE(world_.RunUntil([&] { return served > 70 * kRound; }));
+  for (const auto& [peer, last] : last_turn) longest_wait = std::max(longest_wait, served - last);
+  EXPECT_LT(longest_wait / kRound, 5);
+  const size_t mean = served / kPeers;
+  EXPECT_GT(std::ranges::min(sent | std::views::values), mean / 4 * 3);
+  EXPECT_LT(sent[client.ups[0].peer], mean + first_lead / 4 * 3);
 }
 
 TEST_F(WaitersTest, PortsThatShareAFlowAllGetTurns) {

@@ -104,6 +104,7 @@ absl::Status Device::OpenQueues() {
   sends_.emplace(environment_, domain_, pinned_, pages + 1);
   if (absl::Status status = sends_->Open(); !status.ok()) return status;
   pinned_.EndReserve();
+  pinned_.BeginExtras();
 
   SetNonBlocking(channel_->fd);
   SetNonBlocking(domain_.context()->async_fd);

@@ -16,6 +16,7 @@
 #include "transports/verbs/endpoint.h"
 #include "transports/verbs/link_queue.h"
 #include "transports/verbs/pinned_memory.h"
+#include "transports/verbs/queue_memory.h"
 #include "transports/verbs/receive_pool.h"
 #include "transports/verbs/send_pool.h"
 #include "transports/verbs/shared_queue.h"
@@ -61,6 +62,7 @@ class Device {
   SharedQueue* shared_queue() { return shared_queue_ ? &*shared_queue_ : nullptr; }
   LinkQueues* link_queues() { return link_queues_ ? &*link_queues_ : nullptr; }
   uint32_t receive_entries() const { return receives_.entries(); }
+  QueueMemory& queue_memory() { return queue_memory_; }
   SendPool& sends() { return *sends_; }
   const Shares& shares() const { return shares_; }
   // The largest payload that it can both send and receive.
@@ -118,6 +120,7 @@ class Device {
   std::optional<SharedQueue> shared_queue_;
   std::optional<LinkQueues> link_queues_;
   std::optional<SendPool> sends_;
+  QueueMemory queue_memory_{environment_.memory, domain_};
   Shares shares_;
   core::List<Endpoint> owing_;
   core::List<Endpoint> ready_;

@@ -17,6 +17,11 @@ constexpr int kResolveMillis = 2000;
 // What most adapters allow. Each takes a little of the responder's memory.
 constexpr int kMaxReads = 16;
 
+absl::Status NoRoomForLink(core::LinkMemory memory) {
+  memory.stats().links_dropped_for_memory.Add();
+  return core::Fail(NEAP_NO_MEMORY, "there is no room for another link; raise memory.budget");
+}
+
 }  // namespace
 
 Endpoint::Endpoint(Device& device)
@@ -29,7 +34,10 @@ Endpoint::Endpoint(Device& device)
             .issued = static_cast<uint8_t>(std::min(limits.max_qp_init_rd_atom, kMaxReads))};
 }
 
-Endpoint::~Endpoint() { NEAP_ASSERT(link_ == nullptr); }
+Endpoint::~Endpoint() {
+  NEAP_ASSERT(link_ == nullptr);
+  if (qp_bytes_ != 0) device_.queue_memory().Refund(qp_bytes_);
+}
 
 // Takes the id only if it succeeds.
 absl::StatusOr<std::unique_ptr<Endpoint::Link>> Endpoint::Create(Device& device, IdHandle& id,
@@ -40,10 +48,8 @@ absl::StatusOr<std::unique_ptr<Endpoint::Link>> Endpoint::Create(Device& device,
   LinkQueues* queues = device.link_queues();
   if (endpoint && queues != nullptr)
     endpoint->receives_ = memory.New<LinkQueue>(*queues, *endpoint);
-  if (!link || !endpoint || (queues != nullptr && !endpoint->receives_)) {
-    memory.stats().links_dropped_for_memory.Add();
-    return core::Fail(NEAP_NO_MEMORY, "there is no room for another link; raise memory.budget");
-  }
+  if (!link || !endpoint || (queues != nullptr && !endpoint->receives_))
+    return NoRoomForLink(memory);
   if (endpoint->receives_) {
     if (absl::Status status = endpoint->receives_->Open(); !status.ok()) {
       memory.stats().links_dropped_for_memory.Add();
@@ -67,21 +73,23 @@ absl::Status Endpoint::CreateQueuePair() {
   uint32_t inline_size = device_.sends().max_inline();
   bool relieved = false;
   while (true) {
-    ibv_qp_init_attr attributes{
-        .qp_context = this,
-        .send_cq = device_.cq(),
-        .recv_cq = device_.cq(),
-        .cap = {.max_send_wr = std::min<uint32_t>(environment.options.sends_in_flight,
-                                                  domain.limits().max_qp_wr),
-                .max_send_sge = device_.sends().max_entries(),
-                .max_inline_data = inline_size},
-        .qp_type = IBV_QPT_RC};
+    ibv_qp_init_attr attributes{.qp_context = this,
+                                .send_cq = device_.cq(),
+                                .recv_cq = device_.cq(),
+                                .cap = {.max_send_wr = device_.queue_memory().SendDepth(
+                                            environment.options.sends_in_flight),
+                                        .max_send_sge = device_.sends().max_entries(),
+                                        .max_inline_data = inline_size},
+                                .qp_type = IBV_QPT_RC};
     if (receives_) {
       attributes.cap.max_recv_wr = device_.link_queues()->max_depth();
       attributes.cap.max_recv_sge = device_.receive_entries();
     } else {
       attributes.srq = device_.shared_queue()->srq();
     }
+    // A later try asks for no more than the first.
+    if (qp_bytes_ == 0) qp_bytes_ = device_.queue_memory().Charge(attributes.cap);
+    if (qp_bytes_ == 0) return NoRoomForLink(environment.memory);
     qp_.reset(ibv_create_qp(domain.for_queues(), &attributes));
     if (qp_) {
       sends_.Bind(qp_.get(), attributes.cap);

@@ -109,6 +109,7 @@ class Endpoint final : public core::SlabObject {
   Grants grants_;
   std::unique_ptr<LinkQueue> receives_;  // Null if the device has a shared queue.
   QpHandle qp_;
+  size_t qp_bytes_ = 0;  // What the budget is charged for it.
   IdHandle id_;
   uint64_t dialler_id_ = 0;
   State state_ = State::kDialling;

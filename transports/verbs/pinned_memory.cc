@@ -1,5 +1,6 @@
 #include "transports/verbs/pinned_memory.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
 
@@ -49,9 +50,18 @@ ibv_sge PinnedMemory::Describe(const void* data, size_t size) const {
 neap_status PinnedMemory::Map(size_t size, size_t alignment, core::Region& region) {
   if (environment_.Now() < paused_until_) return refusal_ == NEAP_OK ? NEAP_NO_MEMORY : refusal_;
   const core::LinkMemory memory = environment_.memory;
-  const bool fits = size + margin_ <= memory.room();
+  const size_t extras = core::Less(mapped_ + size, extras_from_);
+  const bool fits = size + std::max(margin_, extras) <= memory.room();
   refusal_ = fits ? arena_.Map(size, alignment, region) : neap_status{NEAP_BUDGET_FULL};
+  if (refusal_ == NEAP_OK) mapped_ += region.size;
   return refusal_;
+}
+
+neap_status PinnedMemory::Unmap(const core::Region& region) {
+  const size_t size = region.size;
+  const neap_status status = arena_.Unmap(region);
+  if (status == NEAP_OK) mapped_ = core::Less(mapped_, size);
+  return status;
 }
 
 neap_status PinnedMemory::Register(core::Region& region) {

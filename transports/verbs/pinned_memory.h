@@ -23,8 +23,10 @@ class PinnedMemory final : private core::Arena, private core::Registrar {
   ~PinnedMemory() override;
 
   absl::Status Open();
-  // What is taken from now on is optional, and must leave room for the state of new peers.
+  // What is taken from now on must leave room for the state of new peers.
   void EndReserve() { margin_ = kStateMargin; }
+  // And it only adds speed, so it leaves as much as it takes, for the queue pairs of new peers.
+  void BeginExtras() { extras_from_ = mapped_; }
 
   core::PagePool& pages() { return *pages_; }
   core::ChunkPool& chunks() { return *chunks_; }
@@ -51,7 +53,7 @@ class PinnedMemory final : private core::Arena, private core::Registrar {
   static constexpr size_t kStateMargin = 256 * core::kKiB;
 
   neap_status Map(size_t size, size_t alignment, core::Region& region) override;
-  neap_status Unmap(const core::Region& region) override { return arena_.Unmap(region); }
+  neap_status Unmap(const core::Region& region) override;
   neap_status Register(core::Region& region) override;
   neap_status Deregister(const core::Region& region) override;
   // Nothing is freed to these pools before its completion.
@@ -63,7 +65,9 @@ class PinnedMemory final : private core::Arena, private core::Registrar {
   const Environment& environment_;
   const Domain& domain_;
   core::HostArena arena_;
+  size_t mapped_ = 0;
   size_t margin_ = 0;
+  size_t extras_from_ = SIZE_MAX;
   Time paused_until_{};
   neap_status refusal_ = NEAP_OK;
   int pin_error_ = 0;

@@ -83,9 +83,12 @@ class Verbs : public testing::Test {
     from.Queue(count, size);
     return Drain(from, to);
   }
+  // Of a default send queue. On soft-RoCE it stops short of the entry that would double its size.
+  size_t SendDepth() const { return adapter.vendor == 0 ? 31 : 32; }
   // Fills the first window of a new link, and waits for a wider one.
   bool Widen(Pair pair, size_t size = 300) {
-    const size_t frames = size < 180 ? 30 : 32;  // Inline SENDs keep their places for now.
+    const size_t frames =
+        size < 180 ? SendDepth() - 2 : SendDepth();  // Inline SENDs keep their places for now.
     return Transfer(pair.client, pair.server, 2, size) &&
            Until([&] { return pair.client.link->room().bytes == frames * kFrame; });
   }

@@ -192,6 +192,18 @@ size_t KernelFigure(const char* file, const std::string& name) {
   return kibibytes * core::kKiB;
 }
 
+size_t QueueBytes() {
+  std::ifstream maps("/proc/self/maps");
+  size_t bytes = 0;
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("/dev/infiniband/") == std::string::npos) continue;
+    size_t dash = 0;
+    const size_t start = std::stoull(line, &dash, 16);
+    bytes += std::stoull(line.substr(dash + 1), nullptr, 16) - start;
+  }
+  return bytes;
+}
+
 size_t DeviceCounter(const std::string& name) {
   poll(nullptr, 0, 20);  // The kernel caches them for 10 ms.
   std::ifstream counter("/sys/class/infiniband/rxe0/ports/1/hw_counters/" + name);

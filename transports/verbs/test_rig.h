@@ -119,6 +119,8 @@ bool Run(const std::vector<Rig*>& rigs, const std::function<bool()>& done,
 // A line of /proc/self/status or /proc/meminfo, in bytes.
 size_t KernelFigure(const char* file, const std::string& name);
 inline size_t PinnedBytes() { return KernelFigure("/proc/self/status", "VmPin:"); }
+// What the provider has mapped for the queues of this process.
+size_t QueueBytes();
 // One of rxe0's counters, as `rdma statistic` names them.
 size_t DeviceCounter(const std::string& name);
 

@@ -223,7 +223,7 @@ TEST_F(Verbs, ALoneLinkGetsItsFullWindowUntilItFallsIdle) {
     return 40 - pair.client.queued();
   };
   ASSERT_TRUE(Widen(pair));
-  EXPECT_EQ(taken_at_once(), VerbsOptions().sends_in_flight);
+  EXPECT_EQ(taken_at_once(), SendDepth());
   ASSERT_TRUE(Drain(pair.client, pair.server));
   RunFor(1000 * kMillisecond);
   EXPECT_LE(taken_at_once(), 2U);
@@ -287,7 +287,8 @@ TEST_F(Verbs, ChunksOfAClosedLinkStayHotUntilItsSendsAreOver) {
   Rig& client = NewRig();
   const Pair pair = Connect(client, NewRig());
   ASSERT_TRUE(Widen(pair));
-  core::Body* body = client.memory->bodies().New(client.memory->send_account(), 0, 512 * kKiB);
+  const size_t size = 30 * kFrame;
+  core::Body* body = client.memory->bodies().New(client.memory->send_account(), 0, size);
   pair.client.Queue(*body);  // More than the server, which does not run, has posted.
   pair.client.Flush();
   ASSERT_EQ(pair.client.queued(), 0U);
@@ -296,7 +297,7 @@ TEST_F(Verbs, ChunksOfAClosedLinkStayHotUntilItsSendsAreOver) {
 
   pair.client.link->Close();
   EXPECT_EQ(client.memory->send_account().used, 0U);
-  EXPECT_EQ(client.memory->pools().chunks().footprint().hot, 512 * kKiB);
+  EXPECT_EQ(client.memory->pools().chunks().footprint().hot, size);
   EXPECT_TRUE(
       verbs::Run({&client}, [&] { return client.memory->pools().chunks().footprint().hot == 0; }));
 }
@@ -472,6 +473,7 @@ TEST_F(Verbs, TwoHundredIdlePeersPinNothing) {
   const auto figures = [&] {
     return std::map<std::string, size_t>{
         {"budget", client.memory->budget().mapped() + server.memory->budget().mapped()},
+        {"mapped by the provider", QueueBytes()},
         {"kernel slab", KernelFigure("/proc/meminfo", "SUnreclaim:")},
         {"queue", KernelFigure("/proc/meminfo", "VmallocUsed:")}};
   };
@@ -494,7 +496,73 @@ TEST_F(Verbs, TwoHundredIdlePeersPinNothing) {
     std::printf("per queue pair, %s: %zu bytes\n", name.c_str(),
                 (bytes - before.at(name)) / (2 * kPeers));
   }
-  EXPECT_LE(figures().at("budget") - before.at("budget"), 2 * kPeers * kKiB);
+  const size_t queues = QueueBytes() - before.at("mapped by the provider");
+  EXPECT_LE(figures().at("budget") - before.at("budget"), queues + 2 * kPeers * kKiB);
+}
+
+TEST_F(Verbs, TheBudgetIsChargedWhatTheProviderMapsForAQueuePair) {
+  const RigOptions shapes[] = {
+      {},
+      {.fragment_size = 4 * kKiB, .verbs = {.sends_in_flight = 4}},
+      {.fragment_size = 64 * kKiB, .verbs = {.sends_in_flight = 128}},
+      {.verbs = {.sends_in_flight = 33}},
+      {.verbs = {.receive_mode = ReceiveMode::kPerLink}},
+  };
+  for (const RigOptions& shape : shapes) {
+    Rig& rig = NewRig(shape);
+    const core::Address address = rig.Listen("192.0.2.1:0").value();
+    const auto unpinned = [&] {
+      return rig.memory->budget().mapped() - rig.stats().registered_bytes.get();
+    };
+    ASSERT_TRUE(rig.Dial(address).ok());
+    const size_t charged = unpinned();
+    const size_t mapped = QueueBytes();
+    ASSERT_TRUE(rig.Dial(address).ok());
+    EXPECT_EQ(unpinned() - charged, QueueBytes() - mapped) << &shape - shapes;
+  }
+}
+
+TEST_F(Verbs, QueuePairsStayWithinTheBudgetAndALinkBeyondItIsRefused) {
+  constexpr size_t kBudget = 4 * kMiB;
+  constexpr int kDials = 250;
+  Rig& client = NewRig();
+  Rig& server = NewRig({.budget = kBudget});
+  const core::Address address = server.Listen("192.0.2.1:0").value();
+  const Pair first = Connect(client, server, address);
+  const size_t before = QueueBytes();
+  for (int count = 0; count < kDials; ++count) ASSERT_TRUE(client.Dial(address).ok());
+  const size_t with_clients = QueueBytes();
+  ASSERT_GT(with_clients - before, kBudget);
+  const auto answered = [](const End& end) { return end.open || !end.closed.empty(); };
+  ASSERT_TRUE(Until([&] { return std::ranges::all_of(client.ends, answered); }));
+  const size_t each = (with_clients - before) / kDials;
+  EXPECT_LT(server.ends.size() * each + server.stats().registered_bytes.get(), kBudget);
+  EXPECT_GT(server.ends.size() * each, kBudget / 2);
+  EXPECT_PRED2(Has, client.ends.back().closed, "raise memory.budget");
+  EXPECT_TRUE(ExchangeAllSizes(first));
+
+  // A queue pair that outlives its link is still charged, and its room then goes to another.
+  const size_t full = server.memory->link_account().used;
+  for (size_t index = 1; index < 10; ++index) server.ends[index].link->Close();
+  EXPECT_GT(server.memory->link_account().used, full - each);
+  ASSERT_TRUE(Until([&] { return server.memory->link_account().used < full - 8 * each; }));
+  EXPECT_TRUE(ExchangeAllSizes(Connect(client, server, address)));
+}
+
+TEST_F(Verbs, ExtraReceivesLeaveRoomForNewLinks) {
+  Rig& client = NewRig();
+  Rig& server = NewRig({.budget = 4 * kMiB});
+  const core::Address address = server.Listen("192.0.2.1:0").value();
+  // So many busy links ask for a deeper queue than the budget holds.
+  for (int count = 0; count < 8; ++count) Connect(client, server, address);
+  size_t least_room = SIZE_MAX;
+  for (End& end : client.ends) end.Queue(200, 8);
+  ASSERT_TRUE(Until([&] {
+    least_room = std::min(least_room, core::LinkMemory(*server.memory).room());
+    return std::ranges::all_of(server.ends, [](const End& end) { return end.received == 200; });
+  }));
+  EXPECT_GT(server.pool().grow_failures.get(), 0U);
+  EXPECT_GT(least_room, kMiB);
 }
 
 // ---- What soft-RoCE lacks, against the double ----

@@ -22,6 +22,8 @@ constexpr Clock::duration kLongestNap = std::chrono::milliseconds(50);
 // A poll may have done only part of the work, and there is no descriptor to say so.
 constexpr int kPollsInARow = 8;
 
+constexpr unsigned kTriesBeforeWaiting = 16;
+
 }  // namespace
 
 Keeper::Keeper(std::mutex& mutex, bool eager)
@@ -68,7 +70,10 @@ void Keeper::Run() noexcept {
 
 // False if the domain is idle. It adds the descriptors to sleep on.
 bool Keeper::Tend(std::vector<int>& descriptors) {
-  const Lock lock(mutex_);
+  // A thread that is inside a call is most likely polling, and waiting for it would slow it down.
+  Lock lock(mutex_, std::try_to_lock);
+  if (!lock && ++tries_ % kTriesBeforeWaiting != 0) return true;
+  if (!lock) lock.lock();
   bool busy = false;
   for (Ward* ward : wards_) {
     if (std::exchange(ward->polled, false)) {

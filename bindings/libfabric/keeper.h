@@ -41,6 +41,7 @@ class Keeper {
   std::mutex& mutex_;
   bool eager_;
   std::vector<Ward*> wards_;
+  unsigned tries_ = 0;
   int stop_;
   std::thread thread_;
 };

@@ -44,7 +44,7 @@ logged() { # COMMAND...
 open_mpi() { # RANKS COMMAND...
   : >out 2>log
   logged mpirun.openmpi -n "$1" --oversubscribe --bind-to none --mca plm_rsh_agent false \
-    --mca pml cm --mca mtl ofi --mca btl self --mca mtl_ofi_provider_include neap \
+    --mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt --mca mtl_ofi_provider_include neap \
     "${rank[@]}" "${@:2}"
 }
 

@@ -82,9 +82,11 @@ void Directory::OnHello(Connection& connection, const Greeting& hello) {
 // Makes an accepted connection the one to send on.
 void Directory::Adopt(Connection& connection) {
   Connection*& route = routes_[connection.name];
-  if (Connection* former = std::exchange(route, &connection)) {
-    if (former->state == Connection::State::kDialled) connection.sender.TakeOver(former->sender);
-    former->channel.Abort(FailureFrom(NEAP_PEER_RESTARTED), nullptr);
+  Connection* former = std::exchange(route, &connection);
+  // One to an earlier endpoint at that address ends by itself, after its last messages.
+  if (former != nullptr && former->state == Connection::State::kDialled) {
+    connection.sender.TakeOver(former->sender);
+    former->channel.Abort(FailureFrom(NEAP_CANCELLED), nullptr);
   }
   Greet(connection, Kind::kWelcome);
   Open(connection);

@@ -232,6 +232,16 @@ TEST_F(Protocol, TheOneFromTheHigherAddressIsWelcomedOnlyWhenTheOtherHasFailed) 
   EXPECT_EQ(NextEntry().err, 0);
 }
 
+TEST_F(Protocol, AnEndpointThatIsReplacedStillDeliversItsLastMessages) {
+  Meet();
+  const Peer earlier = peer_;
+  Meet();
+  peer_ = earlier;
+  Must(fi_recv(side_.endpoint, nullptr, 0, nullptr, 0, nullptr));
+  Send({kMessage, 1});
+  EXPECT_EQ(NextEntry().err, 0);
+}
+
 TEST_F(Protocol, AForgedCookieFailsOnlyItsReceive) {
   Meet();
   char got = 0;

@@ -108,6 +108,12 @@ neap_status neap_call_and_wait(neap_node* node, neap_service service, const neap
     Complain(node, __func__, "it needs a progress thread; start one, or use neap_call() instead");
   neap_call_options tagged = *options;
   return Sleep(node, [&](ProgressThread& thread, ProgressThread::Lock& lock) {
+    // The time that it waits for memory is part of the call's.
+    if (tagged.deadline_ns == 0) {
+      const auto deadline =
+          Unwrap(node)->memory().clock().Now() + neap::core::calls::kDefaultTimeout;
+      tagged.deadline_ns = deadline.time_since_epoch().count();
+    }
     const auto start = [&](uint64_t tag) {
       tagged.tag = tag;
       neap_call_id call = 0;
@@ -116,7 +122,7 @@ neap_status neap_call_and_wait(neap_node* node, neap_service service, const neap
       Unwrap(node)->NoteChange();
       return status;
     };
-    return thread.Call(lock, start, *reply);
+    return thread.Call(lock, neap::core::TimeAt(tagged.deadline_ns), start, *reply);
   });
 }
 

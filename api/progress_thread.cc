@@ -325,13 +325,22 @@ bool ProgressThread::Await(Lock& lock, InboxKey key, Inbox& inbox, core::Time de
   return woken;
 }
 
-neap_status ProgressThread::Call(Lock& lock, absl::FunctionRef<neap_status(uint64_t)> start,
+neap_status ProgressThread::Call(Lock& lock, core::Time deadline,
+                                 absl::FunctionRef<neap_status(uint64_t)> start,
                                  const neap_event*& reply) {
   if (stopped_ != NEAP_OK) return stopped_;
   const InboxKey key = ++last_call_;
   Inbox& inbox = *InboxOf(key);
   const absl::Cleanup forget = [&] { inboxes_.erase(key); };
-  if (const neap_status status = start(key)) return status;
+  neap_status status = start(key);
+  while (status == NEAP_NO_MEMORY && calls_under_way_ != 0 && AwaitRoom(lock, deadline))
+    status = stopped_ == NEAP_OK ? start(key) : stopped_;
+  if (status != NEAP_OK) return status;
+  ++calls_under_way_;
+  const absl::Cleanup make_way = [&] {
+    --calls_under_way_;
+    room_.notify_all();
+  };
   while (inbox.events.empty() && stopped_ == NEAP_OK) Await(lock, key, inbox, core::kNever);
   if (inbox.events.empty()) return stopped_;
   reply = Pop(inbox);

@@ -41,9 +41,10 @@ class ProgressThread {
   Lock TakeLock() { return Lock(mutex_); }
 
   neap_status Receive(Lock& lock, uint16_t port, core::Duration timeout, const neap_event*& event);
-  // Has `start` make a blocking call with that tag, and sleeps until it ends.
-  neap_status Call(Lock& lock, absl::FunctionRef<neap_status(uint64_t tag)> start,
-                   const neap_event*& reply);
+  // Has `start` make a blocking call with that tag, and sleeps until it ends. While other blocking
+  // calls have the memory for it, it waits for them, until `deadline`.
+  neap_status Call(Lock& lock, core::Time deadline,
+                   absl::FunctionRef<neap_status(uint64_t tag)> start, const neap_event*& reply);
   // Sleeps until a send that would have blocked is worth another try. False at the deadline.
   bool AwaitRoom(Lock& lock, core::Time deadline);
   void OnUnbind(uint16_t port);
@@ -96,6 +97,7 @@ class ProgressThread {
   // Shared with its receivers, who may still sleep on it when its port is unbound.
   std::map<InboxKey, std::shared_ptr<Inbox>> inboxes_;
   InboxKey last_call_ = UINT16_MAX;
+  size_t calls_under_way_ = 0;
   size_t peer_event_bytes_ = 0;  // What the unread events about peers cost.
   bool peers_paused_ = false;
   std::map<neap_peer, neap_event*> unread_moves_;  // The latest of each peer.

@@ -10,7 +10,6 @@ namespace {
 
 using State = Call::State;
 
-constexpr Duration kDefaultTimeout = 30 * kSecond;
 constexpr size_t kDefaultReplySize = 64 * kKiB;
 // How many calls a pass may send or expire.
 constexpr size_t kCallsPerPass = 1024;

@@ -17,6 +17,8 @@
 
 namespace neap::core::calls {
 
+inline constexpr Duration kDefaultTimeout = 30 * kSecond;
+
 class Client {
  public:
   explicit Client(Engine& engine)

@@ -1,4 +1,6 @@
 // Calls, through the public API. The simulation has their faults and their load.
+#include <atomic>
+#include <latch>
 #include <map>
 #include <thread>
 
@@ -338,6 +340,35 @@ TEST_F(Calls, ThreeServersRestartInTurnUnderLoad) {
   for (const Seen& reply : caller_.replies) ASSERT_EQ(reply.cause, NEAP_OK) << reply.header;
   EXPECT_EQ(runs.size(), started);
   for (const auto& [call, times] : runs) ASSERT_EQ(times, 1) << call;
+}
+
+TEST(BlockingCalls, WaitForEachOtherWhenTheyDoNotFitTheBudgetTogether) {
+  constexpr int kCallers = 12;
+  Node server = Cluster::Open({}).value();
+  const Port port = server.Bind(kService, {.serves = true}).value();
+  const std::string address = server.Listen().value().front();
+  ASSERT_TRUE(server.StartThread().ok());
+  Node node = Cluster::Open({"memory.budget=16MiB", "limits.message_size=1MiB"}).value();
+  ASSERT_TRUE(node.StartThread().ok());
+  Client client = Client::Open(node).value();
+  const Service service = client.Find(address, kService).value();
+
+  const std::string payload(1000 * kKiB, 'x');
+  std::latch ready(kCallers + 1);
+  std::atomic<int> ended = 0;
+  std::vector<std::jthread> callers(kCallers);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([&] {
+      ready.arrive_and_wait();
+      EXPECT_EQ(service.Call(AsBytes(payload), {.timeout = std::chrono::minutes(5)}).error(), "");
+      ++ended;
+    });
+  }
+  ready.arrive_and_wait();
+  while (ended < kCallers) {
+    const Result<Message> next = port.Receive(std::chrono::milliseconds(10));
+    EXPECT_TRUE(!next.ok() || Answer(*next.value()).ok());
+  }
 }
 
 TEST(BlockingCalls, ManyThreadsCallAndServe) {

@@ -18,7 +18,6 @@ struct Carrier {
   Node node;
   Port port;
   bool must_flush = false;  // Somebody waits for what is queued.
-  bool owes_ack = false;    // The same, but it might ride on a reply.
   bool must_retry = false;  // A call lacked memory, and no event will say when there is more.
 };
 

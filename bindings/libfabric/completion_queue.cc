@@ -109,7 +109,12 @@ ssize_t CompletionQueue::Pop(void* entries, size_t count, fi_addr_t* sources) {
 ssize_t CompletionQueue::Read(fid_cq* handle, void* entries, size_t count, fi_addr_t* sources) {
   auto& queue = As<CompletionQueue>(handle);
   return queue.domain->Enter([&](Lock& lock) {
-    if (!queue.has_news() || count == 0) queue.waiter.Progress(lock);
+    // Callers read until there is nothing, and only then act on what they got. A poll for that last
+    // read would delay their reply, and send the ack that could have ridden on it.
+    if (count == 0 || (!queue.has_news() && !std::exchange(queue.just_filled_, false))) {
+      queue.waiter.Progress(lock);
+      queue.just_filled_ = queue.has_news();
+    }
     return queue.Pop(entries, count, sources);
   });
 }

@@ -61,6 +61,7 @@ class CompletionQueue : public fid_cq {
   size_t entry_size_;
   size_t size_;
   std::deque<Completion> completions_;
+  bool just_filled_ = false;  // By the poll of the latest read that made one.
   bool overrun_ = false;
   uint64_t signals_ = 0;
   bool signalled_ = false;  // And no thread has seen that yet.

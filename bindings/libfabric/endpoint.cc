@@ -69,7 +69,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, const Address& name, voi
   SetDataCalls(*this);
 }
 
-ssize_t Endpoint::Transmit(fi_addr_t destination, Transmission transmission, Flags origin) {
+ssize_t Endpoint::Transmit(fi_addr_t destination, Transmission&& transmission, Flags origin) {
   return domain_->Enter([&](Lock&) {
     uint64_t& flags = transmission.flags;
     if (!enabled_) return Refuse(FI_EOPBADSTATE, "call fi_enable() first");
@@ -91,7 +91,7 @@ ssize_t Endpoint::Transmit(fi_addr_t destination, Transmission transmission, Fla
   });
 }
 
-ssize_t Endpoint::Post(fi_addr_t source, Receive receive, Flags origin) {
+ssize_t Endpoint::Post(fi_addr_t source, Receive&& receive, Flags origin) {
   return domain_->Enter([&](Lock&) {
     if (!enabled_) return Refuse(FI_EOPBADSTATE, "call fi_enable() first");
     if (origin == Flags::kPlusDefaults) receive.flags |= receive_flags_;

@@ -27,8 +27,8 @@ class Endpoint : public fid_ep {
   };
 
   // These two check a call of the application's, and return what that returns.
-  ssize_t Transmit(fi_addr_t destination, Transmission transmission, Flags origin);
-  ssize_t Post(fi_addr_t source, Receive receive, Flags origin);
+  ssize_t Transmit(fi_addr_t destination, Transmission&& transmission, Flags origin);
+  ssize_t Post(fi_addr_t source, Receive&& receive, Flags origin);
 
  private:
   Endpoint(Domain& domain, const fi_info& info, const Address& name, void* context);

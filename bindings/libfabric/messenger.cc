@@ -25,19 +25,18 @@ Messenger::Messenger(Carrier carrier, const Address& name, const Domain& domain,
       target_(domain, reporter, remote_access),
       directory_(carrier_, reporter, backlog_, receiver_, name) {}
 
-int Messenger::Submit(const Address& destination, const Transmission& transmission) {
+int Messenger::Submit(const Address& destination, Transmission& transmission) {
   Connection* connection = directory_.Reach(destination);
   if (connection == nullptr) return -FI_EHOSTUNREACH;
   const bool accepted = connection->sender.Submit(transmission);
   carrier_.must_flush |= (transmission.flags & FI_MORE) == 0;
   Flush();
-  if (delayed_ack_.is_timing()) delayed_ack_.OnReturn(Clock::now());
   // Credit comes with a poll, and a caller that only injects would never make one.
   if (!accepted || connection->sender.is_waiting()) Progress();
   return accepted ? 0 : -FI_EAGAIN;
 }
 
-int Messenger::Post(Receive receive) {
+int Messenger::Post(Receive&& receive) {
   // Only a connection can tell that the sender has died.
   if (receive.from && !receive.has(FI_PEEK | FI_CLAIM) &&
       directory_.Reach(*receive.from) == nullptr)
@@ -59,9 +58,6 @@ void Messenger::Withdraw(const Region& region) {
 }
 
 void Messenger::Flush() {
-  if (std::exchange(carrier_.owes_ack, false) && !carrier_.must_flush) {
-    carrier_.must_flush = !delayed_ack_.MayDelay(Clock::now());
-  }
   if (std::exchange(carrier_.must_flush, false)) carrier_.node.Flush();
 }
 
@@ -70,7 +66,6 @@ bool Messenger::Progress() {
   if (closed_) return false;
   const Batch batch = carrier_.node.Poll({});
   carrier_.must_flush = false;
-  if (delayed_ack_.is_timing()) delayed_ack_.OnReturn(Clock::now());
   for (const Event& event : batch) {
     try {
       Dispatch(event);
@@ -121,6 +116,7 @@ void Messenger::OnDatagram(Connection& connection, const Event& datagram) {
   switch (header->kind) {
     case Kind::kMessage:
     case Kind::kOffer:
+      connection.sender.NoteMessage();
       return receiver_.OnMessage(connection, *header, datagram);
     case Kind::kStuck:
       return receiver_.OnStuck(connection, *header);

@@ -4,7 +4,6 @@
 
 #include <rdma/fabric.h>
 
-#include "bindings/libfabric/delayed_ack.h"
 #include "bindings/libfabric/directory.h"
 #include "bindings/libfabric/keeper.h"
 #include "bindings/libfabric/receiver.h"
@@ -21,8 +20,8 @@ class Messenger final : public Keeper::Ward {
             uint64_t remote_access);
 
   // These two return 0 if the operation will be reported, and otherwise a negative error.
-  int Submit(const Address& destination, const Transmission& transmission);
-  int Post(Receive receive);
+  int Submit(const Address& destination, Transmission& transmission);
+  int Post(Receive&& receive);
   bool Cancel(const void* context);
   // Cancels the transfers that use the region.
   void Withdraw(const Region& region);
@@ -46,7 +45,6 @@ class Messenger final : public Keeper::Ward {
   Receiver receiver_;
   Target target_;
   Directory directory_;
-  DelayedAck delayed_ack_;
   bool closed_ = false;
 };
 

@@ -30,7 +30,7 @@ bool Posted::Awaits(const Address& sender) const {
   return std::ranges::any_of(receives_, [&](const Receive& each) { return each.from == sender; });
 }
 
-Posted::Entry Posted::Add(Receive receive) {
+Posted::Entry Posted::Add(Receive&& receive) {
   if (spare_.empty()) spare_.emplace_back();
   const auto entry = spare_.begin();
   receives_.splice(receives_.end(), spare_, entry);

@@ -62,7 +62,7 @@ class Posted {
   bool HasAnyFor(const Address& sender, uint64_t first, uint64_t end = UINT64_MAX) const;
   bool Awaits(const Address& sender) const;
 
-  Entry Add(Receive receive);
+  Entry Add(Receive&& receive);
 
   // Gives the message to the first receive before `horizon` that matches it. Peeks on the way are
   // answered.

@@ -13,7 +13,7 @@ bool IsWellFormed(const Header& header, const Event& datagram) {
 
 }  // namespace
 
-int Receiver::Post(Receive receive) {
+int Receiver::Post(Receive&& receive) {
   if (receive.has(FI_CLAIM) && !receive.has(FI_PEEK)) return PostClaim(receive);
   if (receive.has(FI_CLAIM) && claimed_.contains(receive.context))
     return Refuse(FI_EINVAL, "that context has claimed a message already; receive it first");
@@ -104,7 +104,7 @@ void Receiver::OnMessage(Connection& connection, const Header& header, const Eve
     StoreFor((header.flags & kTagged) != 0).push_back(Keep(connection, header, datagram));
   }
   if ((header.flags & kAwaitsDone) != 0) channel.Post({.kind = Kind::kDone, .id = header.id});
-  carrier_.owes_ack |= (header.flags & kAwaitsAck) != 0;
+  carrier_.must_flush |= (header.flags & kAwaitsAck) != 0;
   TopUp(connection);
 }
 
@@ -139,9 +139,7 @@ void Receiver::Deliver(const Receive& receive, Connection& connection, const Hea
   }
   const auto done = [this, receive, header, &connection](Failure failure) {
     posted_.Complete(receive, header, connection.name, failure);
-    connection.channel.Post({.kind = Kind::kDone, .error = failure.error, .id = header.id}, {},
-                            /*flush=*/false);
-    carrier_.owes_ack = true;
+    connection.channel.Post({.kind = Kind::kDone, .error = failure.error, .id = header.id});
   };
   if (const Failure failure = connection.channel.failure())
     return done(into.size() != 0 ? failure : Failure());

@@ -23,7 +23,7 @@ class Receiver {
       : carrier_(carrier), room_(room), posted_(reporter) {}
 
   // 0 if it will be reported, and otherwise a negative error.
-  int Post(Receive receive);
+  int Post(Receive&& receive);
   bool Cancel(const void* context);
   void CancelAll();
 

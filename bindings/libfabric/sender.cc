@@ -10,6 +10,10 @@ namespace {
 constexpr size_t kNodeBytes = 64;
 constexpr size_t kExposureBytes = 320;
 
+// Beyond this size, a copy costs more than an ack of its own.
+constexpr size_t kMaxCopiedReply = 32 << 10;
+constexpr std::chrono::microseconds kReplyTime(100);
+
 constexpr size_t kMaxListing = 1024;
 static_assert(kMaxListing * sizeof(Header) <= kMaxEager);
 
@@ -26,17 +30,6 @@ uint64_t CompletionFlags(const Header& header) {
   return FI_SEND | ((header.flags & kTagged) != 0 ? FI_TAGGED : FI_MSG);
 }
 
-// Chooses how a message travels, by its size and by what its completion is to mean.
-void Classify(Header& header, uint64_t flags) {
-  if (header.size > kMaxEager || (flags & FI_MATCH_COMPLETE) != 0) {
-    header.kind = Kind::kOffer;
-  } else if ((flags & FI_DELIVERY_COMPLETE) != 0) {
-    header.flags |= kAwaitsDone;
-  } else if ((flags & FI_TRANSMIT_COMPLETE) != 0 || (flags & FI_INJECT_COMPLETE) == 0) {
-    header.flags |= kAwaitsAck;
-  }
-}
-
 bool IsDoneWhenCopied(const Header& header) {
   return header.kind == Kind::kMessage && (header.flags & (kAwaitsAck | kAwaitsDone)) == 0;
 }
@@ -49,7 +42,7 @@ uint64_t TagOfCopy(const Transmission& message) {
 
 }  // namespace
 
-bool Sender::Submit(Transmission transmission) {
+bool Sender::Submit(Transmission& transmission) {
   Header& header = transmission.header;
   header.id = backlog_.next_id++;
   header.size = transmission.buffers.size();
@@ -87,6 +80,23 @@ bool Sender::Submit(Transmission transmission) {
     channel_.Abort({FI_ENOMEM, NEAP_NO_MEMORY}, "the heap is full, so a connection ends");
   }
   return true;
+}
+
+// Chooses how a message travels, by its size and by what its completion is to mean. If the caller
+// leaves that open, it means that the peer has the message, so that a dead peer shows as an error.
+// But a reply goes to a peer that has just shown that it lives, and an ack would double its time.
+void Sender::Classify(Header& header, uint64_t flags) const {
+  const auto is_short_reply = [&] {
+    return header.size <= kMaxCopiedReply && Clock::now() - last_heard_ < kReplyTime;
+  };
+  if (header.size > kMaxEager || (flags & FI_MATCH_COMPLETE) != 0) {
+    header.kind = Kind::kOffer;
+  } else if ((flags & FI_DELIVERY_COMPLETE) != 0) {
+    header.flags |= kAwaitsDone;
+  } else if ((flags & FI_TRANSMIT_COMPLETE) != 0 ||
+             ((flags & FI_INJECT_COMPLETE) == 0 && !is_short_reply())) {
+    header.flags |= kAwaitsAck;
+  }
 }
 
 bool Sender::TrySendAndForget(const Transmission& transmission) {

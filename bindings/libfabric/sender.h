@@ -39,8 +39,9 @@ class Sender {
   Sender(Channel& channel, Reporter& reporter, Backlog& backlog)
       : channel_(channel), reporter_(reporter), backlog_(backlog) {}
 
-  // False if the backlog is full. Otherwise it will be reported exactly once.
-  bool Submit(Transmission transmission);
+  // False if the backlog is full. Otherwise it will be reported exactly once. It fills in the
+  // header.
+  bool Submit(Transmission& transmission);
   // Only an operation that the peer has not heard of can be cancelled.
   bool Cancel(const void* context);
 
@@ -53,6 +54,8 @@ class Sender {
   void TakeOver(Sender& other);
   void Resume();
 
+  // A message has come from the peer.
+  void NoteMessage() { last_heard_ = Clock::now(); }
   void OnGrant(const Header& grant);
   void OnLook(const Header& look);
   void OnRecall(const Header& recall);
@@ -77,6 +80,7 @@ class Sender {
   bool HasCreditFor(const Header& header) const {
     return !stuck_ && CostOf(header) <= granted_ - spent_;
   }
+  void Classify(Header& header, uint64_t flags) const;
   bool TrySendAndForget(const Transmission& transmission);
   bool TrySendFirst(Queue& queue);
   bool Expose(Operation& operation);
@@ -94,6 +98,7 @@ class Sender {
   Queue accesses_;  // Reads and writes that wait for their window.
   Queue sent_;
 
+  Clock::time_point last_heard_;
   uint64_t granted_ = 0;
   uint64_t spent_ = 0;
   size_t accesses_sent_ = 0;

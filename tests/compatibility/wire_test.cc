@@ -4,36 +4,19 @@
 // is judged by its events, so it is free to send other bytes than were recorded for that end.
 #include <openssl/ssl.h>
 
-#include <fstream>
-
 #include "absl/strings/escaping.h"
 #include "core/wire/proof.h"
 #include "core/wire/seal.h"
 #include "core/wire/tls_context.h"
+#include "tests/compatibility/recording.h"
 #include "tests/sim/engine_fixture.h"
 #include "tests/sim/played_link.h"
 
 namespace neap::core {
 namespace {
 
-struct RecordedFrame {
-  std::string scene;
-  bool from_dialler;
-  std::string bytes;
-};
-
-std::vector<RecordedFrame> ReadRecording(const std::string& name) {
-  std::vector<RecordedFrame> frames;
-  std::ifstream file("tests/compatibility/testdata/" + name);
-  std::string scene;
-  for (std::string line; std::getline(file, line);) {
-    if (line.starts_with("= ")) scene = line.substr(2);
-    if (line.starts_with("> ") || line.starts_with("< ")) frames.push_back({scene, line[0] == '>'});
-    if (line.find_first_of("<> ") == 0)
-      frames.back().bytes += absl::HexStringToBytes(line.substr(2));
-  }
-  return frames;
-}
+using testing::ReadRecording;
+using testing::Recorded;
 
 // Runs with and without a key.
 class VersionOneTest : public EngineTest, public ::testing::WithParamInterface<bool> {
@@ -108,7 +91,7 @@ class VersionOneTest : public EngineTest, public ::testing::WithParamInterface<b
   }
 
   static inline const Key key_{"test", "the key of the recordings of version 1"};
-  const std::vector<RecordedFrame> recording_ =
+  const std::vector<Recorded> recording_ =
       ReadRecording(keyed() ? "wire_v1_keyed.txt" : "wire_v1.txt");
   const std::string large_ = PatternAt(0, 4200);
   std::string exposed_ = "0123456789abcdef";
@@ -122,7 +105,7 @@ TEST_P(VersionOneTest, ARecordedDiallerIsUnderstood) {
   App& app = Start(kServer, "listener");
   PlayedLink link(world_.network, world_.network.Connect(kClient, kServer), 0);
   std::string scene;
-  for (const RecordedFrame& recorded : recording_) {
+  for (const Recorded& recorded : recording_) {
     if (scene != recorded.scene) ActAsListener(app, scene = recorded.scene);
     world_.RunFor(kMillisecond);
     if (scene == "reply") {
@@ -159,7 +142,7 @@ TEST_P(VersionOneTest, ARecordedListenerIsUnderstood) {
   std::vector<PlayedLink> links;
   world_.network.on_stray = [&](const auto& wire) { links.emplace_back(world_.network, wire, 1); };
   std::string scene;
-  for (const RecordedFrame& recorded : recording_) {
+  for (const Recorded& recorded : recording_) {
     if (scene != recorded.scene) ActAsDialler(app, scene = recorded.scene);
     world_.RunFor(kMillisecond);
     if (scene == "reply") {
@@ -205,13 +188,13 @@ class VersionOneMoveTest : public EngineTest {
  protected:
   VersionOneMoveTest() { world_.network.fixed_random = 0x0807060504030201; }
 
-  const std::vector<RecordedFrame> recording_ = ReadRecording("wire_v1_move.txt");
+  const std::vector<Recorded> recording_ = ReadRecording("wire_v1_move.txt");
   std::map<std::string, PlayedLink> links_;  // By scene.
 };
 
 TEST_F(VersionOneMoveTest, ARecordedDiallerIsFollowed) {
   App& app = Add(kServer, {.advertise = {sim::Network::AddressOf(kServer, 1)}});
-  for (const auto& [scene, from_dialler, bytes] : recording_) {
+  for (const auto& [scene, from_dialler, bytes, offset] : recording_) {
     if (!links_.contains(scene)) {
       links_.try_emplace(scene, world_.network, world_.network.Connect(kClient, kServer), 0);
     }
@@ -231,7 +214,7 @@ TEST_F(VersionOneMoveTest, ARecordedListenerIsFoundAtItsOtherAddress) {
   app.Connect(kServer);
   app.Send("moved", {.flags = NEAP_SEND_REPORT});
   std::multiset<FrameType> said;
-  for (const RecordedFrame& recorded : recording_) {
+  for (const Recorded& recorded : recording_) {
     if (!recorded.from_dialler) {
       links_.at(recorded.scene).Write(recorded.bytes);
       continue;
@@ -347,7 +330,7 @@ TEST_F(RawPeerTest, WhatANewerPeerAddsToAnAskIsIgnored) {
 
 std::vector<std::string> SealedScene(const std::string& scene) {
   std::vector<std::string> frames;
-  for (const RecordedFrame& frame : ReadRecording("wire_v1_sealed.txt")) {
+  for (const Recorded& frame : ReadRecording("wire_v1_sealed.txt")) {
     if (frame.scene == scene) frames.push_back(frame.bytes);
   }
   return frames;

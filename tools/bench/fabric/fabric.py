@@ -14,12 +14,14 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Contender:
     provider: str
-    transport: str = ""  # Neap's, if it is Neap.
+    profile: str = "{}"  # For Neap.
 
 
 PAIRS = {
-    "tcp": (Contender("neap", "tcp"), Contender("tcp;ofi_rxm")),
-    "shm": (Contender("neap", "shm"), Contender("shm")),
+    "tcp": (Contender("neap", "transports: tcp"), Contender("tcp;ofi_rxm")),
+    "tcp-no-checksums": (Contender("neap", "{transports: tcp, checksums: false}"),
+                         Contender("tcp;ofi_rxm")),
+    "shm": (Contender("neap", "transports: shm"), Contender("shm")),
 }
 SMALLEST, LARGEST = 64, 4 << 20
 BURST_RANKS = 8
@@ -30,7 +32,7 @@ BURST_COUNT = 20
 def run_job(contender: Contender, ranks: int, command: list[str], work: Path) -> str:
     """Returns the job's output. No other way than the one provider is open to it."""
     profile = work / "profile.yaml"
-    profile.write_text(f"transports: {contender.transport or 'tcp'}\n")
+    profile.write_text(contender.profile)
     environment = os.environ | {
         "FI_PROVIDER": contender.provider,
         "FI_PROVIDER_PATH": str(Path("bindings/libfabric").absolute()),
@@ -102,7 +104,7 @@ def main() -> None:
     for name in [options.transport] if options.transport else PAIRS:
         if options.only != "burst":
             compare(name, netpipe, options.runs, "us", target=1.0)
-        if options.only != "netpipe":
+        if options.only != "netpipe" and name != "tcp-no-checksums":
             compare(name, burst, options.runs, "MiB", target=1.0)
 
 

@@ -1,7 +1,7 @@
 // The texts and classes of the public status numbers.
 #include "neap.h"
 
-const char* neap_version(void) { return "0.1.0"; }
+const char* neap_version(void) { return "0.2.0"; }
 
 const char* neap_status_text(neap_status status) {
   switch (status) {

@@ -12,6 +12,7 @@
 #define NEAP_EXAMPLES_BLOCK_PROTOCOL_H_
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -74,7 +75,8 @@ struct Reply {
   uint64_t clean_run = 0;  // An earlier run that ended with all its changes on the disk, or 0.
 };
 
-// Both go on the wire as they are. A later release may add to their ends.
+// Both go on the wire as they are. A later release may add to their ends, and changes nothing else.
+static_assert(offsetof(Request, era) == 32 && offsetof(Reply, clean_run) == 32);
 template <typename Header>
 concept WireHeader =
     std::has_unique_object_representations_v<Header> && std::endian::native == std::endian::little;

@@ -10,7 +10,7 @@ namespace block {
 namespace {
 
 constexpr std::chrono::seconds kGoodbyeTime{1};
-// Nothing announces that a full budget has room for another blocking call.
+// Keeps a call that fails at once, again and again, from spinning.
 constexpr std::chrono::milliseconds kRetryPause{2};
 
 int ErrorNumberOf(Verdict verdict) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 
 #include "bindings/libfabric/tests/rig.h"
 #include "neap.hpp"
@@ -86,6 +87,7 @@ class Protocol : public ProviderTest {
   void Poll() {
     for (const Event& event : node_.Poll({})) {
       down_ |= event.type() == EventType::kPeerDown && event.peer() == peer_;
+      if (event.type() == EventType::kOutcome) outcomes_.push_back(event.outcome());
       if (event.type() != EventType::kMessage) continue;
       Datagram& datagram = inbox_.emplace_back(Datagram{.payload = event.ToString()});
       ASSERT_EQ(event.header().size(), sizeof(Words));
@@ -119,6 +121,7 @@ class Protocol : public ProviderTest {
   Port port_ = node_.Bind(1).value();
   Peer peer_{};
   std::deque<Datagram> inbox_;
+  std::vector<Outcome> outcomes_;
   uint64_t incarnation_ = 0;
   bool down_ = false;
 };
@@ -240,6 +243,21 @@ TEST_F(Protocol, AnEndpointThatIsReplacedStillDeliversItsLastMessages) {
   Must(fi_recv(side_.endpoint, nullptr, 0, nullptr, 0, nullptr));
   Send({kMessage, 1});
   EXPECT_EQ(NextEntry().err, 0);
+}
+
+TEST_F(Protocol, AnAckThatIsLostWithItsLinkIsSentAgainBeforeTheEndpointCloses) {
+  Meet();
+  Must(fi_recv(side_.endpoint, nullptr, 0, nullptr, 0, nullptr));
+  const Words header{kMessage | kAwaitsAck, 1};
+  Must(port_.Send(peer_, 1, Bytes(), {.header = std::as_bytes(std::span(header)), .report = true})
+           .code());
+  node_.Flush();
+  side_.Next();
+  Must(node_.ResetLink(peer_).code());
+  const std::jthread closer([&] { side_.CloseEndpoint(); });
+  Until([&] { return side_.TryCloseVector(); });
+  Await([&] { return down_; });
+  EXPECT_EQ(outcomes_, std::vector{Outcome::kDelivered});
 }
 
 TEST_F(Protocol, AForgedCookieFailsOnlyItsReceive) {

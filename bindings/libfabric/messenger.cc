@@ -179,15 +179,10 @@ void Messenger::Close(Lock& lock) {
     Log(FI_LOG_WARN, "closing with injected messages unsent: their peer takes no more, or is gone");
     break;
   }
+  // These have carried nothing but a hello, which is not worth waiting for.
   directory_.ForEach([](Connection& connection) {
-    if (connection.state != Connection::State::kOpen) {
-      // It has carried nothing but a hello, which is not worth waiting for.
+    if (connection.state != Connection::State::kOpen)
       connection.channel.Abort(FailureFrom(NEAP_CANCELLED), nullptr);
-    } else if (Clock::now() - connection.sender.last_heard() < kGoodbyeTime) {
-      // A closing node waits for a new link only if it has something to send. Without that, a link
-      // that has just broken would take the last acks with it, and fail sends that have arrived.
-      connection.channel.Post({.kind = Kind::kReturn});
-    }
   });
   carrier_.node.StartClose(kGoodbyeTime);
   while (!closed_) poll_once();

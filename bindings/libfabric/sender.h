@@ -56,7 +56,6 @@ class Sender {
 
   // A message has come from the peer.
   void NoteMessage() { last_heard_ = Clock::now(); }
-  Clock::time_point last_heard() const { return last_heard_; }
   void OnGrant(const Header& grant);
   void OnLook(const Header& look);
   void OnRecall(const Header& recall);

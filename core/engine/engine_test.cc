@@ -337,6 +337,55 @@ TEST_F(EngineTest, CloseKeepsItsDeadlineWhenThePeerIsSilent) {
   EXPECT_EQ(client.order.back(), NEAP_EVENT_CLOSED);
 }
 
+TEST_F(EngineTest, ACloseRepeatsTheAcksThatALinkLost) {
+  uint16_t host = kServer;
+  for (const bool listener_closes : {false, true}) {
+    for (const Duration noticed : {Duration{0}, 3 * kMillisecond / 2}) {
+      App& listener = Add(host += 10);
+      App& dialler = Add(host + 1);
+      dialler.Connect(host);
+      ASSERT_TRUE(Await(listener.ups, 1));
+      listener.peer = listener.ups[0].peer;
+      App& closer = listener_closes ? listener : dialler;
+      App& sender = listener_closes ? dialler : listener;
+      sender.Send("last", {.flags = NEAP_SEND_REPORT});
+      ASSERT_TRUE(Await(closer.messages, 1));
+      world_.network.CutAll();
+      world_.RunFor(noticed);
+      closer.engine.Close(kSecond);
+      ASSERT_TRUE(Await(sender.downs, 1));
+      EXPECT_EQ(sender.outcomes.at(0).outcome, NEAP_DELIVERED);
+      EXPECT_EQ(sender.downs[0].cause, NEAP_PEER_CLOSED);
+    }
+  }
+}
+
+TEST_F(EngineTest, ACloseWaitsOnlyBrieflyForAPeerThatDoesNotConfirmItsAcks) {
+  App& server = Add(kServer);
+  App& client = AddClient();
+  client.Send("last");
+  ASSERT_TRUE(Await(server.messages, 1));
+  client.node.frozen_until = now() + 3 * kSecond;
+  server.engine.Close(kForever);
+  EXPECT_TRUE(
+      Await(server.by_type[NEAP_EVENT_CLOSED], 1, Config().link_timeout / 4 + kMillisecond));
+  ASSERT_TRUE(Await(client.downs, 1));
+  EXPECT_EQ(client.downs[0].cause, NEAP_PEER_CLOSED);
+}
+
+TEST_F(EngineTest, ACloseDoesNotWaitForAPeerWhoseLinkWasLostLongAgo) {
+  App& server = Add(kServer);
+  App& client = AddClient();
+  client.Send("last");
+  ASSERT_TRUE(Await(server.messages, 1));
+  client.node.frozen_until = now() + 60 * kSecond;
+  world_.network.CutAll();
+  world_.RunFor(Config().link_timeout);
+  ASSERT_TRUE(server.downs.empty());
+  server.engine.Close(kForever);
+  EXPECT_TRUE(Await(server.by_type[NEAP_EVENT_CLOSED], 1, kMillisecond));
+}
+
 TEST_F(EngineTest, DownWaitsForTheMessagesOnAPausedPort) {
   App& server = Add(kServer);
   App& client = AddClient();

@@ -92,6 +92,7 @@ class Receiver {
   void ForEachFlow(Visit&& visit) {
     flows_.ForEach(visit);
   }
+  bool has_flows() const { return flows_.size() != 0; }
   bool owes_nothing() const { return owed_.empty(); }
 
   // A write is built from the statuses, then data on which acks ride, and then the acks left over.

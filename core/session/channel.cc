@@ -474,7 +474,7 @@ void Channel::OnOtherFrame(const FrameHeader& header, Segments payload) {
       if (std::exchange(in_doubt_, false)) traffic_->peer().NoteDelivery();
       // The timer that waits for this reply is put off in this pass, and so needs none of its own.
       traffic_->peer().Schedule(env().now);
-      return;
+      break;
     case FrameType::kSynced:
       if (synced()) return;
       state_ = State::kSynced;

@@ -50,7 +50,7 @@ struct LinkLoss {
 class ChannelOwner {
  public:
   virtual void OnDialled(Channel& /*channel*/) {}  // A dialled link can now take the first hello.
-  // A handshake frame or Channel::kTurn, a reply or a promotion on a trial link, kSynced or
+  // A handshake frame or Channel::kTurn, a probe's reply, a promotion on a trial link, kSynced or
   // kGoodbye.
   virtual void OnLinkFrame(Channel& channel, const FrameHeader& header, Segments payload) = 0;
   // The channel was closed earlier, and the owner has to let go of it now. Only Teardown calls

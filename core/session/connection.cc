@@ -162,6 +162,7 @@ void Connection::TakeKey(const Key* next) {
 
 void Connection::OnLinkFrame(Channel& channel, const FrameHeader& header, Segments /*payload*/) {
   if (header.type == FrameType::kSynced) return OnSynced();
+  if (header.type == FrameType::kProbeReply) return OnProbeReply();
   if (header.type == FrameType::kGoodbye) return End(NEAP_PEER_CLOSED, "it said goodbye");
   TakeOver(held_trials_->Take(channel), PromoteFrame::From(header));
 }
@@ -183,6 +184,7 @@ void Connection::OnSynced() {
   ForgetRoundTrip();
   OnRoundTrip(channel_->SinceHello());
   traffic_.sender().OnLinkUp();
+  ConfirmAcks();
   RequestFlush();
   Schedule(After(env().now, IdleProbeDelay()));
   if (dialler_) dialler_->OnLinkUp();
@@ -350,6 +352,7 @@ void Connection::RunTimer() {
     return End(NEAP_CLOSED, kClosedHere);
   }
   Schedule(close_time_);
+  if (acks_in_doubt_) RequestReport();
   Schedule(traffic_.Expire());
   Schedule(link_state_ == LinkState::kUp ? WatchLink() : AwaitLink());
   if (!ended()) Schedule(WatchTrials());
@@ -432,11 +435,33 @@ void Connection::Close(Time deadline) {
   set_phase(Phase::kFlushing);
   traffic_.StopTaking();
   traffic_.receiver().RestateAll();
+  acks_in_doubt_ = traffic_.receiver().has_flows();
+  ConfirmAcks();
+  RequestReport();
+}
+
+// A link that breaks after the goodbye looks like one that the peer has closed in answer, so the
+// goodbye could be lost with the last acks. A probe follows them, and its reply vouches for them.
+void Connection::ConfirmAcks() {
+  if (acks_in_doubt_ && linked()) traffic_.Raise(Multiplexer::Signal::kProbe);
+}
+
+void Connection::OnProbeReply() {
+  if (!acks_in_doubt_ || !linked()) return;
+  acks_in_doubt_ = false;
   RequestReport();
 }
 
 void Connection::LeaveIfFlushed() {
   if (traffic_.busy()) return;
+  if (acks_in_doubt_) {
+    // A peer whose link was lost long ago is not worth waiting for.
+    LimitLeaving(has_open_link() ? env().now : give_up_time_ - env().config.peer_timeout);
+    // The goodbye needs some of that time, to reach a peer that is not polling.
+    const Time limit = close_time_ - std::min(env().config.link_timeout / 8, 250 * kMillisecond);
+    if (env().now < limit) return Schedule(limit);
+    acks_in_doubt_ = false;
+  }
   if (has_open_link()) {
     Leave();
   } else {
@@ -444,13 +469,17 @@ void Connection::LeaveIfFlushed() {
   }
 }
 
+void Connection::LimitLeaving(Time start) {
+  close_time_ = std::min(close_time_, start + env().config.link_timeout / 4);
+  Schedule(close_time_);
+}
+
 // The peer closes the link once it has the goodbye. Closing it first could destroy unread frames.
 void Connection::Leave() {
   set_phase(Phase::kLeaving);
   traffic_.receiver().RestateAll();
   traffic_.Raise(Multiplexer::Signal::kGoodbye);
-  close_time_ = std::min(close_time_, env().now + env().config.link_timeout / 4);
-  Schedule(close_time_);
+  LimitLeaving(env().now);
 }
 
 void Connection::End(neap_status cause, std::string_view details) {

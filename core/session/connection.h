@@ -145,7 +145,10 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   Time WatchLink();
   Time AwaitLink();
   Time WatchTrials();
+  void ConfirmAcks();
+  void OnProbeReply();
   void LeaveIfFlushed();
+  void LimitLeaving(Time start);
   void Leave();
   void ReleaseLinks();
 
@@ -166,6 +169,7 @@ class Connection final : public SlabObject, public PeerState, private Dialler::C
   bool awaited_ = false;
   bool reported_down_ : 1 = false;
   bool was_encrypted_ : 1 = false;
+  bool acks_in_doubt_ : 1 = false;  // It is closing, and the peer may not have its last acks.
   uint8_t end_cause_ = NEAP_OK;
   Address address_;
   Identity identity_;

@@ -188,8 +188,17 @@ std::vector<std::string> Transports() {
   return {"tcp", "shm"};
 }
 
+std::vector<bool> Threaded() {
+#ifdef __SANITIZE_THREAD__
+  return {true};  // A polled run has one thread, and so no race to find.
+#else
+  return {false, true};
+#endif
+}
+
 INSTANTIATE_TEST_SUITE_P(, Heap,
-                         ::testing::Combine(::testing::ValuesIn(Transports()), ::testing::Bool(),
+                         ::testing::Combine(::testing::ValuesIn(Transports()),
+                                            ::testing::ValuesIn(Threaded()),
                                             ::testing::Values(1, kLongOutage)),
                          [](const auto& test) {
                            return std::get<std::string>(test.param) +

@@ -12,7 +12,11 @@
 #include <string>
 #include <thread>
 
+#include "examples/store/fails_with.h"
+
 namespace block {
+
+using store::FailsWith;
 
 inline void Await(const std::function<bool()>& condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
@@ -63,17 +67,6 @@ class DiskTest : public testing::Test {
   const std::string path_ =
       testing::TempDir() + testing::UnitTest::GetInstance()->current_test_info()->name();
 };
-
-inline testing::AssertionResult FailsWith(const std::string& cause,
-                                          const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const std::exception& error) {
-    const std::string text = error.what();
-    return testing::AssertionResult(text.find(cause) != std::string::npos) << text;
-  }
-  return testing::AssertionFailure() << "it succeeded";
-}
 
 }  // namespace block
 

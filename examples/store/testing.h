@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "examples/store/client.h"
+#include "examples/store/fails_with.h"
 #include "examples/store/server.h"
 
 namespace store {
@@ -54,17 +55,6 @@ inline std::string Pattern(size_t size, size_t first = 0) {
   std::string text;
   for (size_t i = first; text.size() < size; ++i) text += std::to_string(i) + std::string(999, ' ');
   return text.substr(0, size);
-}
-
-inline testing::AssertionResult FailsWith(const std::string& cause,
-                                          const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const std::exception& error) {
-    const std::string text = error.what();
-    return testing::AssertionResult(text.find(cause) != std::string::npos) << text;
-  }
-  return testing::AssertionFailure() << "it succeeded";
 }
 
 enum class Protocol : uint8_t { kCalls, kReleased };

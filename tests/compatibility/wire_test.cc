@@ -164,6 +164,11 @@ TEST_P(VersionOneTest, ARecordedListenerIsUnderstood) {
     }
     world_.RunFor(kMillisecond);
   }
+  // A recording cannot answer the probe that comes before the goodbye, as that release does.
+  EXPECT_EQ(links.at(0).Read().back().header.type, FrameType::kProbe);
+  links.at(0).Write(Frame{{.type = FrameType::kProbeReply}});
+  world_.RunFor(2 * kMillisecond);
+  EXPECT_EQ(links.at(0).Read().back().header.type, FrameType::kGoodbye);
   links.at(0).Cut();
   world_.RunFor(kMillisecond);
 

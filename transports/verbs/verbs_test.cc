@@ -156,7 +156,8 @@ TEST_F(Verbs, ShortFramesGoInlineInChainsWithFewCompletions) {
   EXPECT_LE(adapter.send_chains, 640U / 8);
   const core::TransportStats& counts = client.stats().transports[kVerbs];
   EXPECT_EQ(counts.writes.get(), 640U);
-  EXPECT_LE(counts.reads.get(), 640U / 8);
+  // Each half of the queue has one signalled SEND, and at most one grant comes back for it.
+  EXPECT_LE(counts.reads.get(), 2 * 640 / (SendDepth() / 2));
 }
 
 TEST_F(Verbs, FramesWrittenBeforeACloseArriveFirstEvenInSmallBatches) {

@@ -213,6 +213,11 @@ class CallTrial : private CallStage {
     for (int second = 0; second < 12; ++second) {
       world.RunFor(kSecond);
       AwaitEnds("after the faults had stopped");
+      // A bind is refused while messages hold the budget that its reserve needs.
+      for (Party& party : parties_) {
+        for (uint16_t port : {CallActor::kFront, CallActor::kBack})
+          static_cast<void>(party.actor->calls().Bind(port, {.flags = NEAP_PORT_SERVES}));
+      }
     }
 
     const size_t first = records.size();

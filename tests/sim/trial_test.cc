@@ -30,6 +30,7 @@ TEST(Simulation, CallsHoldUnderFaults) {
 TEST(Simulation, SeedsThatOnceFailedPass) {
   RunEach({88892}, RunTrial);
   RunEach({700, 2641}, RunCallTrial);  // A borrowed reply in a node's last batch.
+  RunEach({75939}, RunCallTrial);      // A port that has to wait for its reserve.
 }
 
 TEST(Simulation, ASeedReplaysExactly) {

@@ -194,6 +194,16 @@ class CallTrial : private CallStage {
       result.Violate(absl::StrCat("a call never ended ", when));
   }
 
+  // A bind is refused if the port is bound, and while messages hold the budget that its reserve
+  // needs. So this may have to be repeated.
+  static void Serve(CallActor& actor) {
+    for (uint16_t port : {CallActor::kFront, CallActor::kBack}) {
+      static_cast<void>(actor.calls().Bind(port, {.flags = NEAP_PORT_SERVES}));
+      actor.calls().Drain(port, false);
+      actor.node().engine().Pause(port, false);
+    }
+  }
+
   // Every call ends, even if the faults stay. Once they stop, every call gets its answer.
   void Settle() {
     AwaitEnds("while there were faults");
@@ -202,22 +212,12 @@ class CallTrial : private CallStage {
     refuse_odds_ = 0;
     for (size_t index = 0; index < parties_.size(); ++index) {
       if (parties_[index].closing) Start(index);
-      for (uint16_t port : {CallActor::kFront, CallActor::kBack}) {
-        CallActor& actor = *parties_[index].actor;
-        static_cast<void>(actor.calls().Bind(port, {.flags = NEAP_PORT_SERVES}));
-        actor.calls().Drain(port, false);
-        actor.node().engine().Pause(port, false);
-      }
     }
     // Connections that one side has lost come to their end.
     for (int second = 0; second < 12; ++second) {
+      for (Party& party : parties_) Serve(*party.actor);
       world.RunFor(kSecond);
       AwaitEnds("after the faults had stopped");
-      // A bind is refused while messages hold the budget that its reserve needs.
-      for (Party& party : parties_) {
-        for (uint16_t port : {CallActor::kFront, CallActor::kBack})
-          static_cast<void>(party.actor->calls().Bind(port, {.flags = NEAP_PORT_SERVES}));
-      }
     }
 
     const size_t first = records.size();

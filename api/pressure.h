@@ -66,10 +66,10 @@ class PressureWatch final : private transports::Watcher {
   transports::EventLoop& loop_;
   const std::string cgroup_;
   PressureFiles files_;
-  core::Time next_look_{};
-  core::Time looked_at_{};
-  core::Time next_start_{};
-  core::Time calm_until_{};
+  core::Time next_look_;
+  core::Time looked_at_;
+  core::Time next_start_;
+  core::Time calm_until_;
   std::array<Sample, 2> samples_{};  // The older is the base. They are about a window apart.
 };
 

@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
-constexpr uint16_t kService = 4000;
+constexpr uint16_t kServerPort = 4000;
 constexpr Duration kPatience = 90s;
 
 size_t CountThreads() {
@@ -23,7 +23,7 @@ size_t CountThreads() {
 class Threaded : public ::testing::Test {
  protected:
   void SetUp() override {
-    ASSERT_TRUE(server_.StartThread(kService).ok());
+    ASSERT_TRUE(server_.StartThread(kServerPort).ok());
     ASSERT_TRUE(client_.StartThread().ok());
     peer_ = client_.Connect(server_.Listen().value().front()).value();
     ASSERT_EQ(service_.Receive(kPatience).value()->type(), EventType::kPeerUp);
@@ -33,7 +33,7 @@ class Threaded : public ::testing::Test {
   const std::vector<std::string> small_ = {"memory.budget=8MiB", "limits.message_size=256KiB"};
   Node server_ = Cluster::Open(small_).value();
   Node client_ = Cluster::Open(small_).value();
-  Port service_ = server_.Bind(kService).value();
+  Port service_ = server_.Bind(kServerPort).value();
   Port port_ = client_.Bind(0).value();
   Peer peer_{};
 };
@@ -48,7 +48,7 @@ TEST_F(Threaded, ManyThreadsSendAndEachKeepsItsOrder) {
       for (int n = 0; n < kEach; ++n) {
         const std::string header = std::to_string(thread);
         ASSERT_TRUE(port_
-                        .Send(peer_, kService, AsBytes(Pattern(n % 2 == 0 ? 40000 : 10, n)),
+                        .Send(peer_, kServerPort, AsBytes(Pattern(n % 2 == 0 ? 40000 : 10, n)),
                               {.header = AsBytes(header), .wait = true})
                         .ok());
       }
@@ -78,7 +78,7 @@ class Conversing : public Threaded {
       }
     });
     for (int round = 0; round < kRounds; ++round) {
-      EXPECT_TRUE(port_.Send(peer_, kService, AsBytes(Pattern(64, round))).ok());
+      EXPECT_TRUE(port_.Send(peer_, kServerPort, AsBytes(Pattern(64, round))).ok());
       EXPECT_EQ(port_.Receive(kPatience).value()->ToString(), Pattern(64, round));
     }
     return client;
@@ -89,7 +89,8 @@ TEST_F(Conversing, BothNodesGoOnWhenNobodyReceivesAnyMore) {
   for (int sends = 1; sends <= 3; ++sends) {
     Converse();
     const uint64_t before = server_.stats().messages_received;
-    for (int n = 0; n < sends; ++n) ASSERT_TRUE(port_.Send(peer_, kService, AsBytes("more")).ok());
+    for (int n = 0; n < sends; ++n)
+      ASSERT_TRUE(port_.Send(peer_, kServerPort, AsBytes("more")).ok());
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (client_.stats().messages_acknowledged != before + sends) {
       ASSERT_LT(std::chrono::steady_clock::now(), deadline);
@@ -105,7 +106,7 @@ TEST_F(Conversing, AThreadThatWaitsOnAnotherPortIsServedAndStopped) {
     const Peer client = Converse();
     const std::jthread waiter([&] {
       EXPECT_EQ(other.Receive(kPatience).value()->ToString(), "aside");
-      EXPECT_TRUE(other.Send(peer_, kService, AsBytes("seen")).ok());
+      EXPECT_TRUE(other.Send(peer_, kServerPort, AsBytes("seen")).ok());
       EXPECT_EQ(Why(other.Receive(kForever)), NEAP_NOT_BOUND);
     });
     EXPECT_EQ(Why(port_.Receive(round % 3 * 1ms)), NEAP_NO_EVENT);
@@ -122,12 +123,12 @@ TEST_F(Conversing, AThreadThatPollsForItselfHearsOfTheEnd) {
 }
 
 TEST_F(Threaded, OutcomesComeOnTheirPortAndPeersOnTheChosenOne) {
-  ASSERT_TRUE(port_.Send(peer_, kService + 1, AsBytes("lost"), {.tag = 5}).ok());
+  ASSERT_TRUE(port_.Send(peer_, kServerPort + 1, AsBytes("lost"), {.tag = 5}).ok());
   const Message outcome = port_.Receive(kPatience).value();
   EXPECT_EQ(outcome->tag(), 5);
   EXPECT_EQ(outcome->cause().code(), NEAP_NO_SUCH_PORT);
 
-  ASSERT_TRUE(port_.Send(peer_, kService, AsBytes("last")).ok());
+  ASSERT_TRUE(port_.Send(peer_, kServerPort, AsBytes("last")).ok());
   client_.Close(kPatience);
   EXPECT_EQ(service_.Receive(kPatience).value()->ToString(), "last");
   const Message down = service_.Receive(kPatience).value();
@@ -140,9 +141,9 @@ TEST_F(Threaded, UnreadEventsAboutPeersKeepNewOnesOutUntilTheyAreRead) {
   Cluster cluster;
   TestNode& crowd = cluster.Add();
   Node server = Cluster::Open(small_).value();
-  const Port peers = server.Bind(kService).value();
+  const Port peers = server.Bind(kServerPort).value();
   const std::string address = server.Listen().value().front();
-  ASSERT_TRUE(server.StartThread(kService).ok());
+  ASSERT_TRUE(server.StartThread(kServerPort).ok());
   const auto refused = [&] {
     return server.metrics_text().find(R"(neap_handshake_failures_total{reason="memory"} 0)") ==
            std::string::npos;
@@ -184,7 +185,7 @@ TEST_F(Threaded, AReceiveEndsAtItsTimeoutAnUnbindOrTheClose) {
 TEST_F(Threaded, AnUnreadPortStopsASendUntilItsDeadlineOrTheEndOfThePeer) {
   const std::string payload(200000, 'p');
   const auto send = [&](Duration patience) {
-    return port_.Send(peer_, kService, AsBytes(payload),
+    return port_.Send(peer_, kServerPort, AsBytes(payload),
                       {.wait = true, .deadline = std::chrono::steady_clock::now() + patience});
   };
   Status status;
@@ -208,13 +209,13 @@ TEST_F(Threaded, EachWayToRunRefusesTheOthersCalls) {
   Node polled = Cluster::Open({}).value();
   const Port port = polled.Bind(0).value();
   EXPECT_EQ(Why(port.Receive(0s)), NEAP_WRONG_MODE);
-  EXPECT_EQ(port.Send(peer_, kService, Bytes(), {.wait = true}).code(), NEAP_WRONG_MODE);
-  EXPECT_EQ(polled.StartThread(kService).code(), NEAP_NOT_BOUND);
+  EXPECT_EQ(port.Send(peer_, kServerPort, Bytes(), {.wait = true}).code(), NEAP_WRONG_MODE);
+  EXPECT_EQ(polled.StartThread(kServerPort).code(), NEAP_NOT_BOUND);
 }
 
 TEST_F(Threaded, DestroyingANodeEndsItsThreadAndSparesWhatWasReceived) {
-  ASSERT_TRUE(port_.Send(peer_, kService, AsBytes("kept")).ok());
-  ASSERT_TRUE(port_.Send(peer_, kService, AsBytes("unread")).ok());
+  ASSERT_TRUE(port_.Send(peer_, kServerPort, AsBytes("kept")).ok());
+  ASSERT_TRUE(port_.Send(peer_, kServerPort, AsBytes("unread")).ok());
   const Message message = service_.Receive(kPatience).value();
   const size_t threads = CountThreads();
   server_ = Cluster::Open({}).value();

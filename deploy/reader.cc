@@ -391,6 +391,7 @@ class Reader {
 
   // A section whose keys are all commented out is null, and that is fine.
   const Value& ExpectMap(const Value& value, const std::string& name, const std::string& example) {
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the document outlives the reader.
     if (value.shape == Shape::kMap || value.shape == Shape::kNull) return value;
     problems_.Add(value.place, name,
                   absl::StrCat("expected keys such as \"", example, ": ...\", but found ",

@@ -155,7 +155,7 @@ class PageAdapter::SharedAttachment final : public core::SharedAttachment {
   const PoolInstance::Mapping mapping_;
   neap_plugin_attachment shared_;
   bool standing_in_ = false;
-  core::Time tried_at_{};
+  core::Time tried_at_;
 };
 
 size_t PageAdapter::Allocate(std::span<std::byte*> pages, core::Lifetime lifetime) {
@@ -233,7 +233,7 @@ void* RecordAdapter::Adopt(void* record, uint64_t resource) {
       if (!custom_.emplace(record, resource).second) return nullptr;
       return std::memset(record, 0, core::kRecordSize);
     }
-  } catch (const std::bad_alloc&) {
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
     // The caller may be an RDMA provider, written in C. The record goes back like a misaligned one.
   }
   callbacks_.free(callbacks_.context, record, resource);

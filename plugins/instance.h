@@ -96,7 +96,7 @@ class PoolInstance : public Instance {
   bool reserved_ = false;
 
   core::Time first_unmap_at_ = core::kNever;  // In the current Shrink().
-  core::Time last_shrink_at_{};
+  core::Time last_shrink_at_;
   size_t recently_released_ = 0;
 };
 

@@ -160,7 +160,7 @@ class DcaPool {
     neap_plugin_attachment* attachment;
     std::vector<void*> pages;  // From the pool, unless the host has given their place.
     const neap_plugin_region* region = nullptr;
-    Leases::iterator position{};
+    Leases::iterator position;
   };
 
   static constexpr size_t kPagesPerStep = 2048;  // A millisecond at most.

@@ -61,7 +61,7 @@ Object& As(typename Object::Handle* handle) {
 }
 template <typename Object>
 Object& As(fid* handle) {
-  return As<Object>(reinterpret_cast<typename Object::Handle*>(handle));
+  return As<Object>(reinterpret_cast<Object::Handle*>(handle));
 }
 
 constexpr fi_ops BasicCalls(decltype(fi_ops::close) close,

@@ -39,10 +39,10 @@ struct Receive {
   uint64_t tag = 0;
   uint64_t ignore = 0;
   uint64_t flags = 0;  // With FI_TAGGED or FI_MSG.
-  std::optional<Address> from{};
+  std::optional<Address> from;
   void* context = nullptr;
-  Buffers buffers{};
-  std::shared_ptr<MultiBuffer> multi{};
+  Buffers buffers;
+  std::shared_ptr<MultiBuffer> multi;
   void* position = nullptr;  // Of a message in a multi-receive buffer, even of an empty one.
   uint64_t serial = 0;       // They rise in the order of posting.
 };

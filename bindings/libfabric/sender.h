@@ -67,8 +67,8 @@ class Sender {
 
  private:
   struct Operation : Transmission {
-    std::vector<std::byte> copy{};
-    std::vector<Piece> exposed{};
+    std::vector<std::byte> copy;
+    std::vector<Piece> exposed;
     Failure failure{};
     uint32_t charge = 0;
     bool awaits_outcome = false;

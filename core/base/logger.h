@@ -44,7 +44,7 @@ class Logger {
 
   const Clock& clock_;
   const Sink sink_;
-  Time paid_until_{};
+  Time paid_until_;
   uint64_t suppressed_ = 0;
 };
 

@@ -42,7 +42,7 @@ void Loop::Spawn(Task task) {
 Task Loop::Watch(Task task, uint64_t number) {
   try {
     co_await task;
-  } catch (const std::exception&) {  // There is nobody to tell.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody to tell.
   }
   ended_.push_back(number);
 }

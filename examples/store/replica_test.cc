@@ -43,6 +43,7 @@ class ReplicaTest : public StoreTest,
   // From several clients of each server at once.
   void PutToBoth(size_t clients, const std::function<void(Client&, size_t)>& put) {
     std::vector<std::jthread> threads;
+    threads.reserve(clients);
     for (size_t i = 0; i < clients; ++i) {
       threads.emplace_back([&, i] {
         Client client = (i % 2 == 0 ? a_ : b_)->Connect();

@@ -21,7 +21,7 @@ class HeaderPool {
  public:
   struct Header {
     void* data = nullptr;
-    std::list<Page>::iterator page{};
+    std::list<Page>::iterator page;
   };
 
   // Headers are aligned for any field of a wire format.

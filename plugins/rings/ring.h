@@ -139,7 +139,7 @@ class Ring {
     std::vector<void*> pieces;
     size_t held = 0;  // How many of the pieces it has.
     HeaderPool::Header header{};
-    typename std::list<Buffer>::iterator position{};
+    std::list<Buffer>::iterator position{};
   };
 
   // Descriptions without memory are kept too, so that steady traffic stays off the heap.

@@ -71,8 +71,8 @@ class RegionSet {
     bool aging = false;
     // When it is to be released if it is empty, or looked at if it is aging.
     int64_t due = kUndated;
-    typename std::list<Entry>::iterator position{};
-    typename std::list<Entry*>::iterator age_position{};
+    std::list<Entry>::iterator position{};
+    std::list<Entry*>::iterator age_position{};
   };
 
   // Pages go back singly only if the pool's smallest piece is whole pages.

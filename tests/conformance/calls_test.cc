@@ -397,6 +397,7 @@ TEST(BlockingCalls, ManyThreadsCallAndServe) {
   Client client = Client::Open(node).value();
   const Service service = client.Find(address, kService).value();
   std::vector<std::jthread> callers;
+  callers.reserve(3);
   for (uint64_t seed = 0; seed < 3; ++seed) {
     callers.emplace_back([&, seed] {
       for (size_t size = 1; size < 20000; size += 997) {

@@ -76,8 +76,8 @@ class Node {
   const std::shared_ptr<FlakyMapper> mapper = std::make_shared<FlakyMapper>();
   std::function<void(const neap_event&)> on_event;
   std::vector<std::string> log;
-  bool spins = false;   // Its owner polls without sleeping.
-  Time frozen_until{};  // As if stopped by a signal.
+  bool spins = false;  // Its owner polls without sleeping.
+  Time frozen_until;   // As if stopped by a signal.
 
   // The most work that one pass has done.
   struct Work {

@@ -30,6 +30,7 @@ void Compare(const std::string& transport, const Words& settings, const Scenario
   const std::array<Words, 3> programs = {
       NeapPeer(transport, settings), {"ucx_peer"}, {"zeromq_peer"}};
   std::vector<std::future<std::vector<Line>>> runs;
+  runs.reserve(programs.size());
   for (size_t library = 0; library < (transport == "tcp" ? programs.size() : 1); ++library) {
     runs.push_back(std::async(std::launch::async, [&, library] {
       Server server(programs[library]);

@@ -55,12 +55,14 @@ def neap_binary(name, srcs = [], deps = [], copts = [], **kwargs):
     srcs, sources = _as_one_unit(name, srcs, kwargs.get("testonly"))
     native.cc_binary(name = name, srcs = srcs, copts = _COPTS + copts, deps = deps + sources, **kwargs)
 
-def neap_test(name, deps = [], copts = [], size = "small", **kwargs):
+def neap_test(name, srcs = [], deps = [], copts = [], size = "small", **kwargs):
     """A GoogleTest binary. Its own code is not optimised, which halves the time to compile it."""
+    srcs, sources = _as_one_unit(name, srcs, testonly = True)
     native.cc_test(
         name = name,
+        srcs = srcs,
         copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"] + copts,
-        deps = deps + ["@sys_gtest"],
+        deps = deps + sources + ["@sys_gtest"],
         size = size,
         **kwargs
     )

@@ -9,6 +9,9 @@ def _flags(ctx, context):
     flags = ctx.actions.args()
     flags.add_all(getattr(ctx.rule.attr, "copts", []))
     flags.add("-Wno-unknown-warning-option")
+
+    # Clang reports what libstdc++ 12 uses inside std::stable_sort. GCC still checks our own code.
+    flags.add("-Wno-deprecated-declarations")
     flags.add_all(context.defines, format_each = "-D%s")
     flags.add_all(context.local_defines, format_each = "-D%s")
     flags.add_all(context.includes, before_each = "-I")
@@ -38,7 +41,7 @@ def _tidy_impl(target, ctx):
         stamp = ctx.actions.declare_file("_tidy/{}/{}.ok".format(target.label.name, file.path))
         ctx.actions.run_shell(
             # A clean run still prints how many findings it hid in system headers.
-            command = 'clang-tidy-16 "${@:2}" >"$1" 2>&1 || { cat "$1"; exit 1; }',
+            command = 'clang-tidy-22 "${@:2}" >"$1" 2>&1 || { cat "$1"; exit 1; }',
             arguments = [
                 stamp.path,
                 "--quiet",

@@ -30,8 +30,8 @@ void* __wrap_mmap(void* at, size_t size, int rights, int flags, int fd, off_t of
   return shared_mapping;
 }
 int __wrap_munmap(void* at, size_t size) {
-  return shared_users != 0 && at == shared_mapping && --shared_users != 0 ? 0
-                                                                          : __real_munmap(at, size);
+  if (shared_users == 0 || at != shared_mapping) return __real_munmap(at, size);
+  return --shared_users != 0 ? 0 : __real_munmap(at, size);
 }
 }
 

@@ -117,10 +117,10 @@ class RingPool final : public core::Pool, private core::Arena {
   size_t promised_ = 0;
   size_t largest_ = 0;
   size_t attached_in_pass_ = 0;
-  core::Time frugal_until_{};  // After the budget was short.
-  core::Time wanted_until_{};
-  core::Time crowded_until_{};
-  core::Time shrunk_at_{};
+  core::Time frugal_until_;  // After the budget was short.
+  core::Time wanted_until_;
+  core::Time crowded_until_;
+  core::Time shrunk_at_;
   size_t recently_released_ = 0;
 };
 

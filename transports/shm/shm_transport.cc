@@ -173,7 +173,7 @@ class ShmTransport final : public core::Transport {
   const std::vector<uid_t> allowed_users_;
   std::vector<Listening> listening_;
   core::Hook<ShmLink> mark_{nullptr};
-  Time next_sweep_{};
+  Time next_sweep_;
 };
 
 }  // namespace

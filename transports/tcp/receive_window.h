@@ -60,7 +60,7 @@ class ReceiveWindow final : private core::PostedReceives {
   size_t capacity_ = 0;
   size_t used_ = 0;
   size_t most_used_ = 0;  // In one pass, since `period_end_` was set.
-  core::Time period_end_{};
+  core::Time period_end_;
   bool undecoded_ = false;
   bool swapped_ = false;  // So `segments_` is out of date.
 };

@@ -135,12 +135,12 @@ class Device {
   Alarm<&Device::OnCompletionEvent> completion_alarm_{*this};
   Alarm<&Device::OnAsyncEvents> async_alarm_{*this};
   uint32_t frame_size_ = 0;
-  Time retry_at_{};  // For the starved.
+  Time retry_at_;  // For the starved.
   // The last answer about a port, which stands for a while because asking is slow.
   struct {
     uint8_t number = 0;
     bool down = false;
-    Time until{};
+    Time until;
   } port_;
   bool link_ended_ = false;  // Since the shared queue was built.
   bool armed_ = false;

@@ -51,7 +51,7 @@ class DeviceMemory final : private core::Arena {
   const Domain& domain_;
   ibv_dm* memory_ = nullptr;  // There is one region at most.
   ibv_mr* mr_ = nullptr;
-  Time paused_until_{};
+  Time paused_until_;
   core::PoolStats stats_;
   std::unique_ptr<core::ChunkPool> pool_;
 };

@@ -147,6 +147,6 @@ std::string LibraryFile() {
     return functions.name(NEAP_ARGUMENTS_##count);                                            \
   }
 
-NEAP_RDMA_FUNCTIONS(NEAP_FORWARD)
+NEAP_RDMA_FUNCTIONS(NEAP_FORWARD)  // NOLINT(misc-use-internal-linkage)
 
 }  // namespace neap::transports::verbs

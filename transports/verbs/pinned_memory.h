@@ -68,7 +68,7 @@ class PinnedMemory final : private core::Arena, private core::Registrar {
   size_t mapped_ = 0;
   size_t margin_ = 0;
   size_t extras_from_ = SIZE_MAX;
-  Time paused_until_{};
+  Time paused_until_;
   neap_status refusal_ = NEAP_OK;
   int pin_error_ = 0;
   bool warned_ = false;

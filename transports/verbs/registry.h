@@ -130,10 +130,10 @@ class Registry final : private core::Registrar, private core::Buffers::Observer 
   uint64_t last_fence_ = core::kNoFence;
   Duration spent_{};
   Duration spent_before_pass_{};
-  Time paused_until_{};
+  Time paused_until_;
   // Bytes that cannot be pinned as asked, such as those of a file. They are left alone for a while.
   core::Region refused_;
-  Time refused_until_{};
+  Time refused_until_;
   Time review_at_ = kNever;
 };
 

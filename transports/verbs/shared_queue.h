@@ -70,7 +70,7 @@ class SharedQueue final : public ReceiveQueue {
   Recaller recaller_;
   bool recall_over_ = false;
   uint32_t recall_left_ = 0;  // Empty messages that this run may still send.
-  Time recall_at_{};
+  Time recall_at_;
   Duration recall_delay_ = kIdleTime;
 };
 

@@ -220,7 +220,7 @@ class VerbsTransport final : public core::Transport, private core::PostedReceive
 
   struct Refusal {
     absl::Status status;
-    Time until{};
+    Time until;
   };
 
   absl::StatusOr<Device*> Use(ibv_device* wanted) {

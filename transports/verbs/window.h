@@ -42,7 +42,7 @@ class Shares {
 
  private:
   Mark period_ = 2;  // So that a mark of 0 is old.
-  Time period_end_{};
+  Time period_end_;
   uint32_t current_ = 0;
   uint32_t previous_ = 0;
 };
@@ -75,7 +75,7 @@ class Window {
  private:
   void Owe(uint8_t sends) { owed_ = std::max(owed_, sends); }
 
-  Time expires_at_{};
+  Time expires_at_;
   uint16_t sent_ = 0;
   uint16_t outstanding_ = 0;  // The last of those sent, which no update has covered.
   uint16_t unasked_ = 0;      // The last of those, which follow the last that asked.

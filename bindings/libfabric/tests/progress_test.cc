@@ -59,6 +59,7 @@ TEST_F(Progress, ThreadsWaitForDifferentCounts) {
   Side side;
   fid_cntr* counter = side.OpenCounter();
   std::vector<std::jthread> threads;
+  threads.reserve(3);
   for (uint64_t turn = 0; turn < 3; ++turn) {
     threads.emplace_back([=] {
       for (uint64_t count = turn; count < 300; count += 3) {
@@ -75,6 +76,7 @@ TEST_F(Progress, ThreadsShareAnEndpoint) {
   constexpr uint64_t kEach = 200;
   Pair pair;
   std::vector<std::jthread> threads;
+  threads.reserve(kThreads);
   for (uint64_t tag = 0; tag < kThreads; ++tag) {
     threads.emplace_back([&, tag] {
       for (uint64_t i = 0; i < kEach; ++i) {

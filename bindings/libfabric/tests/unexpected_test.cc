@@ -199,16 +199,16 @@ TEST_F(Unexpected, PeersThatHaveGoneIdleGiveTheirCreditBack) {
 // gets the first message that matches it and that no earlier one got.
 TEST_F(Unexpected, MatchingKeepsItsOrderWhateverWaitsWhere) {
   constexpr size_t kCount = 1500;
-  constexpr std::array<size_t, 8> kSizes = {0, 8, 8, 500, 9000, 16'384, 100'000, 200'000};
+  constexpr std::array<size_t, 8> kMix = {0, 8, 8, 500, 9000, 16'384, 100'000, 200'000};
   std::mt19937_64 random(1);  // NOLINT(cert-msc*): the test is to be repeatable.
-  const Data source = Pattern(kSizes.back() + kCount, 1);
+  const Data source = Pattern(kMix.back() + kCount, 1);
   struct Sent {
     size_t index, size;
     uint64_t tag;
   };
   std::list<Sent> unmatched;
   for (size_t i = 0; i < kCount; ++i)
-    unmatched.push_back({i, kSizes[random() % kSizes.size()], random() % 256});
+    unmatched.push_back({i, kMix[random() % kMix.size()], random() % 256});
   const std::vector<Sent> messages(unmatched.begin(), unmatched.end());
 
   size_t sent = 0;

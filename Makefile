@@ -10,7 +10,7 @@ SETUP := tools/build/setup
 .PHONY: build help setup demo demo-rdma demo-block test lint format install bench bench-memory bench-speed
 .PHONY: bench-failover bench-isolation bench-overload fuzz soak package abi-baseline
 .PHONY: compile-commands test-released test-heap-verbs test-aarch64 wheel bench-block
-.PHONY: test-mpi bench-fabric
+.PHONY: test-mpi test-heap-sanitized bench-fabric
 .NOTPARALLEL:
 
 build: ## Build the library, the plugins and the commands
@@ -18,7 +18,7 @@ build: ## Build the library, the plugins and the commands
 	$(BAZEL) build $(BAZEL_FLAGS) //:install
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 21
 
 setup: ## Install all that the other targets need
 	@$(SETUP) build guest lint fuzz bench peers package embedding hosts editor monitoring released aarch64 python block mpi
@@ -47,6 +47,11 @@ test-released: ## Run the released commands against today's, each way; CASE choo
 test-mpi: ## Give the libfabric provider's judges long runs, and run MPICH; CASE chooses judges
 	@$(SETUP) build mpi
 	$(BAZEL) run $(BAZEL_FLAGS) //bindings/libfabric/tests:long -- "$(CASE)"
+
+test-heap-sanitized: ## Fail each allocation in turn on TCP and shared memory, under each sanitizer
+	@$(SETUP) build
+	$(BAZEL) test $(BAZEL_FLAGS) --config=asan //tests/heap:api_test
+	$(BAZEL) test $(BAZEL_FLAGS) --config=tsan //tests/heap:api_test
 
 test-heap-verbs: ## Fail each allocation in turn on verbs, in the guest; CASE is a test filter
 	@$(SETUP) build guest

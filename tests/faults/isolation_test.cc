@@ -16,7 +16,7 @@ constexpr uint16_t kStalled = 5000;
 TEST(Isolation, TheFloodOfAnUnreadPortStopsWhileAnotherPortGoesOn) {
   constexpr size_t kSize = 4 * kKiB;
   constexpr size_t kHeaders = 256;  // At most, for each message with its frame and its acks.
-  struct Report {
+  struct Progress {
     std::atomic<uint64_t> flooded;
     std::atomic<uint64_t> resent;
     std::atomic<bool> blocked;
@@ -26,7 +26,7 @@ TEST(Isolation, TheFloodOfAnUnreadPortStopsWhileAnotherPortGoesOn) {
   const Port stalled = server.node.Bind(kStalled, {.queue_limit_bytes = 2 * kMiB}).value();
   ASSERT_TRUE(stalled.Pause().ok());
 
-  const auto report = Share<Report>();
+  const auto report = Share<Progress>();
   const Child client([&] {
     Actor actor({.settings = {"limits.flow_window=256KiB"}, .window = kEndless, .sizes = {kSize}});
     Connection& connection = actor.Connect(place);
